@@ -1,0 +1,1 @@
+"""What happened: job runs, their features, decisions and site limits."""

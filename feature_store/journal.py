@@ -1,0 +1,104 @@
+"""Files of JSON lines that hold log records until the store has them.
+
+A writer keeps its segment locked. A record is safe from a killed process once `append` returns; there is no
+disk sync, because a record lost with the whole host is rebuilt from its job's marker.
+"""
+
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from feature_store.log_records import LogRecord
+
+RECORDS_AT_ONCE = 5000
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(LogRecord).decode
+_log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._descriptor: int | None = None
+        self._has_records = False
+
+    def append(self, record: LogRecord) -> None:
+        """Raises OSError if the record was not written."""
+        # The first newline ends whatever a full disk left of the record before.
+        line = b"\n" + _encode(record) + b"\n"
+        if self._descriptor is None or not os.fstat(self._descriptor).st_nlink:
+            self.close()
+            self._descriptor = self._open_segment()
+        self._has_records = True
+        if os.write(self._descriptor, line) != len(line):
+            raise OSError(28, "No space left on device")
+
+    def rotate(self) -> None:
+        """Hand the records so far to `drain`, and open the next segment ahead of need."""
+        if self._has_records or self._descriptor is None:
+            self.close()
+            self._descriptor = self._open_segment()
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor, self._has_records = None, False
+
+    def _open_segment(self) -> int:
+        self._directory.mkdir(mode=0o770, parents=True, exist_ok=True)
+        path = self._directory / f"{time.time_ns():020}-{os.getpid()}.new"
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_EXCL, 0o640)
+        try:
+            # The epilog runs as SlurmUser with a umask of its own, and the daemons must read what it writes.
+            os.fchmod(descriptor, 0o640)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            path.rename(path.with_suffix(".jsonl"))
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+
+def segments(directory: Path) -> list[Path]:
+    return sorted(directory.glob("*.jsonl"))
+
+
+def backlog_bytes(directory: Path) -> int:
+    total = 0
+    for path in segments(directory):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
+
+
+def drain(directory: Path, deliver: Callable[[Sequence[LogRecord]], None], peek: bool = False) -> None:
+    """Deliver each finished segment, then delete it. With `peek`, also deliver those still being written."""
+    for path in segments(directory):
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                finished = True
+            except BlockingIOError:
+                finished = False
+            while (finished or peek) and (lines := list(islice(file, 2 * RECORDS_AT_ONCE))):
+                deliver([record for line in lines if (record := _parse(line, path if finished else None))])
+            if finished:
+                path.unlink()
+
+
+def _parse(line: bytes, finished_segment: Path | None) -> LogRecord | None:
+    try:
+        record: LogRecord | None = _decode(line) if line.strip() else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # Nothing was changed on the strength of a torn record: the reply follows the write.
+        if finished_segment:
+            _log.warning("dropped a torn record in %s", finished_segment)
+        return None
+    return record

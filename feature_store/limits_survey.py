@@ -1,0 +1,159 @@
+"""Takes the snapshot of site limits from Slurm."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from glob import glob
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from feature_store import slurm
+from feature_store.limits import Association, Bounds, NodeKind, Partition, SiteLimits
+from feature_store.units import parse_mib, parse_seconds, parse_time, parse_tres
+
+EPILOG_NAME = "slurmfit-epilog"
+_LONGEST_WRAPPER_BYTES = 2**20
+_SHARED_FIELDS = "MaxWall MaxTRES MaxTRESPerNode MaxTRESMins GrpTRES GrpTRESRunMins GrpTRESMins GrpWall"
+
+
+def survey(now: float) -> SiteLimits:
+    """Raises SlurmError unless every part could be read: half a snapshot would hide limits."""
+    settings = slurm.settings()
+    try:
+        return _survey(settings, now)
+    except (KeyError, ValueError) as error:
+        raise slurm.SlurmError(f"cannot read the site's limits from this Slurm ({error}). Please report it.") from None
+
+
+def _survey(settings: dict[str, str], now: float) -> SiteLimits:
+    cluster, nodes = settings["ClusterName"], _nodes_by_partition()
+    has_accounting = "slurmdbd" in settings.get("AccountingStorageType", "")
+    quotas_hold_jobs = "safe" in settings.get("AccountingStorageEnforce", "")
+    return SiteLimits(
+        cluster=cluster,
+        taken_at=now,
+        partitions={
+            record["PartitionName"]: _partition(record, settings, nodes[record["PartitionName"]])
+            for record in slurm.show("partition")
+        },
+        qos=_qos(quotas_hold_jobs) if has_accounting else {},
+        associations=_associations(cluster, quotas_hold_jobs) if has_accounting else {},
+        maintenance=maintenance_starts(now),
+        memory_scheduled="MEMORY" in settings.get("SelectTypeParameters", "").upper(),
+        memory_enforced=settings.get("ConstrainRAMSpace") == "yes"
+        or "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
+        requeue_by_default=settings.get("JobRequeue", "1").lower() in ("1", "yes"),
+        appends_output=settings.get("JobFileAppend", "0").lower() in ("1", "yes"),
+        epilog_installed=any(_calls_epilog(path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")),
+    )
+
+
+def maintenance_starts(now: float) -> tuple[int, ...]:
+    starts = [
+        parse_time(record["StartTime"])
+        for record in slurm.show("reservation")
+        if {"MAINT", "ALL_NODES"} & set(record.get("Flags", "").split(","))
+    ]
+    return tuple(sorted(start for start in starts if start > now))
+
+
+def _calls_epilog(pattern: str) -> bool:
+    """Whether EpilogSlurmctld is our epilog, or a site's script that calls it."""
+    for path in map(Path, glob(pattern)):  # noqa: PTH207
+        with suppress(OSError), path.open("rb") as file:
+            if EPILOG_NAME.encode() in file.read(_LONGEST_WRAPPER_BYTES):
+                return True
+    return False
+
+
+def _nodes_by_partition() -> defaultdict[str, Counter[tuple[int, int, int]]]:
+    kinds: defaultdict[str, Counter[tuple[int, int, int]]] = defaultdict(Counter)
+    for node in slurm.show("node"):
+        memory_mib = int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
+        cpus = int(node.get("CPUEfctv") or node["CPUTot"])
+        for partition in node.get("Partitions", "").split(","):
+            kinds[partition][memory_mib, max(1, cpus), int(node.get("ThreadsPerCore", 1))] += 1
+    return kinds
+
+
+def _seconds(text: str) -> int | None:
+    return parse_seconds(text) if text[:1].isdigit() else None
+
+
+def _memory_setting(prefix: str, *sources: dict[str, str]) -> tuple[int | None, bool]:
+    """A DefMem or MaxMem value and whether it is per CPU, from the first source that sets one."""
+    for source in sources:
+        for form in ("CPU", "Node"):
+            if (text := source.get(f"{prefix}Per{form}", "")).isdigit() and int(text):
+                return int(text), form == "CPU"
+    return None, False
+
+
+def _partition(record: dict[str, str], settings: dict[str, str], nodes: Counter[tuple[int, int, int]]) -> Partition:
+    max_mib, max_is_per_cpu = _memory_setting("MaxMem", record, settings)
+    default_mib, default_is_per_cpu = _memory_setting("DefMem", record, settings)
+    max_time_s = _seconds(record["MaxTime"])
+    return Partition(
+        bounds=Bounds(
+            max_time_s=max_time_s,
+            max_mib_per_cpu=max_mib if max_is_per_cpu else None,
+            max_mib_per_node=None if max_is_per_cpu else max_mib,
+        ),
+        nodes=tuple(NodeKind(*kind, count) for kind, count in sorted(nodes.items())),
+        is_default=record.get("Default") == "YES",
+        default_time_s=_seconds(record["DefaultTime"]) or max_time_s,
+        default_mib=default_mib,
+        default_is_per_cpu=default_is_per_cpu,
+        has_gpu_default="DefMemPerGPU" in record.get("JobDefaults", "") + settings.get("JobDefaults", ""),
+        exclusive=record.get("OverSubscribe") == "EXCLUSIVE" or record.get("Exclusive") == "NODE",
+        qos=record.get("QoS", "").replace("N/A", ""),
+    )
+
+
+def _tres_values(name: str, records: list[dict[str, str]], *fields: str) -> list[int]:
+    texts = (parse_tres(record.get(field, "")).get(name) for record in records for field in fields)
+    return [round(parse_mib(text) if name == "mem" else parse_mib(text, "B") * 2**20) for text in texts if text]
+
+
+def _bounds(records: list[dict[str, str]], quotas_hold_jobs: bool) -> Bounds:
+    """The tightest limits of a QOS, or of an association and the accounts above it."""
+    walls = [seconds for record in records if (seconds := _seconds(record["MaxWall"])) is not None]
+    per_minute = ("MaxTRESMins", "GrpTRESRunMins")
+    counts_other_minutes = any(set(parse_tres(each.get(field, ""))) - {"cpu"} for each in records for field in per_minute)
+    has_allocation = any(record["GrpTRESMins"] or record["GrpWall"] for record in records)
+    return Bounds(
+        max_time_s=min(walls, default=None),
+        max_cpu_minutes=min(_tres_values("cpu", records, *per_minute), default=None),
+        max_mib_per_job=min(_tres_values("mem", records, "MaxTRES", "GrpTRES", "MaxTRESPU", "MaxTRESPA"), default=None),
+        max_mib_per_node=min(_tres_values("mem", records, "MaxTRESPerNode"), default=None),
+        min_mib_per_job=max(_tres_values("mem", records, "MinTRES"), default=None),
+        has_time_quota=counts_other_minutes or (has_allocation and quotas_hold_jobs),
+    )
+
+
+def _qos(quotas_hold_jobs: bool) -> dict[str, Bounds]:
+    fields = f"Name MaxTRESPU MaxTRESPA MinTRES {_SHARED_FIELDS}".split()
+    return {record["Name"]: _bounds([record], quotas_hold_jobs) for record in slurm.accounting_table("qos", fields)}
+
+
+def _associations(cluster: str, quotas_hold_jobs: bool) -> dict[str, list[Association]]:
+    fields = f"Account User Partition ParentName DefaultQOS QOS {_SHARED_FIELDS}".split()
+    records = slurm.accounting_table("assoc", fields, f"cluster={cluster}")
+    # A user's own row shows the Max limits that it inherits, but Grp limits stay on the accounts above.
+    accounts = {
+        record["Account"]: record | {field: "" for field in fields if field.startswith("Max")}
+        for record in records
+        if not record["User"]
+    }
+    by_user = defaultdict(list)
+    for record in records:
+        if not record["User"]:
+            continue
+        chain, name = [record], record["Account"]
+        while name in accounts and len(chain) <= len(accounts):
+            chain.append(accounts[name])
+            name = accounts[name]["ParentName"]
+        only_qos = record["QOS"] if "," not in record["QOS"] else ""
+        association = Association(record["Account"], record["Partition"], record["DefaultQOS"] or only_qos)
+        by_user[record["User"]].append(replace(association, bounds=_bounds(chain, quotas_hold_jobs)))
+    return dict(by_user)

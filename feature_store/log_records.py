@@ -1,0 +1,83 @@
+"""What the server and the guardian write to the journal, on the way to the store."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class DecisionRecord(Struct, frozen=True, gc=False, tag="decision"):
+    """Memory is MiB per node. In shadow mode the limits are those that would have been applied."""
+
+    token: str
+    cluster: str
+    time: float
+    user: str
+    account: str = ""
+    partition: str = ""
+    qos: str = ""
+    name: str = ""
+    family: int = 0
+    tasks: int = 1
+    mode: str = ""
+    reason: str = ""
+    memory_reason: str = ""
+    time_reason: str = ""
+    requested_memory_mib: int | None = None
+    memory_mib: int | None = None
+    requested_time_limit_s: int | None = None
+    time_limit_s: int | None = None
+    marker: str = ""
+    rules: str = ""
+    model: int | None = None
+    policy: str | None = None
+    size_hints: str | None = None
+    evidence: bytes | None = None
+
+
+class Sighting(Struct, frozen=True, gc=False, tag="sighting"):
+    """A job that was seen with a marker, in the queue or in accounting."""
+
+    cluster: str
+    job_id: str
+    user: str
+    marker: str
+    cpus_per_node: float
+    account: str = ""
+    partition: str = ""
+    name: str = ""
+    outcome: str | None = None
+    outcome_time: int | None = None
+
+
+class EventKind(StrEnum):
+    EXTENDED = "extended"
+    RESTORED = "restored"
+    RESCUED = "rescued"
+    # Killed under a cap and not rerun, such as a --no-requeue job that a rule allowed to be capped.
+    KILLED = "killed"
+    FAILING = "failing"
+    LEFT_AS_SET = "left_as_set"
+
+
+class Event(Struct, frozen=True, gc=False, tag="event"):
+    token: str
+    job_id: str
+    kind: EventKind
+    detail: str
+    cluster: str
+    time: float
+    user: str
+    family: int
+    core_seconds: int = 0
+
+
+class PolicyRecord(Struct, frozen=True, tag="policy"):
+    cluster: str
+    loaded_at: float
+    version: str
+    settings: str
+
+
+LogRecord = DecisionRecord | Sighting | Event | PolicyRecord
+HARM_EVENTS = (EventKind.RESCUED, EventKind.KILLED, EventKind.FAILING)
+REBUILT = "rebuilt_from_marker"

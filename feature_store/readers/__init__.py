@@ -1,0 +1,1 @@
+"""Readers of job history. `exports.Export` opens any of the formats."""

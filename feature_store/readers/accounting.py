@@ -1,0 +1,110 @@
+"""Turns one job of sacct, from text or JSON, into a Run."""
+
+from msgspec import Struct
+
+from feature_store.errors import SlurmfitError
+from feature_store.families import family_of, size_hints_in
+from feature_store.marker import find_marker
+from feature_store.originals import with_original_request
+from feature_store.readers.peaks import Step, is_trustworthy, job_peak_mib
+from feature_store.readers.tally import Tally
+from feature_store.records import Run
+
+FINISHED_STATES = (
+    "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REQUEUED RESIZING TIMEOUT".split()  # noqa: SIM905
+)
+DEFAULT_SAMPLE_INTERVAL_S = 30
+MAX_STEPS = 200_000
+MAX_TEXT_LENGTH = 255
+MAX_COUNT = 2**31 - 1
+
+
+class Job(Struct, gc=False, kw_only=True):
+    place: str
+    cluster: str
+    job_id: str
+    user: str
+    account: str
+    partition: str
+    qos: str
+    name: str
+    comment: str
+    admin_comment: str
+    state: str
+    submit_time: int | None
+    start_time: int | None
+    end_time: int | None
+    elapsed_s: int
+    cpu_time_s: int | None
+    time_limit_s: int | None
+    nodes: int
+    cpus: int
+    requested_cpus: int
+    memory_mib: float | None
+    steps: list[Step]
+    lost_a_step: bool = False
+
+    def add(self, step: Step) -> None:
+        if len(self.steps) == MAX_STEPS:
+            raise SlurmfitError(
+                f"job {self.job_id} at {self.place} has more than {MAX_STEPS:,} steps, the limit. "
+                "Leave that job out of the export."
+            )
+        self.steps.append(step)
+
+
+def storable(text: str) -> str:
+    """Postgres refuses NUL, and slurmdbd itself keeps no more than this."""
+    return text[:MAX_TEXT_LENGTH].replace("\0", "?")
+
+
+def to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
+    steps = job.steps
+    if job.state not in FINISHED_STATES:
+        tally.skip("not finished", job.place)
+        return None
+    if job.start_time is None or not (job.elapsed_s or steps or job.state == "COMPLETED"):
+        tally.skip("never started", job.place)
+        return None
+    if not job.user:
+        tally.skip("no user", job.place)
+        return None
+    end_time = max(job.end_time or 0, job.start_time + job.elapsed_s)
+    if max(job.nodes, job.cpus, job.requested_cpus, job.elapsed_s, job.time_limit_s or 0, end_time // 2) > MAX_COUNT:
+        tally.skip("a number out of range", job.place)
+        return None
+    # The step that is missing may have been the largest.
+    peak_mib = None if job.lost_a_step else job_peak_mib(steps, job.elapsed_s)
+    out_of_memory = job.state == "OUT_OF_MEMORY" or any(step.out_of_memory for step in steps)
+    user, name = storable(job.user), storable(job.name)
+    run = Run(
+        cluster=storable(job.cluster),
+        job_id=job.job_id,
+        submit_time=job.submit_time or job.start_time,
+        start_time=job.start_time,
+        end_time=end_time,
+        user=user,
+        account=storable(job.account),
+        partition=storable(job.partition),
+        qos=storable(job.qos),
+        name=name,
+        family=family_of(user, name, job.comment[:MAX_TEXT_LENGTH]),
+        state=job.state,
+        nodes=job.nodes,
+        cpus=job.cpus,
+        requested_cpus=job.requested_cpus,
+        requested_memory_mib=job.memory_mib,
+        time_limit_s=job.time_limit_s,
+        peak_memory_mib=peak_mib,
+        peak_trusted=bool(peak_mib)
+        and not out_of_memory
+        and is_trustworthy(steps, job.nodes, job.cpus, job.elapsed_s, sample_interval_s),
+        elapsed_s=job.elapsed_s,
+        cpu_time_s=job.cpu_time_s or None,
+        killed_at_mib=(job.memory_mib or 0.0) if out_of_memory else None,
+        timed_out=job.state == "TIMEOUT",
+        size_hints=size_hints_in(job.comment),
+    )
+    if job.admin_comment and (marker := find_marker(job.admin_comment)):
+        return with_original_request(run, marker)
+    return run

@@ -1,0 +1,197 @@
+"""Reads the cells of sacct's text rows as jobs and steps."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import TypeVar
+
+from feature_store.errors import SlurmfitError
+from feature_store.readers.accounting import FINISHED_STATES, Job
+from feature_store.readers.columns import EXPORT_COMMAND
+from feature_store.readers.peaks import Step
+from feature_store.units import MINUTE, parse_mib, parse_seconds, parse_time, parse_tres
+
+T = TypeVar("T")
+
+_UNSET = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "infinite", "partition_limit", "partition+"})
+_UNFINISHED_STATES = (
+    "PENDING RUNNING SUSPENDED REVOKED COMPLETING CONFIGURING STOPPED SIGNALING STAGE_OUT SPECIAL_EXIT "  # noqa: SIM905
+    "REQUEUE_HOLD REQUEUE_FED RESV_DEL_HOLD LAUNCH_FAILED RECONFIG_FAIL POWER_UP_NODE EXPEDITING"
+).split()
+_SHORT_STATES = dict(
+    zip("BF CA CD DL F NF OOM PR RQ RS TO PD R S RV CG".split(), FINISHED_STATES + _UNFINISHED_STATES, strict=False)  # noqa: SIM905
+)
+_REQUIRED = {
+    "User": ("user", "uid"),
+    "State": ("state",),
+    "Submit": ("submit", "start"),
+    "Elapsed": ("elapsed", "elapsedraw", "end"),
+}
+
+
+class UnreadableCell(ValueError):
+    def __init__(self, kind: str, text: str) -> None:
+        super().__init__(text)
+        self.kind, self.text = kind, text[:40]
+
+
+def _cell(kind: str) -> Callable[[Callable[[str], T]], Callable[[str], T | None]]:
+    """Make a parser for cells, which repeat often and have many words for "no value"."""
+
+    def wrap(parse: Callable[[str], T]) -> Callable[[str], T | None]:
+        @lru_cache(maxsize=4096)
+        def parse_cell(text: str) -> T | None:
+            text = text.strip()
+            if text.lower() in _UNSET:
+                return None
+            try:
+                return parse(text)
+            except (ValueError, OverflowError):
+                raise UnreadableCell(kind, text) from None
+
+        return parse_cell
+
+    return wrap
+
+
+_time = _cell("time")(parse_time)
+_duration = _cell("duration")(parse_seconds)
+
+
+@_cell("count")
+def _count(text: str) -> int:
+    # sacct scales counts like sizes: 2048 nodes are 2K.
+    return round(parse_mib(text, "B") * 2**20)
+
+
+@_cell("state")
+def _state(text: str) -> str:
+    word = text.upper().split()[0]
+    for state in FINISHED_STATES + _UNFINISHED_STATES:
+        if state == _SHORT_STATES.get(word, word) or (word[-1] == "+" and len(word) > 4 and state.startswith(word[:-1])):
+            return state
+    raise ValueError(text)
+
+
+@_cell("size")
+def _measured_mib(text: str) -> float | None:
+    return None if text.endswith("?") else parse_mib(text, "B")
+
+
+@_cell("size")
+def _requested_mib(text: str) -> tuple[float, str]:
+    """The size and its form: n per node, c per CPU (both until Slurm 20.11), or else the job's total."""
+    if text.endswith("?"):
+        return 0, ""
+    form = text[-1] if text[-1] in "nc" else ""
+    return parse_mib(text.removesuffix(form)), form
+
+
+@_cell("TRES list")
+def _used_mib(text: str) -> float | None:
+    return None if text.endswith("+") else _measured_mib(parse_tres(text).get("mem", ""))
+
+
+@_cell("TRES list")
+def _resources(text: str) -> tuple[float, int, int]:
+    """Total memory, nodes and CPUs, each 0 if absent."""
+    tres = {} if text.endswith("+") else parse_tres(text)
+    return parse_mib(tres.get("mem", "0")), _count(tres.get("node", "")) or 0, _count(tres.get("cpu", "")) or 0
+
+
+class CellReader:
+    def __init__(self, columns: Sequence[str]) -> None:
+        if missing := [name for name, options in _REQUIRED.items() if not set(options) & set(columns)]:
+            raise SlurmfitError(f"it has no {' or '.join(missing)} column. Export it again with: {EXPORT_COMMAND}")
+
+        def getter(names: str) -> "itemgetter[tuple[int, ...]]":
+            # Every row gets an empty last cell, which stands in for the columns that the export lacks.
+            options = [[columns.index(name) for name in group.split("/") if name in columns] for group in names.split()]
+            return itemgetter(*(found[0] if found else -1 for found in options))
+
+        self.owner = getter("user/uid")
+        self._times = getter("start end elapsedraw elapsed")
+        self._step = getter("state nnodes/allocnodes ntasks nodelist maxrss tresusageinmax tresusageintot")
+        self._words = getter("cluster user/uid account partition qos jobname comment admincomment")
+        self._job = getter("state submit timelimitraw timelimit totalcpu")
+        self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqnodes reqmem reqtres alloctres")
+        self._has_start = "start" in columns
+
+    def _span(self, cells: list[str]) -> tuple[int | None, int | None, int]:
+        start, end, raw, elapsed = self._times(cells)
+        start_time, end_time = _time(start), _time(end)
+        elapsed_s = _count(raw) if raw else _duration(elapsed)
+        if elapsed_s is None:
+            elapsed_s = max(0, end_time - start_time) if start_time and end_time else 0
+        if not self._has_start and end_time:
+            start_time = end_time - elapsed_s
+        return start_time, end_time, elapsed_s
+
+    def step(self, name: str, cells: list[str]) -> Step:
+        state, nodes, tasks, node_list, max_rss, largest, total = self._step(cells)
+        start_time, _, elapsed_s = self._span(cells)
+        return Step(
+            name,
+            start_time,
+            elapsed_s,
+            _count(nodes) or 1,
+            _count(tasks),
+            node_list,
+            _measured_mib(max_rss) or _used_mib(largest),
+            _used_mib(total),
+            _state(state) == "OUT_OF_MEMORY",
+        )
+
+    def job(self, job_id: str, cells: list[str], place: str) -> Job:
+        cluster, user, account, partition, qos, name, comment, admin_comment = self._words(cells)
+        state, submit, raw_limit, limit, cpu_time = self._job(cells)
+        start_time, end_time, elapsed_s = self._span(cells)
+        submit_time = _time(submit)
+        nodes, cpus, requested_cpus, memory_mib = _shape(self._sizes(cells))
+        return Job(
+            place=place,
+            cluster=cluster.strip(),
+            job_id=job_id,
+            user=user.strip(),
+            account=account.strip(),
+            partition=partition.strip(),
+            qos=qos.strip(),
+            name=name.strip(),
+            comment=comment,
+            admin_comment=admin_comment,
+            state=_state(state) or "",
+            submit_time=submit_time,
+            start_time=start_time if self._has_start else start_time or submit_time,
+            end_time=end_time,
+            elapsed_s=elapsed_s,
+            cpu_time_s=_duration(cpu_time),
+            time_limit_s=((_count(raw_limit) or 0) * MINUTE if raw_limit else _duration(limit)) or None,
+            nodes=nodes,
+            cpus=cpus,
+            requested_cpus=requested_cpus,
+            memory_mib=memory_mib,
+            steps=[],
+        )
+
+
+@lru_cache(maxsize=4096)
+def _shape(cells: tuple[str, ...]) -> tuple[int, int, int, float | None]:
+    """Nodes, CPUs, requested CPUs and requested memory per node."""
+    asked_mib, asked_nodes, asked_cpus = _resources(cells[5]) or (0, 0, 0)
+    given_mib, given_nodes, given_cpus = _resources(cells[6]) or (0, 0, 0)
+    nodes = _count(cells[0]) or given_nodes or asked_nodes or 1
+    cpus = _count(cells[1]) or given_cpus or _count(cells[2]) or asked_cpus or 1
+    asked_nodes = asked_nodes or _count(cells[3]) or nodes
+    size, form = _requested_mib(cells[4]) or (asked_mib or given_mib, "")
+    if form:
+        per_node = size * cpus / nodes if form == "c" else size
+    else:
+        per_node = memory_per_node(size, asked_nodes, given_mib, nodes)
+    return nodes, cpus, _count(cells[2]) or asked_cpus or cpus, per_node or None
+
+
+def memory_per_node(asked_total_mib: float, asked_nodes: int, given_total_mib: float, nodes: int) -> float:
+    """A requested total covers the fewest nodes that the job could take, and it may have been given more."""
+    if asked_total_mib and given_total_mib and nodes != asked_nodes:
+        return given_total_mib / nodes
+    return asked_total_mib / nodes

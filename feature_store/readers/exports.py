@@ -1,0 +1,63 @@
+"""Opens a file of job history in any format that slurmfit reads."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from feature_store.errors import SlurmfitError
+from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S, to_run
+from feature_store.readers.columns import EXPORT_COMMAND
+from feature_store.readers.sacct_json import read_sacct_json
+from feature_store.readers.sacct_text import read_sacct_text
+from feature_store.readers.swf import looks_like_swf, read_swf
+from feature_store.readers.tally import Tally
+from feature_store.records import Run
+
+_SNIFFED_BYTES = 4096
+
+
+@dataclass
+class Export:
+    name: str
+    file: io.BufferedReader
+    columns: Sequence[str] = ()
+    sample_interval_s: int = DEFAULT_SAMPLE_INTERVAL_S
+    tally: Tally = field(default_factory=Tally)
+    swf_header: dict[str, int] = field(default_factory=dict)
+
+    def runs(self) -> Iterator[Run]:
+        try:
+            for run in self._read():
+                self.tally.count(run)
+                yield run
+        except SlurmfitError as error:
+            raise SlurmfitError(f"{self.name}: {error}") from None
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise SlurmfitError(f"{self.name}: its compression is damaged ({error}). Copy it again.") from None
+        if not self.tally.rows:
+            raise SlurmfitError(f"{self.name}: it holds no jobs. Export history with: {EXPORT_COMMAND}")
+
+    def _read(self) -> Iterator[Run]:
+        binary = self.file
+        if binary.peek(4).startswith(b"PAR1"):
+            from feature_store.readers.parquet import read_parquet
+
+            yield from read_parquet(binary, self.tally)
+            return
+        if binary.peek(2).startswith(b"\x1f\x8b"):
+            binary = cast(io.BufferedReader, gzip.open(binary))  # noqa: SIM115
+        head = binary.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES].decode("utf-8-sig", errors="replace")
+        stream = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace")
+        if looks_like_swf(head):
+            yield from read_swf(stream, self.tally, self.swf_header)
+            return
+        if head.lstrip().startswith("{"):
+            jobs = read_sacct_json(stream, self.tally)
+        else:
+            jobs = read_sacct_text(stream, self.tally, self.columns)
+        for job in jobs:
+            if run := to_run(job, self.tally, self.sample_interval_s):
+                yield run

@@ -1,0 +1,56 @@
+"""Job runs in Parquet, one column for each field of Run."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, get_args
+
+import msgspec
+import pyarrow
+import pyarrow.parquet
+
+from feature_store.errors import SlurmfitError
+from feature_store.readers.accounting import MAX_COUNT
+from feature_store.readers.tally import Tally
+from feature_store.records import Run
+
+BATCH_ROWS = 20_000
+_TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
+_SCHEMA = pyarrow.schema(
+    [(field.name, _TYPES[(*get_args(field.type), field.type)[0]]) for field in msgspec.structs.fields(Run)]
+)
+
+
+def write_parquet(runs: Iterable[Run], path: Path) -> int:
+    remaining, count = iter(runs), 0
+    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+        while batch := [msgspec.structs.asdict(run) for run in islice(remaining, BATCH_ROWS)]:
+            writer.write_table(pyarrow.Table.from_pylist(batch, _SCHEMA))
+            count += len(batch)
+    return count
+
+
+def read_parquet(file: BinaryIO, tally: Tally) -> Iterator[Run]:
+    try:
+        table = pyarrow.parquet.ParquetFile(file)
+        if missing := [name for name in _SCHEMA.names if name not in table.schema_arrow.names]:
+            raise SlurmfitError(f"it has no {missing[0]} column. Write it with: slurmfit jobs --parquet FILE")
+        for batch in table.iter_batches(BATCH_ROWS):
+            for row in batch.to_pylist():
+                tally.rows += 1
+                if run := _run(row):
+                    yield run
+                else:
+                    tally.skip("a value of the wrong type or out of range", f"row {tally.rows}")
+    except pyarrow.ArrowException as error:
+        raise SlurmfitError(f"it is not a whole Parquet file ({error}). Copy or write it again.") from None
+
+
+def _run(row: dict[str, object]) -> Run | None:
+    try:
+        run = msgspec.convert(row, Run)
+    except msgspec.ValidationError:
+        return None
+    counts = (run.nodes - 1, run.cpus - 1, run.elapsed_s, run.time_limit_s or 0, run.end_time // 2)
+    sizes = (run.requested_memory_mib, run.peak_memory_mib, run.killed_at_mib)
+    return run if all(0 <= value <= MAX_COUNT for value in (*counts, *filter(None, sizes))) else None

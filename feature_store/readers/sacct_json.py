@@ -1,0 +1,127 @@
+"""Reads sacct --json one job at a time, in the shapes of Slurm 21.08 to 26.05."""
+
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import ijson
+
+from feature_store.errors import SlurmfitError
+from feature_store.readers.accounting import Job
+from feature_store.readers.cells import memory_per_node
+from feature_store.readers.peaks import Step
+from feature_store.readers.tally import Tally
+from feature_store.units import MINUTE
+
+MAX_JOB_BYTES = 64 * 2**20
+_NO_VALUE = (2**32 - 2, 2**32 - 1, 2**64 - 2, 2**64 - 1)
+
+
+class _MeteredSource:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.bytes_in_job = 0
+
+    def read(self, size: int) -> bytes:
+        chunk = self._stream.read(size).encode()
+        self.bytes_in_job += len(chunk)
+        if self.bytes_in_job > MAX_JOB_BYTES:
+            raise SlurmfitError(f"a job takes more than {MAX_JOB_BYTES >> 20} MiB of JSON, the limit. Use sacct -P.")
+        return chunk
+
+
+def read_sacct_json(stream: TextIO, tally: Tally) -> Iterator[Job]:
+    source = _MeteredSource(stream)
+    count = 0
+    try:
+        for count, record in enumerate(ijson.items(source, "jobs.item", multiple_values=True), start=1):
+            source.bytes_in_job = 0
+            tally.rows += 1
+            try:
+                yield _job(record, f"job {count}")
+            except (AttributeError, KeyError, TypeError, ValueError):
+                tally.skip("not a job as sacct --json prints it", f"job {count}")
+    except (ijson.JSONError, EOFError) as error:
+        if not count:
+            cause = str(error).splitlines()[0]
+            raise SlurmfitError(f"it is not valid JSON ({cause}). Export it again with sacct --json.") from None
+        tally.skip("the JSON is cut short or broken", f"after job {count}")
+
+
+def _number(value: Any) -> int | None:
+    """Slurm 23.02 wrapped numbers in objects."""
+    if isinstance(value, dict):
+        value = value.get("number") if value.get("set") and not value.get("infinite") else None
+    return None if value is None or value in _NO_VALUE or int(value) < 0 else int(value)
+
+
+def _state(value: Any) -> str:
+    flags = [value] if isinstance(value, str) else list(value)
+    return next((flag for flag in flags if flag in ("REQUEUED", "RESIZING")), flags[0] if flags else "")
+
+
+def _tres(entries: Any, kind: str) -> int:
+    return next((_number(entry["count"]) or 0 for entry in entries or () if entry["type"] == kind), 0)
+
+
+def _job_id(record: Any) -> str:
+    array, het = record.get("array") or {}, record.get("het") or {}
+    if array.get("job_id") and (task := _number(array.get("task_id"))) is not None:
+        return f"{int(array['job_id'])}_{task}"
+    if het.get("job_id") and (offset := _number(het.get("job_offset"))) is not None:
+        return f"{int(het['job_id'])}+{offset}"
+    return str(int(record["job_id"]))
+
+
+def _cpu_time_s(record: Any) -> int:
+    return _number((record["time"].get("total") or {}).get("seconds")) or 0
+
+
+def _job(record: Any, place: str) -> Job:
+    time, comments, steps = record["time"], record.get("comment") or {}, record.get("steps") or ()
+    asked, given = record["tres"].get("requested"), record["tres"].get("allocated")
+    nodes = _number(record.get("allocation_nodes")) or _tres(given, "node") or 1
+    cpus = _tres(given, "cpu") or _tres(asked, "cpu") or 1
+    job = Job(
+        place=place,
+        cluster=str(record.get("cluster") or ""),
+        job_id=_job_id(record),
+        user=str(record.get("user") or ""),
+        account=str(record.get("account") or ""),
+        partition=str(record.get("partition") or ""),
+        qos=str(record.get("qos") or ""),
+        name=str(record.get("name") or "").strip(),
+        comment=str(comments.get("job") or ""),
+        admin_comment=str(comments.get("administrator") or ""),
+        state=_state(record["state"]["current"]),
+        submit_time=_number(time["submission"]) or None,
+        start_time=_number(time["start"]) or None,
+        end_time=_number(time["end"]) or None,
+        elapsed_s=_number(time["elapsed"]) or 0,
+        cpu_time_s=_cpu_time_s(record) or sum(map(_cpu_time_s, steps)),
+        time_limit_s=(_number(time.get("limit")) or 0) * MINUTE or None,
+        nodes=nodes,
+        cpus=cpus,
+        requested_cpus=_tres(asked, "cpu") or cpus,
+        memory_mib=memory_per_node(_tres(asked, "mem"), _tres(asked, "node") or nodes, _tres(given, "mem"), nodes) or None,
+        steps=[],
+    )
+    for step in steps:
+        job.add(_step(step))
+    return job
+
+
+def _step(record: Any) -> Step:
+    # Slurm files what a step read in, and its memory, under "requested".
+    usage = (record.get("tres") or {}).get("requested") or {}
+    name = record["step"]["id"]
+    return Step(
+        name=str(name["step_id"] if isinstance(name, dict) else name).rpartition(".")[2],
+        start_time=_number(record["time"].get("start")) or None,
+        elapsed_s=_number(record["time"].get("elapsed")) or 0,
+        nodes=_number(record["nodes"].get("count")) or 1,
+        tasks=_number(record["tasks"].get("count")),
+        node_list=str(record["nodes"].get("range") or ""),
+        largest_task_mib=_tres(usage.get("max"), "mem") / 2**20 or None,
+        all_tasks_mib=_tres(usage.get("total"), "mem") / 2**20 or None,
+        out_of_memory=_state(record["state"]) == "OUT_OF_MEMORY",
+    )

@@ -1,0 +1,94 @@
+"""Reads sacct's text formats: delimited and fixed width."""
+
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from feature_store.errors import SlurmfitError
+from feature_store.readers.accounting import Job
+from feature_store.readers.cells import CellReader, UnreadableCell
+from feature_store.readers.layout import Layout, Line, find_layout
+from feature_store.readers.peaks import LIFELONG_STEPS
+from feature_store.readers.rows import Damaged, numbered_lines, read_rows
+from feature_store.readers.tally import Tally
+
+# With this many unreadable jobs and no good one, the fault is the export's and not a row's.
+HOPELESS_AFTER_JOBS = 1000
+_TIME_FIX = "Unset SLURM_TIME_FORMAT and export it again; in a spreadsheet, keep times as text."
+
+
+def read_sacct_text(stream: TextIO, tally: Tally, columns: Sequence[str] = ()) -> Iterator[Job]:
+    return read_jobs(*find_layout(numbered_lines(stream), columns), tally)
+
+
+def read_jobs(layout: Layout, lines: Iterator[Line], tally: Tally) -> Iterator[Job]:
+    reader = CellReader(layout.columns)
+    job: Job | None = None
+    first_fault = ""
+    good = bad = 0
+    for number, cells in read_rows(layout, lines):
+        if isinstance(cells, Layout):
+            layout, reader = cells, CellReader(cells.columns)
+            continue
+        tally.rows += 1
+        if isinstance(cells, Damaged):
+            tally.skip("the file is cut short" if cells.cut_short else "not a whole row", f"line {number}")
+            if job and not _is_of_another_job(layout, cells, job):
+                job.lost_a_step = True
+                if cells.cut_short:
+                    tally.skip("the file is cut short", job.place)
+                    job = None
+            continue
+        job_id, step_name = _split_id(cells[layout.id_index].strip())
+        cells.append("")
+        # A spreadsheet shortens step 12.0 to 12, but only jobs have a user.
+        if step_name is None and job and job.job_id == job_id and not reader.owner(cells):
+            step_name = "0"
+        if step_name is None and job:
+            yield job
+            job = None
+        try:
+            if step_name is None:
+                if job_id.endswith("+"):
+                    raise UnreadableCell("job id", job_id)
+                job = reader.job(job_id, cells, f"line {number}")
+                good += 1
+            elif job and job.job_id == job_id:
+                job.add(reader.step(step_name, cells))
+            else:
+                tally.skip("a step that does not follow its job's row", f"line {number}")
+        except UnreadableCell as error:
+            tally.skip(f"unreadable {error.kind}", f"line {number} ({error.text!r})")
+            if job:
+                job.lost_a_step = True
+            else:
+                bad += 1
+                fix = _TIME_FIX if error.kind == "time" else "Export it again with sacct -P."
+                first_fault = first_fault or f"line {number} has the unreadable {error.kind} {error.text!r}. {fix}"
+                if bad == HOPELESS_AFTER_JOBS and not good:
+                    break
+    if job:
+        yield job
+    if bad and not good:
+        raise SlurmfitError(first_fault)
+
+
+def _split_id(text: str) -> tuple[str, str | None]:
+    job_id, dot, step = text.partition("," if "," in text and "[" not in text else ".")
+    if not dot:
+        return job_id, None
+    if len(step) > 1 and step[-1] == "+":
+        step = next((name for name in LIFELONG_STEPS if name.startswith(step[:-1])), step)
+    return job_id, step
+
+
+def _is_of_another_job(layout: Layout, damaged: Damaged, job: Job) -> bool:
+    cells = layout.split(damaged.text)
+    if len(cells) <= layout.id_index + 1:
+        # Even the id may be cut.
+        return not damaged.cut_short or (len(cells) > layout.id_index and not _may_start_step(cells[-1], job))
+    return not cells[layout.id_index].startswith(job.job_id + ".")
+
+
+def _may_start_step(text: str, job: Job) -> bool:
+    prefix = job.job_id + "."
+    return prefix.startswith(text) or text.startswith(prefix)

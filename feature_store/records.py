@@ -1,0 +1,98 @@
+"""The records that pass between layers. Memory is MiB per node; times are seconds since 1970."""
+
+from msgspec import Struct
+
+UNNAMED_CLUSTER = "default"
+FAILURE_STATES = frozenset({"FAILED", "OUT_OF_MEMORY", "TIMEOUT"})
+
+
+class Submission(Struct, frozen=True, gc=False):
+    """A job as its owner asked for it, with Slurm's defaults resolved. None is unknown or unlimited."""
+
+    user: str
+    name: str
+    family: int
+    nodes: int
+    cpus: int
+    memory_mib: float | None
+    time_limit_s: int | None
+
+
+class Run(Struct, frozen=True, gc=False):
+    """One finished run of a job. A requeued job has several."""
+
+    # Empty where the source does not name it.
+    cluster: str
+    job_id: str
+    submit_time: int
+    start_time: int
+    end_time: int
+    user: str
+    account: str = ""
+    partition: str = ""
+    qos: str = ""
+    name: str = ""
+    family: int = 0
+    state: str = "COMPLETED"
+    nodes: int = 1
+    cpus: int = 1
+    requested_cpus: int = 1
+    # What the owner asked for, even where slurmfit changed it.
+    requested_memory_mib: float | None = None
+    time_limit_s: int | None = None
+    # What slurmfit gave instead.
+    applied_memory_mib: float | None = None
+    applied_time_limit_s: int | None = None
+    peak_memory_mib: float | None = None
+    peak_trusted: bool = False
+    elapsed_s: int = 0
+    cpu_time_s: int | None = None
+    # The memory limit at which Slurm killed the run or one of its steps; 0 if that limit is unknown.
+    killed_at_mib: float | None = None
+    timed_out: bool = False
+    token: str | None = None
+    size_hints: str | None = None
+
+    @property
+    def submission(self) -> Submission:
+        return Submission(
+            self.user,
+            self.name,
+            self.family,
+            self.nodes,
+            self.requested_cpus,
+            self.requested_memory_mib,
+            self.time_limit_s,
+        )
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.killed_at_mib is not None
+
+    @property
+    def failed(self) -> bool:
+        return self.out_of_memory or self.timed_out or self.state in FAILURE_STATES
+
+    @property
+    def killed_by_cap(self) -> bool:
+        # The margin allows for sacct's rounding of a rerun's restored limit.
+        return 0 < (self.killed_at_mib or 0) < 0.99 * (self.requested_memory_mib or 0)
+
+    @property
+    def memory_needed_mib(self) -> float | None:
+        """The peak, or for a killed run the least that it needed. None where accounting cannot be trusted."""
+        if self.out_of_memory:
+            return self.killed_at_mib or None
+        return self.peak_memory_mib if self.peak_trusted else None
+
+    @property
+    def time_needed_s(self) -> int:
+        """The run time. Slurm is up to a minute late in ending a job, which is not time that the owner had."""
+        if self.timed_out and self.time_limit_s:
+            return min(self.elapsed_s, max(self.time_limit_s, self.applied_time_limit_s or 0))
+        return self.elapsed_s
+
+
+def submission_id(job_id: str) -> str:
+    """The id that sbatch printed: an array's tasks share one submission, and so one decision."""
+    return job_id.partition("_")[0]

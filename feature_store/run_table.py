@@ -1,0 +1,59 @@
+"""Writes job runs to the store and reads them back."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import sqlalchemy as sa
+from msgspec.structs import astuple
+
+from feature_store.records import Run
+from feature_store.schema import runs
+from feature_store.store import copy_of, upsert
+
+_FIELDS = Run.__struct_fields__
+_WRITTEN = (*_FIELDS, "detail", "revision", "corrected")
+_STREAMED_ROWS = 10_000
+
+
+def _detail(run: Run) -> int:
+    """Ranks copies of one run: an export without steps, or with names cut short, knows less than a full one."""
+    text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
+    known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
+    peak_kib = min(int((run.peak_memory_mib or 0) * 1024), 2**44)
+    flags = bool(run.token) * 4 + (run.killed_at_mib is not None) * 2 + run.peak_trusted
+    return flags << 58 | peak_kib << 12 | text + known
+
+
+def write_runs(connection: sa.Connection, batch: Iterable[Run], cluster: str, revision: int) -> int:
+    """Returns how many runs were new, or better known than before."""
+    best: dict[tuple[str, int], tuple[Any, ...]] = {}
+    for run in batch:
+        key, detail = (run.job_id, run.submit_time), _detail(run)
+        if key not in best or detail > best[key][-3]:
+            best[key] = (cluster, *astuple(run)[1:], detail, revision, False)
+    return upsert(
+        connection,
+        runs,
+        _WRITTEN,
+        list(best.values()),
+        update=lambda new: copy_of(_WRITTEN[3:])(new) | {"corrected": True},
+        where=lambda new: new.detail > runs.c.detail,
+    )
+
+
+def read_runs(
+    connection: sa.Connection,
+    *conditions: sa.ColumnElement[bool],
+    order: Iterable[sa.ColumnElement[Any]] = (runs.c.submit_time, runs.c.cluster, runs.c.job_id),
+    limit: int | None = None,
+) -> Iterator[Run]:
+    query = sa.select(*(runs.c[name] for name in _FIELDS)).where(*conditions).order_by(*order).limit(limit)
+    with connection.execute(query, execution_options={"yield_per": _STREAMED_ROWS}) as rows:
+        for row in rows:
+            yield Run(*row)
+
+
+def latest_runs(connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int) -> list[Run]:
+    """The runs that ended last, newest first."""
+    order = (runs.c.end_time.desc(), runs.c.job_id.desc())
+    return list(read_runs(connection, *conditions, order=order, limit=limit))
