@@ -44,7 +44,8 @@ def next_revision(connection: sa.Connection, cluster: str) -> ClusterState:
 
 
 def read_limits(connection: sa.Connection, cluster: str) -> bytes | None:
-    return connection.scalar(sa.select(_table.c.limits).where(_table.c.cluster == cluster))
+    limits: bytes | None = connection.scalar(sa.select(_table.c.limits).where(_table.c.cluster == cluster))
+    return limits
 
 
 def names_with_history(connection: sa.Connection) -> list[str]:
@@ -61,7 +62,15 @@ def local_cluster(connection: sa.Connection, known_name: str | None) -> str:
     if names == [UNNAMED_CLUSTER] != [known_name]:
         # History that was read before the cluster's name was known is this cluster's.
         connection.execute(sa.delete(_table).where(_table.c.cluster == known_name))
-        for table in (_table, schema.runs, schema.features, schema.models, schema.decisions, schema.events):
+        for table in (
+            _table,
+            schema.runs,
+            schema.features,
+            schema.models,
+            schema.advisers,
+            schema.decisions,
+            schema.events,
+        ):
             connection.execute(sa.update(table).where(table.c.cluster == UNNAMED_CLUSTER).values(cluster=known_name))
     return known_name
 

@@ -1,16 +1,18 @@
 """Writes the decision log. Every write can be repeated, and they can come in any order."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import sqlalchemy as sa
 from msgspec.structs import astuple, replace
 
+from feature_store.journal import drain
 from feature_store.log_records import REBUILT, DecisionRecord, Event, LogRecord, PolicyRecord, Sighting
 from feature_store.marker import Marker, find_marker, token_time
 from feature_store.originals import marker_of, with_original_request
 from feature_store.records import Run, submission_id
 from feature_store.schema import decisions, events, policies
-from feature_store.store import copy_of, upsert
+from feature_store.store import Store, copy_of, upsert
 from feature_store.units import DAY, MINUTE
 
 _DECIDED = DecisionRecord.__struct_fields__
@@ -18,6 +20,16 @@ _SEEN = ("job_id", "outcome", "outcome_time")
 _IDS_IN_QUERY = 10_000
 # Job ids wrap around, so an old decision with the same id may be another job's.
 _LONGEST_STAY_S = 90 * DAY
+
+
+def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = False) -> None:
+    """Records that name no cluster, as the epilog's do not, are this one's."""
+
+    def deliver(records: Sequence[LogRecord]) -> None:
+        with store.transaction() as connection:
+            write_records(connection, [each if each.cluster else replace(each, cluster=cluster) for each in records])
+
+    drain(directory, deliver, peek)
 
 
 def write_records(connection: sa.Connection, records: Sequence[LogRecord]) -> None:
@@ -76,7 +88,9 @@ def link_runs(connection: sa.Connection, cluster: str, batch: list[Run]) -> list
         return batch
     by_token = _lookup(connection, cluster, decisions.c.token, {run.token for run in batch if run.token})
     # Another tool may have overwritten AdminComment, but the guardian saw the job while it was marked.
-    by_job = _lookup(connection, cluster, decisions.c.job_id, {submission_id(run.job_id) for run in batch if not run.token})
+    by_job = _lookup(
+        connection, cluster, decisions.c.job_id, {submission_id(run.job_id) for run in batch if not run.token}
+    )
     linked, sightings = [], []
     for run in batch:
         known = by_token.get(run.token) if run.token else by_job.get(submission_id(run.job_id))

@@ -15,6 +15,7 @@ _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _RUN_ID = re.compile(_UUID + "$")
 _SNAKEMAKE_RULE = re.compile(r"((?:rule|group)_.+?)(?:_wildcards_|$)", re.DOTALL)
 _TAGS = re.compile(rf"{_UUID}|(?<![a-z])[0-9a-f]{{8,}}(?![a-z])|\d+|\(.*")
+_SEPARATORS = re.compile(r"[-_. ]+")
 # slurmdbd may store quotes as backticks and other scripts as question marks.
 _ALTERED_BY_ACCOUNTING = re.compile(r"""(?:[^ -~]|["'`?\\])+""")
 _SIZE_HINT = re.compile(r"(?<![^\s,;])size\.([a-z_]{1,20})=(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?)(?![^\s,;])")
@@ -32,7 +33,7 @@ def stem_of(name: str, comment: str = "") -> str:
     """The name without its digits and tags. Snakemake names jobs after the run and puts the rule in the comment."""
     if comment and _RUN_ID.search(name) and (rule := _SNAKEMAKE_RULE.match(comment)):
         name = rule[1]
-    return _TAGS.sub("", _plain(name))
+    return _SEPARATORS.sub("_", _TAGS.sub("", _plain(name))).strip("_")
 
 
 @lru_cache(maxsize=4096)

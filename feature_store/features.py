@@ -18,6 +18,7 @@ MEMORY, TIME = 0, 1
 # The largest use is also kept for four periods, since a spell of quick failures can flush a window.
 PERIOD_S, PERIODS = 15 * DAY, 4
 LATEST_RUNS = 4
+FAILURES_TO_BLAME_CAPS = 3
 # What a killed run is taken to need, and the margin over a measured need.
 AFTER_KILL, AFTER_OVERUSE = log(1.5), log(1.05)
 # Page cache and rounding bring a peak to the request without the job's needing more.
@@ -54,11 +55,13 @@ class Field(IntEnum):
     OVERUSED = 19
     PROVEN_SHORT = 20
     RAISE_FAILED = 21
+    # Runs with a memory cap fail much more often than those without.
+    CAPS_FAILING = 22
 
 
 SUMMARY_WIDTH = len(Field) + WINDOW_RUNS
 
-_FAILED, _MEASURED = 1, 64
+_FAILED, _MEASURED, _CAPPED = 1, 64, 128
 _FLAGS_AT = 8
 _OVERUSED, _PROVEN_SHORT, _RAISE_FAILED = (2, 4), (8, 16), (0, 32)
 # Big-endian, so that entries sort by end time as bytes: end, identity, flags, then use, request and need of each.
@@ -71,7 +74,7 @@ _PADDING = [inf] * WINDOW_RUNS
 
 
 def entry_of(run: Run) -> bytes:
-    flags = _FAILED * run.failed
+    flags = _FAILED * run.failed | _CAPPED * run.memory_capped
     memory = memory_request = memory_need = time_request = time_need = nan
     needed_mib, asked_mib = run.memory_needed_mib, run.requested_memory_mib
     if asked_mib:
@@ -99,7 +102,9 @@ def entry_of(run: Run) -> bytes:
             flags |= _OVERUSED[TIME] | _PROVEN_SHORT[TIME]
             time_need = time + (AFTER_KILL if run.timed_out else AFTER_OVERUSE)
     identity = crc32(f"{run.job_id} {run.submit_time}".encode())
-    return _ENTRY.pack(run.end_time, identity, flags, memory, memory_request, memory_need, time, time_request, time_need)
+    return _ENTRY.pack(
+        run.end_time, identity, flags, memory, memory_request, memory_need, time, time_request, time_need
+    )
 
 
 def merged(window: bytes, entries: Iterable[bytes]) -> bytes:
@@ -133,7 +138,7 @@ def summarise(window: bytes) -> bytes:
     peaks = _PEAKS.unpack_from(window)[1:]
     ends, _, flags, *columns = zip(*_ENTRY.iter_unpack(window[_PEAKS.size :]), strict=True)
     flags = flags[:WINDOW_RUNS]
-    any_flags = any(flag & ~_MEASURED for flag in flags)
+    any_flags = any(flag & ~(_MEASURED | _CAPPED) for flag in flags)
     failed = sum(flag & _FAILED for flag in flags) if any_flags else 0
     fields: list[float] = []
     for resource in (MEMORY, TIME):
@@ -150,9 +155,25 @@ def summarise(window: bytes) -> bytes:
             need = max((need for need in needs[:LATEST_RUNS] if need == need), default=nan)
         fields += _use_fields(known, uses, requests, need, peaks[2 * resource :]) if known else _NO_USE
         fields.append(requests[0])
-        fields += (len(known), len(flags), ends[0], failed / len(flags), flags[0] & _FAILED, overused, proven, raise_failed)
+        fields += (
+            len(known),
+            len(flags),
+            ends[0],
+            failed / len(flags),
+            flags[0] & _FAILED,
+            overused,
+            proven,
+            raise_failed,
+        )
+        fields.append(failed >= FAILURES_TO_BLAME_CAPS and _caps_are_failing(flags))
         fields += known + _PADDING[len(known) :]
     return _SUMMARY.pack(*fields)
+
+
+def _caps_are_failing(flags: tuple[int, ...]) -> bool:
+    capped = [flag & _FAILED for flag in flags if flag & _CAPPED]
+    others = [flag & _FAILED for flag in flags if not flag & _CAPPED] or [0]
+    return sum(capped) >= FAILURES_TO_BLAME_CAPS and sum(capped) / len(capped) > sum(others) / len(others) + 0.5
 
 
 def _use_fields(
@@ -178,7 +199,7 @@ def _use_fields(
     )
 
 
-NO_SUMMARY = _SUMMARY.pack(*[*_NO_USE, nan, 0, 0, nan, nan, 0, 0, 0, 0, *_PADDING] * 2)
+NO_SUMMARY = _SUMMARY.pack(*[*_NO_USE, nan, 0, 0, nan, nan, 0, 0, 0, 0, 0, *_PADDING] * 2)
 
 
 class History:

@@ -56,8 +56,8 @@ class Journal:
         path = self._directory / f"{time.time_ns():020}-{os.getpid()}.new"
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_EXCL, 0o640)
         try:
-            # The epilog runs as SlurmUser with a umask of its own, and the daemons must read what it writes.
-            os.fchmod(descriptor, 0o640)
+            # The daemons must read what the epilog writes as SlurmUser. The directory keeps others out.
+            os.fchmod(descriptor, 0o644)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             path.rename(path.with_suffix(".jsonl"))
         except OSError:

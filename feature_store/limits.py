@@ -92,9 +92,14 @@ class SiteLimits(Struct, frozen=True):
     def default_partition(self) -> str:
         return next((name for name, partition in self.partitions.items() if partition.is_default), "")
 
+    @property
+    def commonest_node_mib(self) -> int | None:
+        kinds = [kind for partition in self.partitions.values() for kind in partition.nodes]
+        return max(kinds, key=lambda kind: kind.count).memory_mib if kinds else None
+
     def default_qos(self, user: str, account: str) -> str:
         mine = self.associations.get(user, ())
-        return next((each.default_qos for each in mine if each.account == account and each.default_qos), "normal")
+        return next((each.default_qos for each in mine if each.account == account and each.default_qos), "")
 
     def allowance(self, job: Shape) -> Allowance | None:
         """None if the limits are unknown. Where Slurm lets one limit override another, the lower one counts here."""

@@ -44,7 +44,9 @@ def _survey(settings: dict[str, str], now: float) -> SiteLimits:
         or "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
         requeue_by_default=settings.get("JobRequeue", "1").lower() in ("1", "yes"),
         appends_output=settings.get("JobFileAppend", "0").lower() in ("1", "yes"),
-        epilog_installed=any(_calls_epilog(path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")),
+        epilog_installed=any(
+            _calls_epilog(path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")
+        ),
     )
 
 
@@ -119,7 +121,9 @@ def _bounds(records: list[dict[str, str]], quotas_hold_jobs: bool) -> Bounds:
     """The tightest limits of a QOS, or of an association and the accounts above it."""
     walls = [seconds for record in records if (seconds := _seconds(record["MaxWall"])) is not None]
     per_minute = ("MaxTRESMins", "GrpTRESRunMins")
-    counts_other_minutes = any(set(parse_tres(each.get(field, ""))) - {"cpu"} for each in records for field in per_minute)
+    counts_other_minutes = any(
+        set(parse_tres(each.get(field, ""))) - {"cpu"} for each in records for field in per_minute
+    )
     has_allocation = any(record["GrpTRESMins"] or record["GrpWall"] for record in records)
     return Bounds(
         max_time_s=min(walls, default=None),

@@ -46,7 +46,9 @@ def pull(store: Store, cluster: str, sample_interval_s: int, now: int, tally: Ta
     window_s, stored = HOUR, 0
     while start < now:
         end, rows_before = min(start + window_s, now), tally.rows
-        stored += store_runs(store, _ended_between(start, end, cluster, columns, tally, sample_interval_s), cluster, now)
+        stored += store_runs(
+            store, _ended_between(start, end, cluster, columns, tally, sample_interval_s), cluster, now
+        )
         if continuous:
             with store.transaction() as connection:
                 write_state(connection, cluster, pulled_through=max(end, state.pulled_through or 0))

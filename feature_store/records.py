@@ -74,9 +74,13 @@ class Run(Struct, frozen=True, gc=False):
         return self.out_of_memory or self.timed_out or self.state in FAILURE_STATES
 
     @property
-    def killed_by_cap(self) -> bool:
+    def memory_capped(self) -> bool:
         # The margin allows for sacct's rounding of a rerun's restored limit.
-        return 0 < (self.killed_at_mib or 0) < 0.99 * (self.requested_memory_mib or 0)
+        return 0 < (self.applied_memory_mib or 0) < 0.99 * (self.requested_memory_mib or 0)
+
+    @property
+    def killed_by_cap(self) -> bool:
+        return self.out_of_memory and self.memory_capped
 
     @property
     def memory_needed_mib(self) -> float | None:
@@ -96,3 +100,12 @@ class Run(Struct, frozen=True, gc=False):
 def submission_id(job_id: str) -> str:
     """The id that sbatch printed: an array's tasks share one submission, and so one decision."""
     return job_id.partition("_")[0]
+
+
+def detail_of(run: Run) -> int:
+    """Ranks copies of one run: an export without steps, or with names cut short, knows less than a full one."""
+    text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
+    known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
+    peak_kib = min(int((run.peak_memory_mib or 0) * 1024), 2**44)
+    flags = bool(run.token) * 4 + (run.killed_at_mib is not None) * 2 + run.peak_trusted
+    return flags << 58 | peak_kib << 12 | text + known

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec.structs import astuple
 
-from feature_store.records import Run
+from feature_store.records import Run, detail_of
 from feature_store.schema import runs
 from feature_store.store import copy_of, upsert
 
@@ -15,20 +15,11 @@ _WRITTEN = (*_FIELDS, "detail", "revision", "corrected")
 _STREAMED_ROWS = 10_000
 
 
-def _detail(run: Run) -> int:
-    """Ranks copies of one run: an export without steps, or with names cut short, knows less than a full one."""
-    text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
-    known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
-    peak_kib = min(int((run.peak_memory_mib or 0) * 1024), 2**44)
-    flags = bool(run.token) * 4 + (run.killed_at_mib is not None) * 2 + run.peak_trusted
-    return flags << 58 | peak_kib << 12 | text + known
-
-
 def write_runs(connection: sa.Connection, batch: Iterable[Run], cluster: str, revision: int) -> int:
     """Returns how many runs were new, or better known than before."""
     best: dict[tuple[str, int], tuple[Any, ...]] = {}
     for run in batch:
-        key, detail = (run.job_id, run.submit_time), _detail(run)
+        key, detail = (run.job_id, run.submit_time), detail_of(run)
         if key not in best or detail > best[key][-3]:
             best[key] = (cluster, *astuple(run)[1:], detail, revision, False)
     return upsert(

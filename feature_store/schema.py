@@ -97,6 +97,15 @@ models = Table(
     Column("checked_at", Double, nullable=False),
 )
 
+advisers = Table(
+    "advisers",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("format", Integer, nullable=False),
+    Column("cpu_trees", Text),
+    Column("failure_trees", Text, nullable=False),
+)
+
 decisions = Table(
     "decisions",
     metadata,

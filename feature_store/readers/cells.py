@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 _UNSET = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "infinite", "partition_limit", "partition+"})
 _UNFINISHED_STATES = (
-    "PENDING RUNNING SUSPENDED REVOKED COMPLETING CONFIGURING STOPPED SIGNALING STAGE_OUT SPECIAL_EXIT "  # noqa: SIM905
-    "REQUEUE_HOLD REQUEUE_FED RESV_DEL_HOLD LAUNCH_FAILED RECONFIG_FAIL POWER_UP_NODE EXPEDITING"
+    "PENDING RUNNING SUSPENDED REVOKED COMPLETING CONFIGURING STOPPED SIGNALING STAGE_OUT SPECIAL_EXIT REQUEUE_HOLD "
+    "REQUEUE_FED RESV_DEL_HOLD LAUNCH_FAILED RECONFIG_FAIL POWER_UP_NODE EXPEDITING"
 ).split()
-_SHORT_STATES = dict(
-    zip("BF CA CD DL F NF OOM PR RQ RS TO PD R S RV CG".split(), FINISHED_STATES + _UNFINISHED_STATES, strict=False)  # noqa: SIM905
+SHORT_STATES = dict(
+    zip("BF CA CD DL F NF OOM PR RQ RS TO PD R S RV CG".split(), FINISHED_STATES + _UNFINISHED_STATES, strict=False)
 )
 _REQUIRED = {
     "User": ("user", "uid"),
@@ -68,7 +68,7 @@ def _count(text: str) -> int:
 def _state(text: str) -> str:
     word = text.upper().split()[0]
     for state in FINISHED_STATES + _UNFINISHED_STATES:
-        if state == _SHORT_STATES.get(word, word) or (word[-1] == "+" and len(word) > 4 and state.startswith(word[:-1])):
+        if state == SHORT_STATES.get(word, word) or (word[-1] == "+" and len(word) > 4 and state.startswith(word[:-1])):
             return state
     raise ValueError(text)
 

@@ -4,8 +4,8 @@ import re
 from functools import cache
 
 WANTED = (
-    "JobID Cluster User Account Partition QOS State Submit Start End ElapsedRaw Timelimit NNodes NCPUS ReqCPUS NTasks "  # noqa: SIM905
-    "ReqMem ReqTRES AllocTRES MaxRSS TRESUsageInTot TotalCPU NodeList AdminComment Comment JobName"
+    "JobID Cluster User Account Partition QOS State Submit Start End ElapsedRaw Timelimit NNodes NCPUS ReqCPUS "
+    "NTasks ReqMem ReqTRES AllocTRES MaxRSS TRESUsageInTot TotalCPU NodeList AdminComment Comment JobName"
 ).split()
 EXPORT_COMMAND = f"sacct -a -D -P --noconvert -S now-90days -o {','.join(WANTED)}"
 
@@ -13,7 +13,7 @@ EXPORT_COMMAND = f"sacct -a -D -P --noconvert -S now-90days -o {','.join(WANTED)
 JOB_ID = re.compile(r"\d{1,10}(?:_(?:\d{1,10}|\[[^\]]*\]?)|\+\d{1,4})?(?:[.,][\w+]{0,20}|_?\+)?", re.ASCII)
 # Users write these, and sacct does not escape its delimiter or a newline in them.
 FREE_TEXT = frozenset(
-    "jobname comment admincomment systemcomment submitline workdir constraints container extra "  # noqa: SIM905
+    "jobname comment admincomment systemcomment submitline workdir constraints container extra "
     "stdin stdout stderr wckey".split()
 )
 

@@ -66,9 +66,15 @@ def _most_at_once(steps: Sequence[Step], elapsed_s: int) -> float:
             peaks = [step.peak_mib for step in steps]
             return max(peaks) if sum(step.elapsed_s - 1 for step in steps) <= elapsed_s else sum(peaks)
         if step.elapsed_s:
-            changes += [(step.start_time, 2, 0, step.peak_mib), (step.start_time + step.elapsed_s, 0, 0, -step.peak_mib)]
+            changes += [
+                (step.start_time, 2, 0, step.peak_mib),
+                (step.start_time + step.elapsed_s, 0, 0, -step.peak_mib),
+            ]
         else:
-            changes += [(step.start_time, 1, 2 * index, step.peak_mib), (step.start_time, 1, 2 * index + 1, -step.peak_mib)]
+            changes += [
+                (step.start_time, 1, 2 * index, step.peak_mib),
+                (step.start_time, 1, 2 * index + 1, -step.peak_mib),
+            ]
     held = most = 0.0
     for *_, change in sorted(changes):
         held += change

@@ -117,7 +117,9 @@ def _join(layout: Layout, strays: list[Line]) -> tuple[list[str] | None, int]:
         text += "\n" + more
         if cells := layout.row(text):
             # A newline anywhere else means that these lines do not belong together.
-            in_text = all("\n" not in cell or name in FREE_TEXT for name, cell in zip(layout.columns, cells, strict=True))
+            in_text = all(
+                "\n" not in cell or name in FREE_TEXT for name, cell in zip(layout.columns, cells, strict=True)
+            )
             return (cells, used) if in_text else (None, 1)
     return None, 1
 

@@ -102,7 +102,8 @@ def _job(record: Any, place: str) -> Job:
         nodes=nodes,
         cpus=cpus,
         requested_cpus=_tres(asked, "cpu") or cpus,
-        memory_mib=memory_per_node(_tres(asked, "mem"), _tres(asked, "node") or nodes, _tres(given, "mem"), nodes) or None,
+        memory_mib=memory_per_node(_tres(asked, "mem"), _tres(asked, "node") or nodes, _tres(given, "mem"), nodes)
+        or None,
         steps=[],
     )
     for step in steps:

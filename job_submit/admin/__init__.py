@@ -1,0 +1,1 @@
+"""The slurmfit command and its reports."""

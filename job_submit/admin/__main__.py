@@ -1,0 +1,3 @@
+from job_submit.admin.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module for each command. Each imports its heavy libraries only when it runs."""

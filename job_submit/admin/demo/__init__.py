@@ -1,0 +1,1 @@
+"""The demonstration: generated history, and a stand-in for slurmctld."""

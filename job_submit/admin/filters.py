@@ -1,0 +1,100 @@
+"""sacct's filters, in sacct's spelling."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_RELATIVE = re.compile(r"now(?:([+-]\d{1,9})(second|minute|hour|day|week)?s?)?")
+_NAMED_HOURS = {"today": 0, "midnight": 0, "yesterday": -24, "tomorrow": 24, "noon": 12, "fika": 15, "teatime": 16}
+_DATES = ("%m/%d/%y", "%m.%d.%y", "%m/%d", "%m.%d", "%m%d", "%m%d%y")
+_CLOCKS = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p", "%I:%M %p")
+_LISTS = {
+    "user": ("-u", "--user"),
+    "account": ("-A", "--accounts"),
+    "partition": ("-r", "--partition"),
+    "qos": ("-q", "--qos"),
+    "name": ("--name",),
+    "job_id": ("-j", "--jobs"),
+    "cluster": ("-M", "--clusters"),
+    "state": ("-s", "--state"),
+}
+
+
+def parse_moment(text: str, now: datetime) -> datetime:
+    word, midnight = text.strip().lower(), now.replace(hour=0, minute=0, second=0, microsecond=0)
+    if match := _RELATIVE.fullmatch(word):
+        return now + timedelta(**{f"{match[2] or 'second'}s": int(match[1] or 0)})
+    if word in _NAMED_HOURS:
+        return midnight + timedelta(hours=_NAMED_HOURS[word])
+    if re.match(r"\d{4}-", word):
+        return datetime.fromisoformat(word.upper())
+    for layout in (*_CLOCKS, *_DATES, *(f"{date}-{clock}" for date in _DATES for clock in _CLOCKS)):
+        # What the text leaves out comes from today.
+        given, known = (
+            ("", "") if "%y" in layout else ("%Y ", f"{now:%Y} ") if "%d" in layout else ("%Y%m%d ", f"{now:%Y%m%d} ")
+        )
+        try:
+            return datetime.strptime(known + word, given + layout)
+        except ValueError:
+            continue
+    raise ValueError(text)
+
+
+class Moment(click.ParamType[float]):
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return parse_moment(value, datetime.now()).timestamp()
+        except (ValueError, OverflowError):
+            self.fail(f"{value!r} is not a time such as 2026-03-01, 2026-03-01T08:00 or now-7days.", param, ctx)
+
+
+def filter_options(command: F) -> F:
+    """Adds keyword arguments that `conditions` takes."""
+    command = click.option("-a", "--allusers", is_flag=True, hidden=True, expose_value=False)(command)
+    command = click.option("-E", "--endtime", "end", type=Moment(), help="Only up to this time.")(command)
+    command = click.option("-S", "--starttime", "start", type=Moment(), help="Only from this time.")(command)
+    for column, names in reversed(_LISTS.items()):
+        text = f"Only these values of {column}, with commas between."
+        command = click.option(*names, column, metavar="LIST", help=text)(command)
+    return command
+
+
+def conditions(table: "sa.Table", filters: dict[str, Any]) -> list["sa.ColumnElement[bool]"]:
+    """For the runs or the decisions."""
+    import sqlalchemy as sa
+
+    from feature_store.readers.cells import SHORT_STATES
+    from feature_store.records import submission_id
+
+    of_runs = "end_time" in table.c
+    found: list[sa.ColumnElement[bool]] = []
+    for column in _LISTS:
+        values = [value.strip() for value in (filters.get(column) or "").split(",") if value.strip()]
+        if not values or (column, values) == ("cluster", ["all"]):
+            continue
+        if column == "state":
+            states = [SHORT_STATES.get(value.upper(), value.upper()) for value in values]
+            found.append(table.c["state" if of_runs else "outcome"].in_(states))
+        elif column == "job_id":
+            ids = [value.partition(".")[0] for value in values]
+            # An array's or a heterogeneous job's id stands for all of its parts.
+            parts = [table.c.job_id.startswith(f"{each}_", autoescape=True) for each in ids if of_runs]
+            ids = [*(ids if of_runs else map(submission_id, ids)), *(f"{each}+{n}" for each in ids for n in range(8))]
+            found.append(sa.or_(table.c.job_id.in_(ids), *parts))
+        else:
+            found.append(table.c[column].in_(values))
+    if filters.get("start") is not None:
+        found.append(table.c["end_time" if of_runs else "time"] >= filters["start"])
+    if filters.get("end") is not None:
+        found.append(table.c["submit_time" if of_runs else "time"] <= filters["end"])
+    return found

@@ -1,0 +1,1 @@
+"""Summaries and pages, for a replay and for the live site alike."""

@@ -1,0 +1,1 @@
+"""Advice before submission, served apart from the submit path."""

@@ -1,0 +1,130 @@
+"""What a job is likely to use, and what to ask for."""
+
+from collections.abc import Iterator
+from math import ceil
+
+import msgspec
+import sqlalchemy as sa
+
+from feature_store.clusters import read_limits, read_state
+from feature_store.errors import SlurmfitError
+from feature_store.families import keys_of, size_hints_in
+from feature_store.feature_table import summaries_for
+from feature_store.limits import SiteLimits
+from feature_store.run_table import latest_runs
+from feature_store.schema import runs
+from feature_store.units import format_mib, format_seconds
+from job_submit.advice.sbatch import sbatch_lines
+from job_submit.policy.config import Config
+from job_submit.server.protocol import HookRequest
+from job_submit.server.resolve import resolve
+from trainer.adviser import load_adviser
+from trainer.forecast import Outlook, Precedent, forecast, quantile
+from trainer.habits import CLUSTER_RUNS, USER_RUNS, habits_of
+from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S
+from trainer.registry import load_model
+from trainer.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
+
+# A request is called safe if this share of such jobs stay within it.
+SAFE_SHARE = 0.98
+
+
+class Prediction(msgspec.Struct):
+    user: str
+    name: str
+    family_runs: int
+    likely_time_s: int | None
+    safe_time_s: int | None
+    likely_memory_mib: int | None
+    safe_memory_mib: int | None
+    requested_cpus: int
+    used_cpus: float | None
+    failure_chance: float | None
+    from_size_hints: bool
+    sbatch: list[str]
+
+
+def predict(connection: sa.Connection, config: Config, cluster: str, hook: HookRequest, now: float) -> Prediction:
+    version, stored_limits = read_state(connection, cluster).model, read_limits(connection, cluster)
+    if version is None:
+        raise SlurmfitError(
+            f"cluster {cluster} has no model yet. An admin needs to run `slurmfit ingest` and `slurmfit train`."
+        )
+    limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
+    request, subject, _, comment = resolve(hook, limits, cluster)
+    job, (settings, _) = request.submission, config.rulebook.resolve(subject)
+    ours = runs.c.cluster == cluster
+    own = latest_runs(connection, ours, runs.c.user == job.user, limit=USER_RUNS)
+    if len(own) < max(1, settings.min_history):
+        raise SlurmfitError(
+            f"{job.user} has {len(own)} finished jobs on record, too few to go by. Ask again after a few more."
+        )
+
+    expected = forecast(
+        job, summaries_for(connection, cluster, keys_of(job)), load_model(connection, cluster, version), now
+    )
+    time = _estimate(expected.time, expected.time_precedent, job.time_limit_s or UNLIMITED_S)
+    memory = _estimate(expected.memory, expected.memory_precedent, job.memory_mib or UNKNOWN_MIB)
+    hinted_time = hinted_memory = None
+    if hints := size_hints_in(comment):
+        family = (runs.c.user == job.user, runs.c.family == job.family, runs.c.size_hints.is_not(None))
+        past = latest_runs(connection, ours, *family, limit=HINTED_RUNS)
+        hinted_time = estimate_from_hints(settings.complexity, job, hints, past, lambda run: run.elapsed_s)
+        hinted_memory = estimate_from_hints(
+            settings.memory_complexity, job, hints, past, lambda run: run.memory_needed_mib
+        )
+    time, memory = hinted_time or time, hinted_memory or memory
+
+    used_cpus = failure_chance = None
+    if adviser := load_adviser(connection, cluster):
+        used_cpus, failure_chance = adviser.advise(
+            job, habits_of(job, own, latest_runs(connection, ours, limit=CLUSTER_RUNS), now)
+        )
+    lines = sbatch_lines(
+        memory and memory.safe / request.units_per_node,
+        time and time.safe,
+        "--mem-per-cpu" if request.per_cpu else "--mem",
+    )
+    # With several tasks, only the owner can tell which of the two counts to lower.
+    if used_cpus and hook.tasks <= 1 and not request.per_cpu and ceil(used_cpus) <= job.cpus / 2:
+        lines.append(f"#SBATCH --cpus-per-task={ceil(used_cpus)}")
+    return Prediction(
+        job.user,
+        job.name,
+        expected.time_precedent.family_runs,
+        round(time.likely) if time else None,
+        ceil(time.safe) if time else None,
+        round(memory.likely) if memory else None,
+        ceil(memory.safe) if memory else None,
+        job.cpus,
+        used_cpus and round(used_cpus, 2),
+        failure_chance and round(failure_chance, 3),
+        bool(hinted_time or hinted_memory),
+        lines,
+    )
+
+
+def _estimate(outlook: Outlook | None, precedent: Precedent, asked: float) -> Estimate | None:
+    if outlook is None or not precedent.user_runs or precedent.unmeasured:
+        return None
+    likely, safe = quantile(outlook, 0.5), quantile(outlook, SAFE_SHARE)
+    return Estimate(asked * likely, asked * (max(safe, precedent.short_need) if precedent.proven_short else safe))
+
+
+def prediction_lines(prediction: Prediction) -> Iterator[str]:
+    basis = (
+        f"the last {prediction.family_runs} runs like it"
+        if prediction.family_runs
+        else "your other jobs, as none is like it"
+    )
+    yield f"{prediction.name}, going by {'its size hints' if prediction.from_size_hints else basis}:"
+    for title, likely, safe, show in (
+        ("Run time", prediction.likely_time_s, prediction.safe_time_s, format_seconds),
+        ("Memory per node", prediction.likely_memory_mib, prediction.safe_memory_mib, format_mib),
+    ):
+        yield f"  {title}: " + (f"likely {show(likely)}, safe {show(safe)}" if safe else "not known")
+    if prediction.used_cpus is not None:
+        yield f"  CPUs kept busy: {prediction.used_cpus:.1f} of {prediction.requested_cpus}"
+    if prediction.failure_chance is not None:
+        yield f"  Chance of failing: {prediction.failure_chance:.0%}"
+    yield from prediction.sbatch

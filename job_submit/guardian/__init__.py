@@ -1,0 +1,1 @@
+"""Extends, restores and requeues jobs that were capped."""

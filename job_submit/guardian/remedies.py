@@ -1,0 +1,77 @@
+"""What a capped job is owed. Pure functions of the queue, so that every actor comes to the same figures."""
+
+from collections.abc import Container
+from math import floor
+
+from msgspec import Struct
+
+from feature_store.limits import SiteLimits
+from feature_store.units import MINUTE, format_mib, format_seconds
+from job_submit.guardian.queue import QueuedJob
+
+
+class Remedy(Struct, frozen=True, gc=False):
+    minutes: int | None = None
+    memory_mib: int | None = None
+    per_cpu: bool = False
+
+    def __bool__(self) -> bool:
+        return self.minutes is not None or self.memory_mib is not None
+
+    @property
+    def fields(self) -> dict[str, int]:
+        values = {"TimeLimit": self.minutes, "MinMemoryCPU" if self.per_cpu else "MinMemoryNode": self.memory_mib}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def __str__(self) -> str:
+        parts = [f"time limit {format_seconds(self.minutes * MINUTE)}"] if self.minutes else []
+        if self.memory_mib is not None:
+            parts.append(f"memory {format_mib(self.memory_mib)}{' per CPU' if self.per_cpu else ''}")
+        return ", ".join(parts)
+
+
+def next_step(minutes: int) -> int:
+    """Small steps disturb backfill least. They are unround, so that a person's figure seldom looks like one."""
+    return minutes + minutes // 2 + 6
+
+
+def has_our_time_limit(job: QueuedJob, left_as_set: Container[str] = ()) -> bool:
+    """Whether the limit is still the cap or one of its steps. An Operator cannot note a step in AdminComment."""
+    cap = job.marker.time_cap
+    if not cap or job.minutes is None or job.minutes >= cap.requested or job.job_id in left_as_set:
+        return False
+    minutes = cap.applied
+    while minutes < job.minutes and (job.restarts or not job.waiting):
+        minutes = next_step(minutes)
+    return minutes == job.minutes
+
+
+def has_our_memory_limit(job: QueuedJob) -> bool:
+    cap = job.marker.memory_cap
+    return cap is not None and job.memory_mib == cap.applied
+
+
+def needs_extension(job: QueuedJob, interval_s: int) -> bool:
+    limit_s = (job.minutes or 0) * MINUTE
+    lead_s = max(min(MINUTE, limit_s / 2), 3 * interval_s, min(limit_s / 20, 10 * MINUTE))
+    return job.active and limit_s - job.used_s <= lead_s
+
+
+def extension(job: QueuedJob, limits: SiteLimits | None) -> Remedy:
+    return Remedy(_longer(job, limits, next_step(job.minutes or 0)))
+
+
+def restoration(job: QueuedJob, limits: SiteLimits | None, left_as_set: Container[str] = ()) -> Remedy:
+    """What Slurm allows of the original request. A running job's memory cannot grow."""
+    minutes = _longer(job, limits, float("inf")) if has_our_time_limit(job, left_as_set) else None
+    memory_mib, cap = None, job.marker.memory_cap
+    if cap and has_our_memory_limit(job) and not job.active:
+        allowed = floor(min(cap.requested, job.allowance(limits).max_mib(job.marker.per_cpu)))
+        memory_mib = allowed if allowed > cap.applied or not cap.requested else None
+    return Remedy(minutes, memory_mib, job.marker.per_cpu)
+
+
+def _longer(job: QueuedJob, limits: SiteLimits | None, wanted: float) -> int | None:
+    requested = job.marker.time_cap.requested if job.marker.time_cap else 0
+    minutes = floor(min(wanted, requested, job.allowance(limits).max_time_s / MINUTE))
+    return minutes if minutes > (job.minutes or 0) else None

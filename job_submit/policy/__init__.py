@@ -1,0 +1,1 @@
+"""Configuration, the risk budget and decide()."""

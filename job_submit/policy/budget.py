@@ -1,0 +1,164 @@
+"""Sets the prices of risk from the admin's budget.
+
+Every pair of prices is tried on the model's recent out-of-sample forecasts, and the pair that saves most within
+the budget wins. What has really been spent lately then tightens or loosens that budget.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from feature_store.features import MEMORY, TIME
+from feature_store.units import DAY
+from job_submit.policy import pricing
+from job_submit.policy.pricing import Prices
+from job_submit.policy.settings import JobSettings
+from job_submit.policy.size_classes import learn_size_classes
+from trainer.dataset import ROUNDING
+from trainer.forecast import Outlook
+from trainer.trials import Trials
+
+# Spending is counted over this long, or over the latest runs if those reach further back.
+WINDOW_S, WINDOW_RUNS = 30 * DAY, 20_000
+# As multiples of the mean job's memory-seconds, and of the cluster's memory per core.
+KILL_PRICES = (0.3, 1, 3, 10, 30, 100, 300, 1000, 10_000)
+CORE_PRICES = (1, 2, 4, 6, 9, 13, 20, 32, 64, 200)
+EXTENSION_PRICES = (0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2, 5, 20)
+# Of prices that save about the same, the safest is taken.
+NEARLY_BEST = 0.96
+HEADROOM, STIFFNESS, BLEND, DOUBT, MOST_LUMPY = 1.25, 1.0, 0.75, 1.0, 1
+
+
+class Spending(Struct):
+    """Recent jobs, and the harm that caps did them. The first two count only jobs whose memory is known."""
+
+    measured_jobs: int = 0
+    core_seconds: int = 0
+    jobs: int = 0
+    killed: int = 0
+    core_seconds_lost: int = 0
+    extended: int = 0
+
+    @property
+    def killed_share(self) -> float:
+        return self.killed / max(1, self.measured_jobs, self.killed)
+
+    @property
+    def lost_share(self) -> float:
+        return self.core_seconds_lost / max(1, self.core_seconds, self.core_seconds_lost)
+
+    @property
+    def extended_share(self) -> float:
+        return self.extended / max(1, self.jobs, self.extended)
+
+    def passes_memory_budget(self, settings: JobSettings) -> bool:
+        # One kill says nothing about a rate.
+        budget = settings.memory
+        return self.killed > 1 and (
+            self.killed_share > budget.max_killed or self.lost_share > budget.max_core_hours_lost
+        )
+
+
+class _MemoryOffer(NamedTuple):
+    prices: Prices
+    saving: float
+    killed: float
+    lost: float
+
+
+class _TimeOffer(NamedTuple):
+    price: float
+    accuracy: float
+    extended: float
+
+
+class PriceList:
+    """What each price would have saved and cost on a model's trials."""
+
+    def __init__(self, trials: Trials, settings: JobSettings, node_mib: float | None = None) -> None:
+        self._settings = settings
+        measured = trials[~np.isnan(trials["peak"])]
+        self._memory = _memory_offers(measured, settings) if len(measured) else []
+        self._time = _time_offers(trials, settings) if len(trials) else []
+        peaks_mib = measured["peak"] * measured["request_mib"]
+        self._size_classes = learn_size_classes(peaks_mib, settings.memory.size_classes, node_mib)
+
+    def prices(self, spent: Spending) -> Prices:
+        memory, time = self._settings.memory, self._settings.time
+        killed, lost = _aim(memory.max_killed, spent.killed_share), _aim(memory.max_core_hours_lost, spent.lost_share)
+        chosen = Prices() if spent.passes_memory_budget(self._settings) else self._memory_prices(killed, lost)
+        extended = min(time.max_extended, 3 * time.max_extended - 2 * spent.extended_share)
+        allowed = [offer for offer in reversed(self._time) if offer.extended < extended]
+        extension = max(allowed, key=lambda offer: offer.accuracy).price if allowed else None
+        kills_left = int(memory.max_killed * spent.measured_jobs) - spent.killed
+        return replace(chosen, extension=extension, size_classes_mib=self._size_classes, kills_left=kills_left)
+
+    def _memory_prices(self, killed: float, lost: float) -> Prices:
+        """Each price answers to its own budget. Letting one stand in for the other misprices the next large job."""
+        for offers in self._memory:
+            allowed = [offer for offer in offers if offer.killed < killed]
+            if allowed:
+                enough = min(allowed[0].saving, NEARLY_BEST * allowed[0].saving)
+                safest = [offer for offer in allowed if offer.saving >= enough][-1]
+                if safest.lost < lost:
+                    return safest.prices
+        return Prices()
+
+
+def _aim(budget: float, spent: float) -> float:
+    """Trials leave out the guards that act live, so an unspent budget aims high, and a spent one at half."""
+    return HEADROOM * budget - STIFFNESS * spent if budget else 0
+
+
+def _outlook(trials: Trials, resource: int) -> Outlook:
+    return Outlook(trials["ladder"][:, resource], trials["chances"][:, resource])
+
+
+def _column(values: Any) -> Any:
+    return np.asarray(values, np.float32)[:, None]
+
+
+def _lowest(trials: Trials, resource: int, floor: Any, max_cut: float, settings: JobSettings) -> Any:
+    eligible = trials["user_runs"][:, resource] >= settings.min_history
+    return _column(np.where(eligible, np.maximum(floor, 1 - max_cut), 1))
+
+
+def _memory_offers(trials: Trials, settings: JobSettings) -> list[list[_MemoryOffer]]:
+    lowest = _lowest(trials, MEMORY, settings.memory.floor / trials["request_mib"], settings.memory.max_cut, settings)
+    limits, chances = pricing.memory_options(_outlook(trials, MEMORY), lowest)
+    total_mib, elapsed_s = trials["request_mib"] * trials["nodes"], np.maximum(1, trials["elapsed_s"])
+    held, core_s = total_mib * elapsed_s, trials["cpus"] * elapsed_s
+    run_s = pricing.expected_share(_outlook(trials, TIME)) * trials["request_s"]
+    # A killed run may have needed anything up to its request.
+    need = np.where(trials["is_bound"][:, MEMORY], np.inf, trials["peak"])
+    kills = (limits < 1) & (_column(need) > limits * ROUNDING)
+    # Kills are rare and lumpy, so what was expected of each job is counted beside what happened.
+    risks = BLEND * chances + (1 - BLEND) * kills
+    # Where a few jobs hold most of the core-hours, the trials say little about the next such job.
+    lumpiness = float(np.linalg.norm(core_s) / core_s.sum())
+    jobs = np.arange(len(trials))
+
+    def offer(kill: float, core: float) -> _MemoryOffer:
+        prices = Prices(kill * float(held.mean()), core * float(held.sum() / core_s.sum()))
+        best = pricing.best_memory_option(
+            limits, chances, _column(pricing.kill_cost(prices, total_mib, trials["cpus"], run_s))
+        )
+        risk = risks[jobs, best]
+        lost = float(risk @ core_s / core_s.sum()) + DOUBT * min(lumpiness, MOST_LUMPY) / (1 + core)
+        return _MemoryOffer(prices, float((1 - limits[jobs, best] - risk) @ held), float(risk.mean()), lost)
+
+    return [[offer(kill, core) for kill in KILL_PRICES] for core in CORE_PRICES]
+
+
+def _time_offers(trials: Trials, settings: JobSettings) -> list[_TimeOffer]:
+    lowest = _lowest(trials, TIME, settings.time.floor / trials["request_s"], settings.time.max_cut, settings)
+    limits, chances, accuracy = pricing.time_options(_outlook(trials, TIME), lowest)
+    need = np.minimum(trials["need"][:, TIME], 1)
+    offers = []
+    for price in EXTENSION_PRICES:
+        limit = limits[np.arange(len(trials)), pricing.best_time_option(chances, accuracy, price)]
+        achieved = np.minimum(need, limit) / np.maximum(need, limit)
+        offers.append(_TimeOffer(price, float(achieved.mean()), float((need > limit * ROUNDING).mean())))
+    return offers

@@ -1,0 +1,57 @@
+"""Every reason that a decision can give. The codes are public; the words are what `explain` prints."""
+
+from enum import StrEnum
+
+from feature_store.log_records import REBUILT
+
+
+class Reason(StrEnum):
+    words: str
+
+    def __new__(cls, code: str, words: str = "") -> "Reason":
+        reason = str.__new__(cls, code)
+        reason._value_, reason.words = code, words
+        return reason
+
+    CAPPED = "capped", "similar jobs used far less, and the risk fits the budget"
+    RAISED = "raised", "similar jobs needed more than this request"
+    FITS = "fits", "no other limit is worth its risk"
+
+    MODE_OFF = "mode_off", "the mode is off"
+    PAUSED = "paused", "an admin ran slurmfit pause"
+    SWITCHED_OFF = "switched_off", "the policy does not cap this resource"
+    CONTROL = "control_group", "the job was drawn into the control group"
+
+    OPT_OUT = "opt_out", "its owner opted out"
+    INTERACTIVE = "interactive", "interactive work cannot be rerun"
+    ONDEMAND = "ondemand", "it is an Open OnDemand session"
+    RECURRING = "recurring", "it is a scrontab entry"
+    HETEROGENEOUS = "heterogeneous", "it is a heterogeneous job"
+    RESERVATION = "reservation", "it runs in a reservation"
+    WHOLE_NODE_MEMORY = "whole_node_memory", "it asks for all of a node's memory"
+    EXCLUSIVE = "exclusive", "it takes whole nodes"
+    MEMORY_PER_GPU = "memory_per_gpu", "its memory is set per GPU"
+    SCRIPT_MEMORY = "script_memory", "its script has a memory figure of its own, or is too long to check"
+    SIGNAL = "signal", "it uses --signal, which would follow a changed limit"
+    NO_REQUEUE = "no_requeue", "Slurm would not rerun it after a kill"
+    DEADLINE = "deadline", "a longer limit could miss its --deadline"
+
+    LIMITS_UNKNOWN = "limits_unknown", "the site's limits for this job are not known"
+    OVER_SITE_LIMIT = "over_site_limit", "the request is outside a site limit, which a change must not get round"
+    AT_SITE_LIMIT = "at_site_limit", "it needs more, but a site limit or max_raise leaves no room"
+    TIME_QUOTA = "time_quota", "Slurm checks its time limit against an allocation"
+    NOT_SCHEDULED = "not_scheduled", "this cluster does not schedule memory"
+    NO_REQUEST = "no_request", "the request is unlimited or unknown"
+    MAINTENANCE = "maintenance", "a cap could carry it into a maintenance reservation"
+
+    NO_MODEL = "no_model", "no model has been trained for this resource"
+    LITTLE_HISTORY = "little_history", "its owner has too few finished jobs"
+    UNMEASURED = "unmeasured", "accounting has no trustworthy peak for its family"
+    RETRY = "retry", "it asks for more than an attempt that may just have failed"
+    BURST = "burst", "enough capped jobs of its family are still to be seen to hold"
+    BACKED_OFF = "backed_off", "its family was recently harmed by a cap"
+    OVER_BUDGET = "over_budget", "the risk budget is spent"
+    STALE_INGEST = "stale_ingest", "ingest has not run for too long"
+    NO_GUARDIAN = "no_guardian", "the guardian is not running"
+    NO_EPILOG = "no_epilog", "slurmfit-epilog is not installed as EpilogSlurmctld"
+    REBUILT_FROM_MARKER = REBUILT, "the full record was lost, so this was rebuilt from the job's marker"

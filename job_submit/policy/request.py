@@ -1,0 +1,37 @@
+"""A job's request as the policy sees it, with Slurm's defaults resolved."""
+
+from msgspec import Struct
+
+from feature_store.records import Submission
+
+
+class Request(Struct, frozen=True, gc=False):
+    user: str
+    name: str
+    family: int
+    nodes: int
+    cpus: int
+    # In the form that the owner used: per CPU, or else per node. None is unknown, or no limit.
+    memory_mib: float | None
+    per_cpu: bool
+    time_limit_s: int | None
+    time_min_s: int = 0
+    # The tasks of an array.
+    tasks: int = 1
+    traits: frozenset[str] = frozenset()
+
+    @property
+    def units_per_node(self) -> float:
+        return self.cpus / self.nodes if self.per_cpu else 1
+
+    @property
+    def submission(self) -> Submission:
+        per_node = self.memory_mib and self.memory_mib * self.units_per_node
+        return Submission(self.user, self.name, self.family, self.nodes, self.cpus, per_node, self.time_limit_s)
+
+
+def traits_of_name(name: str) -> frozenset[str]:
+    """What a job's name tells, which a replay can see as well."""
+    if name.lower().startswith(("sys/dashboard/", "ondemand/", "ood-", "ood_")):
+        return frozenset({"ondemand"})
+    return frozenset({"workflow"} if name.startswith(("nf-", "snakejob.", "cromwell_", "toil_", "parsl.")) else ())

@@ -1,0 +1,158 @@
+"""Every configuration key, defined once. The sample file and the reference are generated from here."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from feature_store.units import DAY, HOUR, MINUTE
+
+Mode = Literal["off", "shadow", "enforce"]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Count = Annotated[int, Meta(ge=1)]
+
+
+class Mib(int):
+    """Written as a size, such as "256M"."""
+
+
+class Seconds(int):
+    """Written as a duration, such as "00:05:00"."""
+
+
+def _doc(text: str, ge: float | None = None, le: float | None = None) -> Meta:
+    return Meta(description=text, ge=ge, le=le)
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Memory(Section, frozen=True):
+    cap: Annotated[bool, _doc("Lower memory requests that are too large.")] = True
+    raise_: Annotated[bool, _doc("Raise the memory of jobs whose kind runs out of it.")] = field(
+        default=True, name="raise"
+    )
+    floor: Annotated[Mib, _doc("Never cap below this, per node.")] = Mib(256)
+    max_cut: Annotated[float, _doc("Largest share of a request that a cap may take.", ge=0, le=1)] = 0.98
+    max_raise: Annotated[float, _doc("Largest factor by which to raise a request.", ge=1, le=100)] = 2.0
+    size_classes: Annotated[
+        int,
+        _doc("Round caps up to this many sizes, learnt from history, that divide the nodes. 0 is off.", ge=0, le=32),
+    ] = 0
+    max_killed: Annotated[float, _doc("Share of jobs that a cap may send to a rerun.", ge=0, le=1)] = 0.005
+    max_core_hours_lost: Annotated[float, _doc("Share of core-hours that those first runs may take.", ge=0, le=1)] = (
+        0.03
+    )
+
+
+class Time(Section, frozen=True):
+    cap: Annotated[bool, _doc("Lower time limits that are too long.")] = True
+    raise_: Annotated[bool, _doc("Raise the limit of jobs whose kind times out.")] = field(default=True, name="raise")
+    floor: Annotated[Seconds, _doc("Never cap below this.")] = Seconds(5 * MINUTE)
+    max_cut: Annotated[float, _doc("Largest share of a request that a cap may take.", ge=0, le=1)] = 1.0
+    max_raise: Annotated[float, _doc("Largest factor by which to raise a request.", ge=1, le=100)] = 1.5
+    max_extended: Annotated[float, _doc("Share of jobs that may need an extension.", ge=0, le=1)] = 0.3
+
+
+class Exempt(Section, frozen=True):
+    interactive: Annotated[bool, _doc("srun and salloc, which cannot be rerun.")] = True
+    ondemand: Annotated[bool, _doc("Open OnDemand sessions.")] = True
+    recurring: Annotated[bool, _doc("scrontab entries, which one decision would bind for good.")] = True
+    heterogeneous: Annotated[bool, _doc("Heterogeneous jobs.")] = True
+    reservation: Annotated[bool, _doc("Jobs in a reservation.")] = True
+    whole_node_memory: Annotated[bool, _doc("--mem=0.")] = True
+    exclusive: Annotated[bool, _doc("--exclusive, and exclusive partitions.")] = True
+    memory_per_gpu: Annotated[bool, _doc("--mem-per-gpu. If false, only their time is changed.")] = True
+    script_memory: Annotated[bool, _doc("Scripts with a memory figure of their own, such as srun --mem or -Xmx.")] = (
+        True
+    )
+    opt_out: Annotated[bool, _doc("Jobs whose owner opted out.")] = True
+    signal: Annotated[bool, _doc("The time limit of jobs that use --signal.")] = True
+    no_requeue: Annotated[bool, _doc("Memory caps on jobs that Slurm would not requeue.")] = True
+
+
+class JobSettings(Section, frozen=True, kw_only=True):
+    """What a rule can override."""
+
+    mode: Annotated[Mode, _doc("off, shadow (decide and record only) or enforce.")] = "shadow"
+    require_guardian: Annotated[bool, _doc("No caps unless the guardian is alive and the epilog installed.")] = True
+    control_share: Annotated[
+        float, _doc("Share of jobs left untouched, so that effects can be measured.", ge=0, le=1)
+    ] = 0.05
+    notice: Annotated[bool, _doc("Tell the submitter what changed. Workflow managers are never told.")] = True
+    min_history: Annotated[int, _doc("Finished runs that a user needs before their jobs are changed.", ge=0, le=16)] = 3
+    burst: Annotated[int, _doc("Capped jobs of an unproven family that may be in the queue at once.", ge=1)] = 2
+    complexity: Annotated[
+        str | None, _doc('How run time grows with the size hints, such as "n log n / cpus". For predict.')
+    ] = None
+    memory_complexity: Annotated[str | None, _doc('The same for memory, such as "n^2".')] = None
+    memory: Annotated[Memory, _doc("Memory requests.")] = Memory()
+    time: Annotated[Time, _doc("Time limits.")] = Time()
+    exempt: Annotated[Exempt, _doc("What is left untouched. Set a key to false to include those jobs.")] = Exempt()
+
+
+class Hook(Section, frozen=True):
+    deadline_ms: Annotated[int, _doc("Longest wait for the server.", ge=1, le=1000)] = 20
+
+
+class Guardian(Section, frozen=True):
+    interval: Annotated[Seconds, _doc("Time between looks at the queue, at most a minute.")] = Seconds(10)
+    backoff: Annotated[Seconds, _doc("How long a family is left alone after a kill or a run of failures.")] = Seconds(
+        HOUR
+    )
+
+
+class Ingest(Section, frozen=True):
+    stale_after: Annotated[Seconds, _doc("Capping stops when ingest has not run for this long.")] = Seconds(DAY)
+    retention: Annotated[Seconds | None, _doc('Remove runs and decisions older than this, such as "400-0".')] = None
+    sample_interval: Annotated[
+        Seconds | None, _doc("How often Slurm sampled memory. Unset: JobAcctGatherFrequency, or else 30 s.")
+    ] = None
+
+
+class Replay(Section, frozen=True):
+    max_memory: Annotated[Mib | None, _doc("Largest raise, per node. Unset: the largest request so far.")] = None
+    max_time: Annotated[Seconds | None, _doc("Longest raise. Unset: the longest request so far.")] = None
+    cpus: Annotated[Count | None, _doc("CPUs of the simulated cluster. Unset: the most seen in use.")] = None
+    memory: Annotated[Mib | None, _doc("Memory of the simulated cluster. Unset: the most seen in use.")] = None
+
+
+class Advice(Section, frozen=True):
+    host: Annotated[str, _doc("Address on which `slurmfit advise` listens, and at which users reach it.")] = "127.0.0.1"
+    port: Annotated[Port, _doc("Its port.")] = 9818
+    munge_socket: Annotated[str | None, _doc("MUNGE's socket, if not the default.")] = None
+    requests_per_minute: Annotated[int, _doc("Most requests from one user.", ge=1)] = 60
+
+
+class Settings(JobSettings, frozen=True, kw_only=True):
+    cluster: Annotated[str | None, _doc("This cluster's name in the store. Unset: Slurm's ClusterName.")] = None
+    state_dir: Annotated[
+        str, _doc("The journal, the server's copy of the store, and SQLite. With no file, a per-user directory.")
+    ] = "/var/lib/slurmfit"
+    socket: Annotated[str, _doc("Where the server listens for the hook.")] = "/run/slurmfit/hook.sock"
+    socket_group: Annotated[str | None, _doc("A group of SlurmUser's. Unset: what the directory gives.")] = None
+    database: Annotated[str | None, _doc('Such as "postgresql+psycopg:///slurmfit". Unset: SQLite in state_dir.')] = (
+        None
+    )
+    metrics_port: Annotated[Port | None, _doc("Serve Prometheus metrics on this port of 127.0.0.1.")] = None
+    hook: Annotated[Hook, _doc("The Lua module. Run `slurmfit hook install` again after a change.")] = Hook()
+    guardian: Annotated[Guardian, _doc("The guardian.")] = Guardian()
+    ingest: Annotated[Ingest, _doc("Reading accounting.")] = Ingest()
+    replay: Annotated[Replay, _doc("The site, as a replay sees it.")] = Replay()
+    advice: Annotated[Advice, _doc("The service behind predict and --predict-time.")] = Advice()
+
+
+Patterns = str | list[str] | None
+
+
+class Match(Section, frozen=True):
+    cluster: Patterns = None
+    partition: Patterns = None
+    account: Patterns = None
+    qos: Patterns = None
+    user: Patterns = None
+    name: Patterns = None
+
+
+# A budget is a share of the whole cluster's jobs, so a rule cannot have one of its own.
+SITE_WIDE_KEYS = {"memory": ("max_killed", "max_core_hours_lost", "size_classes"), "time": ("max_extended",)}

@@ -1,0 +1,1 @@
+"""The live features, training and policy, run over history."""

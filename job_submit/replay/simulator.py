@@ -1,0 +1,189 @@
+"""A queue under first-come EASY backfilling, with the cluster's CPUs and memory as two pools.
+
+A job that reaches a time cap gets its own request back. One that a memory cap kills holds its place for its whole
+run, then queues again as its owner asked.
+"""
+
+import heapq
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from math import ceil
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from feature_store.records import Run
+from feature_store.units import HOUR, MINUTE
+from job_submit.replay.scores import Fitted
+
+# Slowdown counts a shorter run as this long, or the shortest jobs would swamp it.
+SLOWDOWN_BOUND_S = 10
+_END, _EXTEND, _SUBMIT = range(3)
+
+
+class Cluster(NamedTuple):
+    cpus: int
+    # 0 leaves memory out.
+    memory_mib: int
+
+
+class QueueScore(Struct, frozen=True):
+    mean_wait_min: float
+    p99_wait_h: float
+    slowdown: float
+    cpu_utilisation: float
+    memory_allocated: float | None
+
+
+def most_in_use(runs: Sequence[Run], amount: Callable[[Run], float]) -> int:
+    changes = [(run.start_time, amount(run)) for run in runs] + [(run.end_time, -amount(run)) for run in runs]
+    return ceil(max(*accumulate(change for _, change in sorted(changes)), *map(amount, runs)))
+
+
+class _Table:
+    """Rows of whole numbers in order, as one array, because the scheduler scans thousands of them at each event."""
+
+    def __init__(self) -> None:
+        self._columns = np.zeros((4, 1024), np.int64)
+        self.count = 0
+
+    @property
+    def columns(self) -> np.ndarray[tuple[int, int], np.dtype[np.int64]]:
+        return self._columns[:, : self.count]
+
+    def insert(self, position: int, row: tuple[int, int, int, int]) -> None:
+        if self.count == self._columns.shape[1]:
+            self._columns = np.concatenate([self._columns, self._columns], axis=1)
+        if position < self.count:
+            self._columns[:, position + 1 : self.count + 1] = self._columns[:, position : self.count]
+        self._columns[:, position] = row
+        self.count += 1
+
+    def pop(self, position: int) -> list[int]:
+        row: list[int] = self._columns[:, position].tolist()
+        self.count -= 1
+        self._columns[:, position : self.count] = self._columns[:, position + 1 : self.count + 1]
+        return row
+
+
+class _Simulation:
+    def __init__(self, jobs: Sequence[Fitted], cluster: Cluster) -> None:
+        self.jobs, self._cluster = jobs, cluster
+        self.ended_at: dict[int, int] = {}
+        self.memory_seconds = 0
+        self._free_cpus, self._free_mib = cluster
+        # Rows are (time limit, CPUs, MiB, job) in the queue, and (planned end, CPUs, MiB, job) once running.
+        self._queue, self._running = _Table(), _Table()
+        self._started_at: dict[int, int] = {}
+        self._reruns: set[int] = set()
+        self._events = [(job.run.submit_time, _SUBMIT, index) for index, job in enumerate(jobs)]
+        heapq.heapify(self._events)
+
+    def run(self) -> None:
+        # Until something ends or is extended, jobs that could not be backfilled still cannot.
+        scan_from = 0
+        while self._events:
+            now, kind, index = heapq.heappop(self._events)
+            job = self.jobs[index]
+            if kind == _SUBMIT:
+                self._enqueue(index, job)
+            else:
+                scan_from = 0
+                _, cpus, mib, _ = self._running.pop(int((self._running.columns[3] == index).argmax()))
+                if kind == _EXTEND:
+                    self._plan(self._started_at[index] + (job.run.time_limit_s or 0), cpus, mib, index)
+                    continue
+                self._end(index, job, now, cpus, mib)
+            self._schedule(now, scan_from)
+            scan_from = self._queue.count
+
+    def _enqueue(self, index: int, job: Fitted) -> None:
+        run, rerun = job.run, index in self._reruns
+        mib = ceil(((run.requested_memory_mib if rerun else job.memory_mib) or 0) * run.nodes)
+        limit_s = (run.time_limit_s if rerun else job.time_limit_s) or run.elapsed_s
+        self._queue.insert(self._queue.count, (limit_s, run.cpus, min(mib, self._cluster.memory_mib), index))
+
+    def _plan(self, end: int, cpus: int, mib: int, index: int) -> None:
+        self._running.insert(int(self._running.columns[0].searchsorted(end)), (end, cpus, mib, index))
+
+    def _end(self, index: int, job: Fitted, now: int, cpus: int, mib: int) -> None:
+        self._free_cpus += cpus
+        self._free_mib += mib
+        self.memory_seconds += mib * (now - self._started_at.pop(index))
+        if job.killed and index not in self._reruns:
+            self._reruns.add(index)
+            heapq.heappush(self._events, (now, _SUBMIT, index))
+        else:
+            self.ended_at[index] = now
+
+    def _start(self, position: int, now: int) -> None:
+        limit_s, cpus, mib, index = self._queue.pop(position)
+        self._free_cpus -= cpus
+        self._free_mib -= mib
+        self._started_at[index] = now
+        self._plan(now + limit_s, cpus, mib, index)
+        run_s = run_time_s(self.jobs[index])
+        heapq.heappush(self._events, (now + run_s, _END, index))
+        if limit_s < run_s:
+            heapq.heappush(self._events, (now + limit_s, _EXTEND, index))
+
+    def _schedule(self, now: int, scan_from: int) -> None:
+        queue = self._queue
+        while queue.count and queue.columns[1, 0] <= self._free_cpus and queue.columns[2, 0] <= self._free_mib:
+            self._start(0, now)
+            scan_from = 0
+        if queue.count < 2 or not self._free_cpus:
+            return
+        position, reservation = max(1, scan_from), None
+        while True:
+            limits, cpus, mibs, _ = queue.columns[:, position:]
+            fits = (cpus <= self._free_cpus) & (mibs <= self._free_mib)
+            if not fits.any():
+                return
+            start_time, spare_cpus, spare_mib = reservation or self._reserve()
+            in_time = limits <= start_time - now
+            fits &= in_time | ((cpus <= spare_cpus) & (mibs <= spare_mib))
+            first = int(fits.argmax())
+            if not fits[first]:
+                return
+            if not in_time[first]:
+                spare_cpus, spare_mib = spare_cpus - int(cpus[first]), spare_mib - int(mibs[first])
+            position, reservation = position + first, (start_time, spare_cpus, spare_mib)
+            self._start(position, now)
+
+    def _reserve(self) -> tuple[int, int, int]:
+        """When the first job in the queue can start, and the CPUs and memory that it will leave over."""
+        ends, cpus, mibs, _ = self._running.columns
+        spare_cpus = cpus.cumsum() + (self._free_cpus - self._queue.columns[1, 0])
+        spare_mib = mibs.cumsum() + (self._free_mib - self._queue.columns[2, 0])
+        start_time = ends[max(spare_cpus.searchsorted(0), spare_mib.searchsorted(0))]
+        last = ends.searchsorted(start_time, side="right") - 1
+        return int(start_time), int(spare_cpus[last]), int(spare_mib[last])
+
+
+def run_time_s(job: Fitted) -> int:
+    asked_s = job.run.time_limit_s
+    return min(job.run.elapsed_s, max(asked_s, job.time_limit_s or 0)) if asked_s else job.run.elapsed_s
+
+
+def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
+    """A killed job's lost run counts as waiting. Jobs wider than the cluster are left out."""
+    jobs = [job for job in jobs if job.run.cpus <= cluster.cpus]
+    if not jobs:
+        return None
+    simulation = _Simulation(jobs, cluster)
+    simulation.run()
+    runs_s = [run_time_s(job) for job in jobs]
+    waits_s = [simulation.ended_at[index] - job.run.submit_time - runs_s[index] for index, job in enumerate(jobs)]
+    span_s = max(1, max(simulation.ended_at.values()) - min(job.run.submit_time for job in jobs))
+    return QueueScore(
+        mean_wait_min=fmean(waits_s) / MINUTE,
+        p99_wait_h=sorted(waits_s)[int(0.99 * len(waits_s))] / HOUR,
+        slowdown=fmean(
+            max(1, (wait + run) / max(run, SLOWDOWN_BOUND_S)) for wait, run in zip(waits_s, runs_s, strict=True)
+        ),
+        cpu_utilisation=sum(job.run.cpus * run for job, run in zip(jobs, runs_s, strict=True)) / cluster.cpus / span_s,
+        memory_allocated=simulation.memory_seconds / cluster.memory_mib / span_s if cluster.memory_mib else None,
+    )

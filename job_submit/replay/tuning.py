@@ -1,0 +1,84 @@
+"""Several policies on one history: a range of budgets, or a proposal against the current one."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from feature_store.errors import SlurmfitError
+from job_submit.policy.config import Config, parse_config
+from job_submit.policy.rules import overlaid
+from job_submit.policy.settings import Memory, Settings
+from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, memory_score, time_score
+from job_submit.replay.simulator import QueueScore, simulate
+from job_submit.replay.summary import simulated_cluster
+
+KILL_BUDGETS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
+
+
+class BudgetPoint(Struct, frozen=True):
+    max_killed: float
+    max_core_hours_lost: float
+    score: MemoryScore
+
+    @property
+    def lines(self) -> list[str]:
+        return ["[memory]", f"max_killed = {self.max_killed}", f"max_core_hours_lost = {self.max_core_hours_lost}"]
+
+
+def budget_range(config: Config, also: float | None) -> list[Config]:
+    """The current configuration first. The budget of core-hours keeps its proportion to that of kills."""
+    current = config.settings.memory
+    basis = current if current.max_killed else Memory()
+    others = sorted({*KILL_BUDGETS, current.max_killed if also is None else also} - {current.max_killed})
+    budgets = [
+        {
+            "max_killed": killed,
+            "max_core_hours_lost": min(1, round(killed * basis.max_core_hours_lost / basis.max_killed, 5)),
+        }
+        for killed in others
+    ]
+    return [config, *(parse_config(overlaid(config.values, {"memory": budget}), config.path) for budget in budgets)]
+
+
+def budget_points(configs: Sequence[Config], results: Sequence[Sequence[Fitted]]) -> list[BudgetPoint]:
+    points = []
+    for config, jobs in zip(configs, results, strict=True):
+        if (score := memory_score(jobs)) is None:
+            raise SlurmfitError(
+                "no job has a memory peak, so there is no budget to tune. Export with step rows (no -X)."
+            )
+        points.append(BudgetPoint(config.settings.memory.max_killed, config.settings.memory.max_core_hours_lost, score))
+    return sorted(points, key=lambda point: point.max_killed)
+
+
+class Affected(Struct, frozen=True):
+    user: str
+    jobs: int
+    killed_now: int
+    killed_as_proposed: int
+
+
+class Comparison(Struct, frozen=True):
+    memory: dict[str, MemoryScore]
+    time: dict[str, TimeScore]
+    queue: dict[str, QueueScore]
+    affected: list[Affected]
+
+
+def compare(
+    current: Sequence[Fitted], proposed: Sequence[Fitted], settings: Settings, logged_cpus: int | None
+) -> Comparison:
+    sides, size = {"current": current, "proposed": proposed}, simulated_cluster(current, settings, logged_cpus)
+    changed = Counter(
+        before.run.user
+        for before, after in zip(current, proposed, strict=True)
+        if (before.memory_mib, before.time_limit_s) != (after.memory_mib, after.time_limit_s)
+    )
+    now, then = (Counter(job.run.user for job in jobs if job.killed) for jobs in sides.values())
+    return Comparison(
+        {name: memory for name, jobs in sides.items() if (memory := memory_score(jobs))},
+        {name: time for name, jobs in sides.items() if (time := time_score(jobs))},
+        {name: queue for name, jobs in sides.items() if (queue := simulate(jobs, size))},
+        [Affected(user, count, now[user], then[user]) for user, count in changed.most_common()],
+    )

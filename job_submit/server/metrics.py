@@ -1,0 +1,75 @@
+"""Prometheus metrics, served by the courier from what both daemons publish."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from feature_store.errors import SlurmfitError
+from feature_store.journal import backlog_bytes
+from job_submit.bulletins import LATENCY_BOUNDS_S, Heartbeat, ServerStatus
+from job_submit.policy.config import Config
+from job_submit.server.briefing import Briefing
+from job_submit.state_dir import read_published
+
+Source = Callable[[], tuple[Config, Briefing, dict[str, str]]]
+
+
+def serve_metrics(port: int, source: Source) -> None:
+    registry = CollectorRegistry()
+    registry.register(_SiteCollector(source))
+    try:
+        start_http_server(port, "127.0.0.1", registry)
+    except OSError as error:
+        raise SlurmfitError(f"cannot serve metrics on port {port}: {error.strerror}. Set `metrics_port`.") from None
+
+
+class _SiteCollector(Collector):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def collect(self) -> Iterator[Metric]:
+        config, briefing, problems = self._source()
+        state, settings, spent, now = config.state, config.settings, briefing.spending, time.time()
+        status = read_published(state.server_status, ServerStatus) or ServerStatus()
+        heartbeat = read_published(state.heartbeat, Heartbeat)
+
+        decisions = CounterMetricFamily("slurmfit_decisions", "Decisions.", labels=["mode", "resource", "reason"])
+        for labels, count in status.decisions.items():
+            decisions.add_metric(labels.split(), count)
+        yield decisions
+        counts = accumulate(status.latency_counts or [0] * (len(LATENCY_BOUNDS_S) + 1))
+        buckets = list(zip([*map(str, LATENCY_BOUNDS_S), "+Inf"], counts, strict=True))
+        yield HistogramMetricFamily("slurmfit_decision_seconds", "Time to decide.", buckets, status.latency_sum_s)
+        yield CounterMetricFamily("slurmfit_bad_requests", "Requests that got no answer.", status.bad_requests)
+
+        harm = GaugeMetricFamily("slurmfit_harm_ratio", "Harm over the budget's window.", labels=["kind"])
+        budget = GaugeMetricFamily("slurmfit_budget_ratio", "The configured budget.", labels=["kind"])
+        for kind, share, allowed in (
+            ("killed", spent.killed_share, settings.memory.max_killed),
+            ("core_hours_lost", spent.lost_share, settings.memory.max_core_hours_lost),
+            ("extended", spent.extended_share, settings.time.max_extended),
+        ):
+            harm.add_metric([kind], share)
+            budget.add_metric([kind], allowed)
+        yield from (harm, budget)
+        interventions = GaugeMetricFamily("slurmfit_interventions", "Guardian's acts in that window.", labels=["kind"])
+        for kind, count in briefing.events.items():
+            interventions.add_metric([kind], count)
+        yield interventions
+
+        for name, meaning, value in (
+            ("ingest_lag_seconds", "Time since ingest last ran.", now - briefing.ingested_at),
+            ("model_age_seconds", "Time since the model was trained or checked.", now - briefing.model_checked_at),
+            ("model_version", "The model being served; 0 for none.", status.model or 0),
+            ("server_lag_seconds", "Time since the server's loop last reported.", now - status.time),
+            ("journal_backlog_bytes", "Records that have not reached the store.", backlog_bytes(state.journal)),
+            ("journal_writable", "Whether decisions can be recorded.", not status.journal_problem),
+            ("store_up", "Whether the store answers.", "store" not in problems),
+            ("guardian_up", "Whether the guardian is alive.", heartbeat is not None and now < heartbeat.fresh_until),
+            ("enforcing", "Whether the site-wide mode is enforce.", settings.mode == "enforce"),
+        ):
+            yield GaugeMetricFamily(f"slurmfit_{name}", meaning, float(value))

@@ -1,0 +1,86 @@
+"""The hook's request and the server's reply. docs/interfaces.md is the specification."""
+
+import re
+
+import msgspec
+
+from feature_store.marker import Marker
+from feature_store.units import format_mib, format_seconds
+
+PROTOCOL = 1
+MAX_REQUEST_BYTES = 32 * 1024
+UNSET = -1
+_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
+
+
+class HookRequest(msgspec.Struct, frozen=True, gc=False):
+    """Unknown fields are ignored and new ones get defaults, so that modules and servers can differ in age."""
+
+    protocol: int
+    id: str
+    user: str
+    account: str = ""
+    default_account: str = ""
+    partition: str = ""
+    qos: str = ""
+    default_qos: str = ""
+    name: str = ""
+    comment: str = ""
+    array: str = ""
+    traits: str = ""
+    nodes: int = UNSET
+    cpus: int = UNSET
+    tasks: int = UNSET
+    mib_per_node: int = UNSET
+    mib_per_cpu: int = UNSET
+    # 0 is unlimited.
+    minutes: int = UNSET
+    min_minutes: int = UNSET
+    requeue: int = UNSET
+
+
+_decode = msgspec.json.Decoder(HookRequest).decode
+
+
+def parse_request(line: bytes) -> HookRequest:
+    """Raises ValueError."""
+    try:
+        request = _decode(line)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    if request.protocol != PROTOCOL:
+        raise ValueError(f"protocol {request.protocol} is from a newer module; upgrade and restart the server")
+    counts = (
+        request.nodes,
+        request.cpus,
+        request.mib_per_node,
+        request.mib_per_cpu,
+        request.minutes,
+        request.min_minutes,
+    )
+    if not _ID.fullmatch(request.id) or min(counts) < UNSET or max(counts) >= 2**32:
+        raise ValueError("its id or a number is out of range")
+    return request
+
+
+def text_of(value: str) -> str:
+    """The module sends each byte as one character, since a job's name need not be UTF-8."""
+    if not value.isascii():
+        value = value.encode("latin-1", errors="replace").decode(errors="replace")
+    return value[:255].replace("\0", "?")
+
+
+def encode_reply(request_id: str, marker: Marker | None = None, marker_text: str = "", notice: str = "") -> bytes:
+    memory = f"{marker.memory_mib.applied}{'c' if marker.per_cpu else 'n'}" if marker and marker.memory_mib else ""
+    minutes = marker.minutes.applied if marker and marker.minutes else ""
+    return f"{request_id} m{memory} t{minutes} {marker_text} {notice}\n".encode()
+
+
+def notice_of(marker: Marker) -> str:
+    changes = []
+    if change := marker.memory_mib:
+        form = " per CPU" if marker.per_cpu else ""
+        changes.append(f"memory{form} {format_mib(change.requested or None) or 'all'} -> {format_mib(change.applied)}")
+    if change := marker.minutes:
+        changes.append(f"time {format_seconds(change.requested * 60)} -> {format_seconds(change.applied * 60)}")
+    return f"slurmfit: {', '.join(changes)}, going by your past jobs. To opt out, add the line #SLURMFIT off"

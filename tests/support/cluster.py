@@ -1,0 +1,75 @@
+"""A real Slurm (munged, MariaDB, slurmdbd, slurmctld, slurmd) on loopback, with a slurmfit site beside it."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from job_submit.admin.demo.history import Kind
+from tests.support.site import Site
+from tests.support.waiting import needs, until
+
+HERE = Path(__file__).parent
+USER = "games"
+FINISHED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"}
+
+
+def kind(name, asked_mib=8192, asked_s=7200, uses_mib=200, uses_s=55, user=USER):
+    return Kind(user, name, 1, asked_mib, asked_s, uses_mib, uses_s, 0.02)
+
+
+class Cluster:
+    def __init__(self, extra="", epilog=True, knobs=None, **values):
+        needs("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "ss", "cc", "setpriv", root=True)
+        if not Path("/sys/fs/cgroup/memory").is_dir():
+            pytest.skip("needs cgroup v1, for real out-of-memory kills")
+        self._extra, self._epilog, self._knobs, self._values = extra, epilog, knobs or {}, values
+
+    def __enter__(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
+        self.etc, self.work = self.directory / "etc", self.directory / "work"
+        self.environment = os.environ | {"SLURM_CONF": str(self.etc / "slurm.conf")}
+        self.site = Site(self.environment, **self._values)
+        self.site.run("hook", "install", self.site.directory)
+        epilog = f"EpilogSlurmctld={self.site.directory}/slurmfit-epilog\n" if self._epilog else ""
+        knobs = {"LAB_EXTRA": self.site.write("extra.conf", epilog + self._extra + "\n")}
+        knobs |= {"LAB_HOOK": self.site.directory / "job_submit.lua", **self._knobs}
+        subprocess.run(["bash", HERE / "cluster.sh", "start", self.directory], env=os.environ | knobs, check=True)
+        subprocess.run(["cc", "-O1", "-o", self.work / "eat", HERE / "eat.c"], check=True)
+        return self
+
+    def __exit__(self, *_):
+        self.site.__exit__()
+        subprocess.run(["bash", HERE / "cluster.sh", "stop", self.directory], check=True)
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def run(self, *command, user=None, check=True, **options):
+        result = subprocess.run(
+            list(map(str, command)), env=self.environment, cwd=self.work, user=user, capture_output=True, text=True, **options
+        )
+        assert not (check and result.returncode), result.stderr
+        return result
+
+    def sbatch(self, name, *options, script="true", mem="8G", time="2:00:00", user=USER):
+        request = [*([f"--mem={mem}"] if mem else []), *([f"--time={time}"] if time else [])]
+        result = self.run("sbatch", "--parsable", "-J", name, *request, *options, user=user, input=f"#!/bin/sh\n{script}\n")
+        self.notice = result.stderr
+        return result.stdout.strip()
+
+    def show(self, job_id):
+        """`scontrol show job`, as a dictionary."""
+        words = self.run("scontrol", "-o", "show", "job", job_id).stdout.split()
+        return dict(word.split("=", 1) for word in reversed(words) if "=" in word)
+
+    def limits(self, job_id):
+        job = self.show(job_id)
+        return job.get("MinMemoryNode") or job["MinMemoryCPU"] + "/cpu", job["TimeLimit"]
+
+    def wait(self, job_id, states=FINISHED, timeout=120):
+        return until(lambda: (job := self.show(job_id))["JobState"] in states and job, timeout, 0.5)
+
+    def clear(self):
+        self.run("scancel", "-u", USER)

@@ -1,0 +1,151 @@
+"""A directory with a configuration, in which tests run the real `slurmfit` command and its daemons."""
+
+import json
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from job_submit.admin.config_text import toml_value
+from job_submit.admin.demo.history import KINDS, generated_export, generated_limits
+from job_submit.bulletins import ServerStatus
+from job_submit.policy.config import load_config
+from job_submit.policy.rules import overlaid
+from job_submit.state_dir import StateDir, publish, read_published
+from tests.support.waiting import until
+
+SLURMFIT = str(Path(sys.executable).with_name("slurmfit"))
+# The demonstration's first kind of job, which is capped on both resources.
+ALIGN = {"user": "user1", "name": "align", "cpus": 4, "mib_per_node": 8192, "minutes": 120}
+
+
+def as_user(user):
+    """A prefix for commands. The user may read any file, because the checkout can be in root's home."""
+    if not user:
+        return []
+    account = pwd.getpwnam(user)
+    identity = [f"--reuid={account.pw_uid}", f"--regid={account.pw_gid}", "--clear-groups"]
+    return [shutil.which("setpriv"), *identity, "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+
+
+class Daemon:
+    def __init__(self, command, environment, log_path):
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            self.process = subprocess.Popen(command, env=environment, stderr=log, stdin=subprocess.DEVNULL)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_for(self, text, count=1):
+        until(lambda: self.log.count(text) >= count or self.process.poll() is not None)
+        assert self.log.count(text) >= count, self.log
+        return self
+
+    def send(self, number):
+        self.process.send_signal(number)
+
+    def stop(self, number=signal.SIGTERM):
+        self.send(number)
+        return self.process.wait(60)
+
+
+class Site:
+    def __init__(self, environment=None, **values):
+        # Short, because a socket's path is limited to 107 bytes.
+        self.directory = Path(tempfile.mkdtemp(prefix="site-", dir="/tmp"))
+        self.directory.chmod(0o755)
+        self.config_path, self.socket = self.directory / "slurmfit.toml", self.directory / "hook.sock"
+        self.state = StateDir(self.directory / "state")
+        # Unless a test gives it a cluster, a site cannot reach any Slurm.
+        self.environment = environment or os.environ | {"PATH": str(self.directory / "bin")}
+        self.values, self._daemons = {}, []
+        defaults = {"state_dir": "state", "socket": "hook.sock", "control_share": 0, "hook": {"deadline_ms": 1000}}
+        self.configure(**overlaid(defaults, values))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for daemon in self._daemons:
+            daemon.stop(signal.SIGKILL)
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    @property
+    def config(self):
+        return load_config(self.config_path)
+
+    def configure(self, **values):
+        self.values = overlaid(self.values, values)
+        lines = [f"{key} = {toml_value(value)}" for key, value in self.values.items() if key != "rule"]
+        for rule in self.values.get("rule", ()):
+            lines += ["[[rule]]", *(f"{key} = {toml_value(value)}" for key, value in rule.items())]
+        self.config_path.write_text("\n".join(lines) + "\n")
+
+    def command(self, *arguments, user=None):
+        return [*as_user(user), SLURMFIT, "--config", str(self.config_path), *map(str, arguments)]
+
+    def run(self, *arguments, fails=False, user=None):
+        command = self.command(*arguments, user=user)
+        result = subprocess.run(command, env=self.environment, cwd=self.directory, capture_output=True, text=True)
+        assert "Traceback" not in result.stderr, result.stderr
+        assert fails is None or bool(result.returncode) == fails, result.stdout + result.stderr
+        return result
+
+    def refusal(self, *arguments, user=None):
+        """The one line with which the command fails."""
+        (line,) = self.run(*arguments, fails=True, user=user).stderr.splitlines()
+        return line
+
+    def json(self, *arguments, user=None):
+        return [json.loads(line) for line in self.run(*arguments, "--json", user=user).stdout.splitlines()]
+
+    def write(self, name, content):
+        path = self.directory / name
+        path.write_text(content if isinstance(content, str) else "\n".join(content) + "\n")
+        return path
+
+    def learn(self, count=600, kinds=KINDS, seed=0):
+        self.run("ingest", self.write("history.psv", generated_export(count, time.time(), kinds, seed)))
+        self.run("train")
+        return self
+
+    def pretend_slurm(self, cluster="demo"):
+        self.state.create()
+        publish(self.state.limits, generated_limits(time.time(), cluster))
+        return self
+
+    def start(self, name, user=None):
+        log_path = self.directory / f"{name}-{len(self._daemons)}.log"
+        self._daemons.append(Daemon(self.command(name, user=user), self.environment, log_path))
+        return self._daemons[-1]
+
+    def serve(self):
+        return self.start("serve").wait_for("listening on")
+
+    def status(self):
+        return read_published(self.state.server_status, ServerStatus) or ServerStatus()
+
+    def reload(self, server, **values):
+        self.configure(**values)
+        before = server.log.count("reloaded")
+        server.send(signal.SIGHUP)
+        server.wait_for("reloaded", before + 1)
+
+    def exchange(self, content):
+        with socket.socket(socket.AF_UNIX) as client:
+            client.settimeout(30)
+            client.connect(str(self.socket))
+            client.sendall(content)
+            return client.makefile("rb").read().decode()
+
+    def ask(self, **fields):
+        """The server's reply to what the hook would send."""
+        return self.exchange(json.dumps({"protocol": 1, "id": "1"} | ALIGN | fields).encode() + b"\n")

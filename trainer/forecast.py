@@ -1,0 +1,117 @@
+"""What is expected of one job."""
+
+from math import exp, log, nan
+
+import numpy as np
+from msgspec import Struct
+
+from feature_store.families import EXACT_NAME, FAMILY, FAMILY_REQUEST, USER, USER_REQUEST
+from feature_store.features import MEMORY, TIME, Field
+from feature_store.records import Submission
+from feature_store.units import DAY
+from trainer.inputs import LADDER, RUNGS, Floats, Summaries, feature, model_inputs, relative_features
+from trainer.model import Model
+
+RETRY_WITHIN_S = 2 * DAY
+STEADY_RUNS, STEADY_SPREAD = 8, log(1.5)
+_RISING_FROM = 0.05
+
+
+class Outlook(Struct, frozen=True, gc=False):
+    """One resource. Sizes are multiples of the request, and the same ladder serves for arrays of jobs."""
+
+    ladder: Floats
+    chances: Floats
+
+    def chance_above(self, share: float) -> float:
+        """The chance of exceeding the highest rung that is not above this multiple of the request."""
+        rung = int(self.ladder.searchsorted(share * 1.0001, side="right"))
+        return self.chances.item(rung - 1) if rung else 1.0
+
+
+class Precedent(Struct, frozen=True, gc=False):
+    """What the owner's earlier runs show of one resource, apart from any model."""
+
+    user_runs: int
+    family_runs: int
+    # The largest recent use by the family, as a multiple of this request; NaN with no runs.
+    family_max: float
+    # The same over two months, if enough runs with this name and request all used much the same; else NaN.
+    steady_max: float
+    # The family has runs that succeeded, but accounting measured none of them well enough.
+    unmeasured: bool
+    overused: bool
+    # How many of the latest runs with this name and request Slurm proved short, and what they need.
+    proven_short: int
+    short_need: float
+    raise_failed: bool
+    # The last run of this name failed, and this request is larger.
+    retry: bool
+
+
+class Forecast(Struct, frozen=True, gc=False):
+    memory: Outlook | None
+    time: Outlook | None
+    memory_precedent: Precedent
+    time_precedent: Precedent
+    caps_failing: bool
+    # Since the last known run of this exact name ended; NaN if there is none.
+    name_idle_s: float
+    inputs: Floats
+
+
+def forecast(job: Submission, summaries: Summaries, model: Model | None, now: float) -> Forecast:
+    features = relative_features(job, summaries, now)
+    inputs = model_inputs(features, job.time_limit_s)
+    memory = time = None
+    if model:
+        ladders, chances = np.exp(inputs[:, LADDER]), model.chances(inputs)
+        memory = Outlook(ladders[MEMORY], chances[MEMORY]) if model.classifiers[MEMORY] else None
+        time = Outlook(ladders[TIME], chances[TIME]) if model.classifiers[TIME] else None
+    caps_failing = bool(feature(features, MEMORY, FAMILY, Field.CAPS_FAILING))
+    name_idle_s = -feature(features, TIME, EXACT_NAME, Field.LAST_END)
+    return Forecast(
+        memory, time, _precedent(features, MEMORY), _precedent(features, TIME), caps_failing, name_idle_s, inputs
+    )
+
+
+def _precedent(features: Floats, resource: int) -> Precedent:
+    family_runs = int(feature(features, resource, FAMILY, Field.COUNT))
+    overused = feature(features, resource, USER, Field.OVERUSED) or feature(features, resource, FAMILY, Field.OVERUSED)
+    steady = (
+        feature(features, resource, FAMILY_REQUEST, Field.COUNT) >= STEADY_RUNS
+        and feature(features, resource, FAMILY_REQUEST, Field.SPREAD) <= STEADY_SPREAD
+    )
+    return Precedent(
+        int(feature(features, resource, USER, Field.COUNT)),
+        family_runs,
+        exp(feature(features, resource, FAMILY, Field.MAX)),
+        exp(feature(features, resource, FAMILY, Field.LONG_MAX)) if steady else nan,
+        not family_runs and feature(features, resource, FAMILY, Field.FAILED_SHARE) < 1,
+        bool(overused or feature(features, resource, USER_REQUEST, Field.OVERUSED)),
+        int(feature(features, resource, FAMILY_REQUEST, Field.PROVEN_SHORT)),
+        exp(feature(features, resource, FAMILY_REQUEST, Field.SHORT_NEED)),
+        bool(feature(features, resource, FAMILY, Field.RAISE_FAILED)),
+        bool(feature(features, resource, EXACT_NAME, Field.LAST_FAILED))
+        and feature(features, resource, EXACT_NAME, Field.LAST_END) > -RETRY_WITHIN_S
+        and feature(features, resource, EXACT_NAME, Field.LAST_REQUEST) < -_RISING_FROM,
+    )
+
+
+# Matrices that take a ladder to its intervals: below the first rung, between rungs, and above the last.
+_DROP = (np.eye(RUNGS, RUNGS + 1, 1) - np.eye(RUNGS, RUNGS + 1)).astype(np.float32)
+_CERTAIN = np.eye(1, RUNGS + 1, dtype=np.float32)[0]
+_MIDDLE = np.abs(_DROP) / np.float32(2)
+_MIDDLE[0, 0] = _MIDDLE[-1, -1] = 1
+
+
+def distribution(outlook: Outlook) -> tuple[Floats, Floats]:
+    """Typical sizes, one for each interval of the ladder, and the chance of each."""
+    # Use below the lowest rung is taken to lie a factor e under it.
+    return np.exp(np.log(outlook.ladder) @ _MIDDLE - _CERTAIN), outlook.chances @ _DROP + _CERTAIN
+
+
+def quantile(outlook: Outlook, share: float) -> float:
+    """The multiple of the request that `share` of such jobs stay within, or the top of the ladder."""
+    ladder, within = np.log(outlook.ladder), 1 - outlook.chances
+    return exp(float(np.interp(share, [0, *within], [ladder[0] - 2, *ladder])))

@@ -1,0 +1,67 @@
+"""Walks history in order, so that each job is described by what was known when it was submitted."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import count
+
+from msgspec import Struct
+
+from feature_store.families import keys_of
+from feature_store.features import History
+from feature_store.records import Run
+from trainer.inputs import Floats, model_inputs, relative_features
+
+MAX_EXAMPLES = 30_000
+
+
+class Example(Struct, gc=False):
+    inputs: Floats
+    run: Run
+    known_at: int
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.history = History()
+        # In the order in which their outcomes became known.
+        self.examples: deque[Example] = deque(maxlen=MAX_EXAMPLES)
+        self.finished = 0
+        self._running: list[tuple[int, int, Run, Floats | None]] = []
+        self._order = count()
+        self._cut_short: dict[tuple[str, str | None], Example] = {}
+
+    def start(self, run: Run, inputs: Floats | None) -> None:
+        """Nothing of the run is used until it has ended. Without inputs it is history but not an example."""
+        heapq.heappush(self._running, (run.end_time, next(self._order), run, inputs))
+
+    def advance(self, now: float) -> Iterator[Run]:
+        """Learn, and yield, the runs that ended before now."""
+        while self._running and self._running[0][0] < now:
+            _, _, run, inputs = heapq.heappop(self._running)
+            self.history.add(run, keys_of(run.submission))
+            self.finished += 1
+            identity = (run.job_id, run.token)
+            if first := self._cut_short.pop(identity, None):
+                # A rescued job is one submission, and its rerun shows what it really needed.
+                first.run = run
+            elif inputs is not None:
+                self.examples.append(Example(inputs, run, run.end_time))
+                if run.token and (run.killed_by_cap or run.state == "REQUEUED" or run.timed_out):
+                    self._cut_short[identity] = self.examples[-1]
+            yield run
+
+
+def examples_of(runs: Iterable[Run], ending_from: int = 0) -> list[Example]:
+    """`runs` come in order of submission. Those that ended earlier than `ending_from` serve only as history."""
+    timeline = Timeline()
+    for run in runs:
+        deque(timeline.advance(run.submit_time), maxlen=0)
+        inputs = None
+        if run.end_time >= ending_from:
+            inputs = model_inputs(
+                relative_features(run.submission, timeline.history, run.submit_time), run.time_limit_s
+            )
+        timeline.start(run, inputs)
+    deque(timeline.advance(float("inf")), maxlen=0)
+    return list(timeline.examples)
