@@ -18,11 +18,14 @@ from feature_store.errors import SlurmfitError
 from trainer.inputs import Floats
 
 _FLOAT32, _ROW_MAJOR, _ALL_TREES = 0, 1, -1
+_ROWS_PER_THREAD = 50_000
 _RAW_SCORE, _CONTRIBUTIONS = 1, 3
 
 
 @cache
 def library() -> ctypes.CDLL:
+    # On a busy host, threads that spin while they wait make training many times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     spec = find_spec("lightgbm")
     try:
         loaded = ctypes.CDLL(str(Path(spec.origin if spec and spec.origin else "").parent / "lib" / "lib_lightgbm.so"))
@@ -38,7 +41,7 @@ def boost(parameters: dict[str, Any], count: int, rows: Floats, labels: NDArray[
     import lightgbm
 
     # Few threads, since training may share a host with slurmctld.
-    threads = min(4, len(os.sched_getaffinity(0)))
+    threads = min(4, len(os.sched_getaffinity(0)), 1 + len(rows) // _ROWS_PER_THREAD)
     fixed = {"deterministic": True, "force_col_wise": True, "feature_pre_filter": False, "verbose": -1}
     fixed |= {"bin_construct_sample_cnt": 20_000, "num_threads": threads}
     return lightgbm.train(parameters | fixed, lightgbm.Dataset(rows, labels, **per_row), count).model_to_string()

@@ -89,14 +89,14 @@ class FixedWidthLayout(Layout):
 def find_layout(lines: Iterator[Line], columns: Sequence[str] = ()) -> tuple[Layout, Iterator[Line]]:
     """Return the layout and the lines below the header."""
     head = list(islice(lines, HEADER_WITHIN_LINES))
+    if any("\0" in text for _, text in head[:2]):
+        raise SlurmfitError("it is not UTF-8 text. Save a workbook or UTF-16 file as CSV in UTF-8.")
     for index, (_, text) in enumerate(head):
         below = head[index + 1][1].rstrip("\n") if index + 1 < len(head) else ""
         if layout := header_layout(text.rstrip("\n"), below):
             return layout, chain(head[index + 1 :], lines)
     if not any(text.strip() for _, text in head):
         raise SlurmfitError(f"it is empty. Export history with: {EXPORT_COMMAND}")
-    if any("\0" in text for _, text in head):
-        raise SlurmfitError("it is not UTF-8 text. Save a workbook or UTF-16 file as CSV in UTF-8.")
     if not columns:
         raise SlurmfitError(
             "it has no header row with JobID. Export it again without -n, or name the columns with --columns."

@@ -71,7 +71,7 @@ def read_rows(layout: Layout, lines: Iterator[Line]) -> Iterator[tuple[int, Item
 
 def _lost_its_unit(layout: Layout, text: str) -> bool:
     """Whether a file's unterminated last line breaks off inside a size, as in 9000 of 9000000K."""
-    if layout.columns[-1] not in ("maxrss", "reqmem") or not text[-1:].isdigit():
+    if layout.columns[-1] not in ("maxrss", "reqmem") or text[-1:] not in tuple("0123456789."):
         return False
     # sacct prints bare sizes only in bytes, which are whole pages.
     last_cell = layout.split(text)[-1]
@@ -112,7 +112,7 @@ def _join(layout: Layout, strays: list[Line]) -> tuple[list[str] | None, int]:
     if layout.delimiter not in text and not text.startswith('"'):
         return None, 1
     for used, (_, more) in enumerate(strays[1:], start=2):
-        if len(text) > MAX_LINE_LENGTH or _starts_like_a_row(layout, more):
+        if len(text) > MAX_LINE_LENGTH:
             break
         text += "\n" + more
         if cells := layout.row(text):

@@ -77,6 +77,9 @@ def _row_of(job: QueuedJob, *fields: str) -> list[str] | None:
 
 def _tell_owner(job: QueuedJob, cap: str, keep_output: bool) -> None:
     comment, output, errors = _row_of(job, "Comment", "StdOut", "StdErr") or ("", "", "")
+    if output == errors and output.endswith(f"/slurm-{job.raw_id}.out"):
+        # squeue gets an array task's default name wrong.
+        output = errors = f"{output.rpartition('/')[0]}/slurm-{job.job_id}.out"
     note = f"slurmfit reran this job as you asked for it, after its {cap} cap proved too low"
     changes = [("StdOut", output), ("StdErr", errors if errors != output else "")] if keep_output else []
     changes = [(name, path + RERUN_SUFFIX) for name, path in changes if path not in ("", "(null)", "/dev/null")]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from feature_store.features import MEMORY, TIME
 from feature_store.units import DAY
@@ -27,8 +26,8 @@ KILL_PRICES = (0.3, 1, 3, 10, 30, 100, 300, 1000, 10_000)
 CORE_PRICES = (1, 2, 4, 6, 9, 13, 20, 32, 64, 200)
 EXTENSION_PRICES = (0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2, 5, 20)
 # Of prices that save about the same, the safest is taken.
-NEARLY_BEST = 0.96
-HEADROOM, STIFFNESS, BLEND, DOUBT, MOST_LUMPY = 1.25, 1.0, 0.75, 1.0, 1
+NEARLY_BEST = 0.985
+HEADROOM, STIFFNESS, BLEND, DOUBT, MOST_LUMPY = 1.35, 1.0, 0.7, 1.0, 1
 
 
 class Spending(Struct):
@@ -93,7 +92,8 @@ class PriceList:
         allowed = [offer for offer in reversed(self._time) if offer.extended < extended]
         extension = max(allowed, key=lambda offer: offer.accuracy).price if allowed else None
         kills_left = int(memory.max_killed * spent.measured_jobs) - spent.killed
-        return replace(chosen, extension=extension, size_classes_mib=self._size_classes, kills_left=kills_left)
+        core_seconds_left = memory.max_core_hours_lost * spent.core_seconds - spent.core_seconds_lost
+        return Prices(chosen.kill, chosen.core_second, extension, self._size_classes, kills_left, core_seconds_left)
 
     def _memory_prices(self, killed: float, lost: float) -> Prices:
         """Each price answers to its own budget. Letting one stand in for the other misprices the next large job."""

@@ -13,7 +13,7 @@ from job_submit.policy.pricing import Prices
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.policy.settings import JobSettings
-from trainer.forecast import Forecast, Precedent
+from trainer.forecast import Forecast, Outlook, Precedent
 from trainer.inputs import UNLIMITED_S
 
 # Each is also the name of a trait and of its switch under [exempt].
@@ -36,7 +36,8 @@ MAINTENANCE_MARGIN_S = HOUR
 # A family's jobs share one mistake. Its caps in flight may grow with each run that fitted the cap, by up to this
 # many bursts, or as many kills as the budget has left.
 PROVEN_BURSTS = 12
-STEADY_MARGIN = 1.5
+STEADY_MARGIN, STEADY_BURSTS = 2, 5
+STAKE = 1
 _ROUNDING = 1.00001
 
 
@@ -164,29 +165,35 @@ def _memory(request: Request, forecast: Forecast, policy: Policy, allowance: All
 
     if reason := _memory_cap_barred(request, forecast, policy):
         return Verdict(reason)
-    node_mib = asked * request.units_per_node
+    return _memory_cap(request, asked, outlook, forecast, policy, allowance)
+
+
+def _memory_cap(
+    request: Request, asked: float, outlook: Outlook, forecast: Forecast, policy: Policy, allowance: Allowance
+) -> Verdict:
+    settings, prices, precedent = policy.settings, policy.site.prices, forecast.memory_precedent
+    node_mib, time_limit_s = asked * request.units_per_node, request.time_limit_s or UNLIMITED_S
     least_mib = max(settings.memory.floor, allowance.min_mib_per_job / request.nodes)
     lowest = max(least_mib / node_mib, 1 - settings.memory.max_cut)
     limits, chances = pricing.memory_options(outlook, lowest)
-    run_s = (request.time_limit_s or UNLIMITED_S) * (
-        float(pricing.expected_share(forecast.time)) if forecast.time else 1
-    )
-    cost = pricing.kill_cost(policy.site.prices, node_mib * request.nodes, request.cpus, run_s)
+    run_s = time_limit_s * (float(pricing.expected_share(forecast.time)) if forecast.time else 1)
+    cost = pricing.kill_cost(prices, node_mib * request.nodes, request.cpus, run_s)
     share = limits.item(pricing.best_memory_option(limits, chances, cost))
-    # Prices would pass over a short job, however safe the cap, as its saving is small. It still starts sooner.
+    fitted_runs = precedent.family_runs if share >= precedent.family_max else 0
+    in_flight = settings.burst + max(PROVEN_BURSTS * settings.burst, prices.kills_left) * fitted_runs / WINDOW_RUNS
+    # Prices pass over a short job, however safe its cap, because it saves little. It would still start sooner.
     steady = max(STEADY_MARGIN * precedent.steady_max, lowest)
     if steady < min(share, pricing.LARGEST_CAP) and outlook.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
-        share = steady
+        share, in_flight = steady, in_flight if share < 1 else STEADY_BURSTS * settings.burst
     cap_mib = max(least_mib, share * node_mib / _ROUNDING)
-    cap_mib = next((size for size in policy.site.prices.size_classes_mib if size >= cap_mib), cap_mib)
+    cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
     # Slurm reads a limit of 0 as "the whole node", so never round down to it.
     cap = max(1, ceil(cap_mib / request.units_per_node))
     if share >= 1 or cap >= asked:
         return Verdict(Reason.FITS)
-    fitted_runs = precedent.family_runs if share >= precedent.family_max else 0
-    when_proven = max(PROVEN_BURSTS * settings.burst, policy.site.prices.kills_left)
-    allowed = settings.burst + when_proven * fitted_runs / WINDOW_RUNS
-    if policy.standing.memory_caps_in_flight + request.tasks > allowed:
+    if precedent.family_runs < settings.min_history and request.cpus * time_limit_s > STAKE * prices.core_seconds_left:
+        return Verdict(Reason.TOO_MUCH_AT_STAKE)
+    if policy.standing.memory_caps_in_flight + request.tasks > in_flight:
         return Verdict(Reason.BURST)
     return Verdict(Reason.CAPPED, cap)
 

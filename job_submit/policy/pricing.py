@@ -30,7 +30,9 @@ class Prices(Struct, frozen=True):
     # In accuracy, which is min(run, limit) / max(run, limit).
     extension: float | None = None
     size_classes_mib: tuple[int, ...] = ()
+    # What remains of the budget.
     kills_left: int = 0
+    core_seconds_left: float = 0
 
 
 def expected_share(time: Outlook) -> Any:

@@ -49,6 +49,10 @@ class Reason(StrEnum):
     UNMEASURED = "unmeasured", "accounting has no trustworthy peak for its family"
     RETRY = "retry", "it asks for more than an attempt that may just have failed"
     BURST = "burst", "enough capped jobs of its family are still to be seen to hold"
+    TOO_MUCH_AT_STAKE = (
+        "too_much_at_stake",
+        "its family is new, and this job alone could spend the budget of core-hours",
+    )
     BACKED_OFF = "backed_off", "its family was recently harmed by a cap"
     OVER_BUDGET = "over_budget", "the risk budget is spent"
     STALE_INGEST = "stale_ingest", "ingest has not run for too long"

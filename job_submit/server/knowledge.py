@@ -5,7 +5,7 @@ from contextlib import suppress
 from math import inf
 
 from feature_store.limits import SiteLimits
-from feature_store.units import HOUR
+from feature_store.units import MINUTE
 from job_submit.bulletins import LIMITS_VALID_S, Heartbeat, Pause, harm_times
 from job_submit.complaints import Complaints, log
 from job_submit.policy.decide import Site
@@ -17,7 +17,7 @@ from job_submit.state_dir import StateDir, Watched
 from trainer.model import Model, StoredModel
 
 # With no guardian to report on the queue, a cap counts as in flight for this long.
-UNWATCHED_FLIGHT_S = HOUR
+UNWATCHED_FLIGHT_S = 10 * MINUTE
 # A job may reach the queue a moment after its decision.
 _QUEUE_LAG_S = 1
 

@@ -83,4 +83,4 @@ def notice_of(marker: Marker) -> str:
         changes.append(f"memory{form} {format_mib(change.requested or None) or 'all'} -> {format_mib(change.applied)}")
     if change := marker.minutes:
         changes.append(f"time {format_seconds(change.requested * 60)} -> {format_seconds(change.applied * 60)}")
-    return f"slurmfit: {', '.join(changes)}, going by your past jobs. To opt out, add the line #SLURMFIT off"
+    return f"slurmfit: {', '.join(changes)}, going by your past jobs. To opt out, add the script line # slurmfit: off"

@@ -1,0 +1,1 @@
+"""Benchmarks, not tests. docs/performance.md gives the commands."""

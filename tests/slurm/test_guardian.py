@@ -12,6 +12,7 @@ from tests.support.waiting import until
 OPERATOR = "nobody"
 AS_ASKED = ("8G", "02:00:00")
 NAMES = "long hungry step masked cancelled sweep sibling flaky edited moved upkeep restored late unlucky".split()
+KINDS = (*(kind(name, uses_s=15) for name in NAMES), kind("sibling", asked_mib=1024, uses_s=15))
 SETTINGS = {
     "mode": "enforce",
     "burst": 20,
@@ -27,7 +28,7 @@ def running(postgres):
     with Cluster(EXTRA, database=postgres.new_database(), **SETTINGS) as cluster:
         site = cluster.site
         cluster.run("sacctmgr", "-i", "modify", "user", OPERATOR, "set", "AdminLevel=Operator")
-        cluster.server = site.learn(700, tuple(kind(name, uses_s=50) for name in NAMES)).serve()
+        cluster.server = site.learn(700, KINDS).serve()
         site.state.harm.mkdir()
         for directory in (site.state.root, site.state.journal, site.state.harm):
             shutil.chown(directory, OPERATOR)
@@ -114,7 +115,10 @@ def test_a_job_killed_by_its_memory_cap_is_rerun_before_its_dependents_go(cluste
         cluster.site.run("ingest")
         return len(runs := cluster.site.json("jobs", "-j", job_id, "-S", "now-1hour")) == 2 and runs
 
-    assert [(run["out_of_memory"], run["requested_memory_mib"]) for run in until(both_runs)] == [(True, 8192), (False, 8192)]
+    assert [(run["out_of_memory"], run["requested_memory_mib"]) for run in until(both_runs)] == [
+        (True, 8192),
+        (False, 8192),
+    ]
     assert cluster.site.json("log", "-j", job_id)[0]["outcome"] == "COMPLETED"
 
 
@@ -165,7 +169,9 @@ def test_time_caps_keep_clear_of_maintenance(cluster):
 
 def test_a_forged_marker_gains_nothing_and_an_overwritten_one_loses_nothing(cluster):
     forged = f"slurmfit:{'0' * 18}:{'0' * 16}:m9999n-100:t999-5"
-    forger = cluster.sbatch(f"x\n1|1|PENDING|{forged}", "-H", f"--comment={forged}", script=f"# {forged}", mem="100", time="5")
+    forger = cluster.sbatch(
+        f"x\n1|1|PENDING|{forged}", "-H", f"--comment={forged}", script=f"# {forged}", mem="100", time="5"
+    )
     job_id = capped(cluster, "restored", script="true", mem="8G")
     held = capped(cluster, "restored", "-H")
     until(lambda: cluster.site.json("log", "-j", held))

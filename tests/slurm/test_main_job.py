@@ -85,7 +85,7 @@ def test_the_form_of_the_request_defaults_and_time_min_are_kept(cluster):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"script": "#SLURMFIT off"}, "opt_out"),
+        ({"script": "# slurmfit: off"}, "opt_out"),
         ({"flags": ["--comment=slurmfit=off"]}, "opt_out"),
         ({"flags": ["--export=ALL,SLURMFIT=off"]}, "opt_out"),
         ({"flags": ["--exclusive"]}, "exclusive"),

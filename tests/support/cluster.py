@@ -48,14 +48,22 @@ class Cluster:
 
     def run(self, *command, user=None, check=True, **options):
         result = subprocess.run(
-            list(map(str, command)), env=self.environment, cwd=self.work, user=user, capture_output=True, text=True, **options
+            list(map(str, command)),
+            env=self.environment,
+            cwd=self.work,
+            user=user,
+            capture_output=True,
+            text=True,
+            **options,
         )
         assert not (check and result.returncode), result.stderr
         return result
 
     def sbatch(self, name, *options, script="true", mem="8G", time="2:00:00", user=USER):
         request = [*([f"--mem={mem}"] if mem else []), *([f"--time={time}"] if time else [])]
-        result = self.run("sbatch", "--parsable", "-J", name, *request, *options, user=user, input=f"#!/bin/sh\n{script}\n")
+        result = self.run(
+            "sbatch", "--parsable", "-J", name, *request, *options, user=user, input=f"#!/bin/sh\n{script}\n"
+        )
         self.notice = result.stderr
         return result.stdout.strip()
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test check deb rpm
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+demo: install
+	$(BIN)/slurmfit demo
+
+# The Slurm tests mostly wait for real jobs, so more workers than cores pays.
+test: install
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	luacheck --no-color job_submit/lua tests/support
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+deb rpm: install
+	deploy/packaging/build.sh dist $@

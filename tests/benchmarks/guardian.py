@@ -1,0 +1,54 @@
+"""python -m tests.benchmarks.guardian: the guardian's own time for a cycle over 50,000 queued jobs."""
+
+import time
+from unittest import mock
+
+from feature_store import slurm
+from feature_store.journal import Journal
+from feature_store.marker import Change, Marker
+from job_submit.admin.demo.history import generated_limits
+from job_submit.guardian.watch import Watch
+from tests.support.site import Site
+
+JOBS = 50_000
+
+
+def queue_text(delimiter):
+    """Every job is capped and has its own marker. One in five runs, and one of those in ten is near its limit."""
+    for number in range(JOBS):
+        marker = Marker(f"{number:018x}", number % 5000, Change(8192, 300), False, Change(600, 30 + number % 50))
+        state, used = (
+            ("RUNNING", f"{29 + number % 50 if number % 50 == 0 else 1}:30") if number % 5 == 0 else ("PENDING", "0:00")
+        )
+        cells = f"{number} {number} {state} None {30 + number % 50}:00 {used} 300M 1 1 main normal proj user1 1 1 0 {marker}"
+        yield delimiter.join(cells.split()) + delimiter + "\n"
+
+
+def main():
+    text, calls = "".join(queue_text("#d#")), []
+
+    def canned(*arguments):
+        calls.append(arguments[0])
+        return text if arguments[0] == "squeue" else ""
+
+    with Site() as site, mock.patch.multiple(slurm, run=canned, unguessable_delimiter=lambda: "#d#"):
+        watch, limits = (
+            Watch(site.state, site.config.settings.guardian, Journal(site.state.journal)),
+            generated_limits(0),
+        )
+        for label in ("first cycle, which records every job", "next cycle"):
+            calls.clear()
+            started = time.perf_counter()
+            jobs = watch.look()
+            watch.extend(jobs, limits)
+            watch.review_ended(jobs, limits)
+            watch.restore_pending(jobs, limits, ())
+            watch.record_sightings(jobs)
+            watch.heartbeat(jobs, 0, True, ())
+            print(
+                f"{label}: {time.perf_counter() - started:.2f} s, {calls.count('squeue')} squeue, {calls.count('scontrol')} scontrol"
+            )
+
+
+if __name__ == "__main__":
+    main()

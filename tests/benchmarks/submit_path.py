@@ -1,0 +1,140 @@
+"""python -m tests.benchmarks.submit_path [--requests N] [--slurm]"""
+
+import argparse
+import multiprocessing
+import statistics
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from feature_store.clusters import write_state
+from feature_store.schema import features
+from feature_store.store import Store
+from job_submit.admin.hook_files import module_text
+from job_submit.server.listener import Listener
+from tests.benchmarks.ingest import export
+from tests.benchmarks.measure import resident_mib, word
+from tests.support.cluster import Cluster
+from tests.support.postgres import Postgres
+from tests.support.site import Site
+
+FAMILIES, RUNS = 100_000, 500_000
+SETTINGS = {"mode": "enforce", "require_guardian": False, "cluster": "lab", "hook": {"deadline_ms": 20}}
+
+
+def echo(path):
+    """The same listener as the server's, with nothing behind it but the reply that the module needs."""
+
+    def answer(line, _now):
+        return line.split(b'"')[5] + b" m t slurmfit:" + b"0" * 18 + b":" + b"0" * 16 + b" \n"
+
+    listener = Listener(path, None, answer)
+    while True:
+        listener.serve(0.1)
+
+
+def round_trips(site, label, count, gap_s):
+    driver = Path(__file__).with_name("round_trip.lua")
+    command = ["lua5.1", driver, site.directory / "echo.lua", site.directory / "real.lua", count, FAMILIES, gap_s]
+    *sides, totals = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    echoed, real = (np.percentile(np.array(side.split(), float), [50, 99]) for side in sides)
+    unanswered, changed = totals.split()
+    print(
+        f"{label}: median {real[0]:.0f} us against {echoed[0]:.0f} ({real[0] / echoed[0]:.1f}x), "
+        f"99th percentile {real[1]:.0f} against {echoed[1]:.0f} ({real[1] / echoed[1]:.1f}x); "
+        f"{changed} of {count} changed, {unanswered} unanswered",
+        flush=True,
+    )
+
+
+class Churn(threading.Thread):
+    """Every two seconds, swaps the model and refreshes the features of about one key in 128."""
+
+    def __init__(self, site):
+        super().__init__()
+        self._store, self._stopping = Store(site.config.database_url), threading.Event()
+
+    def __enter__(self):
+        self.start()
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self.join()
+
+    def run(self):
+        while not self._stopping.wait(2):
+            with self._store.transaction() as connection:
+                revision = write_state(connection, "lab", ingested_at=time.time()).revision + 1
+                some = features.c.key.between((revision % 100) << 56, ((revision % 100) << 56) + (1 << 56))
+                connection.execute(features.update().where(features.c.cluster == "lab", some).values(revision=revision))
+                write_state(connection, "lab", revision=revision, features_revision=revision, model=1 + revision % 2)
+
+
+def submissions_per_second(cluster, count=150):
+    started = time.perf_counter()
+    for number in range(count):
+        family = 1000 * (number % 100)
+        cluster.run(
+            "sbatch", "-H", "-J", word(family), f"--mem={2 ** (family % 7)}G", "-t", 200 + number, "--wrap", "true"
+        )
+    rate = count / (time.perf_counter() - started)
+    cluster.run("scancel", "-u", "root")
+    return rate
+
+
+def on_slurm(database):
+    with Cluster(database=database, **SETTINGS) as cluster, Churn(cluster.site):
+        cluster.site.serve()
+        hook = cluster.etc / "job_submit.lua"
+        # The history's users do not exist on this host.
+        ours = hook.read_text().replace("/slurmfit.lua", "/renamed.lua")
+        cluster.site.write("renamed.lua", module_text(cluster.site.config).replace("text(job.user_name)", '"user0"'))
+        rates = {"slurmfit": [], "empty": []}
+        for _ in range(6):
+            for name, text in (("slurmfit", ours), ("empty", ours.partition("-- Keep")[0])):
+                time.sleep(1.1)
+                hook.write_text(text)
+                rates[name].append(submissions_per_second(cluster))
+        with_ours, empty = map(statistics.median, rates.values())
+        changed = len(cluster.site.json("log", "--changed", "-S", "now-3minutes", "-A", "root"))
+        print(
+            f"sbatch: {with_ours:.0f} a second against {empty:.0f} ({with_ours / empty:.0%}); {changed} of 900 changed"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--requests", type=int, default=20_000, help="of the longest run, for the server's growth")
+    parser.add_argument("--slurm", action="store_true", help="also measure sbatch on a real cluster")
+    arguments = parser.parse_args()
+    with Postgres() as postgres, Site(database=postgres.new_database(), **SETTINGS) as site:
+        site.run("ingest", site.write("export.psv", "".join(export(RUNS, FAMILIES))))
+        site.run("train")
+        site.run("train")
+        started = time.perf_counter()
+        server = site.pretend_slurm("lab").serve()
+        print(f"ready in {time.perf_counter() - started:.1f} s", flush=True)
+        site.write("real.lua", module_text(site.config))
+        site.write("echo.lua", module_text(site.config).replace("hook.sock", "echo.sock"))
+        multiprocessing.Process(target=echo, args=[site.directory / "echo.sock"], daemon=True).start()
+        time.sleep(2)
+        print(f"{site.status().feature_keys:,} keys in {resident_mib(server.process.pid):.0f} MiB")
+        round_trips(site, "5 ms apart", 2000, 0.005)
+        round_trips(site, "back to back", 10_000, 0)
+        with Churn(site):
+            round_trips(site, "5 ms apart, with swaps and refreshes", 2000, 0.005)
+            for _ in range(2):
+                round_trips(site, "back to back, with swaps and refreshes", arguments.requests // 2, 0)
+                print(f"  the server holds {resident_mib(server.process.pid):.0f} MiB", flush=True)
+        server.stop()
+        if arguments.slurm:
+            on_slurm(site.values["database"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The wheel, the packages, the units and the alert rules."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.waiting import needs
+
+ROOT = Path(__file__).parents[2]
+UNITS = sorted((ROOT / "deploy/systemd").glob("*.service"))
+# A throw-away view of this system, with no network, in which a package can really be installed.
+INSTALL = """
+set -e
+mount -t tmpfs tmpfs layers
+for directory in etc opt usr var; do
+    mkdir layers/$directory layers/$directory.work
+    mount -t overlay overlay -o lowerdir=/$directory,upperdir=layers/$directory,workdir=layers/$directory.work /$directory
+done
+mount -t tmpfs tmpfs /run
+dpkg -i slurmfit_*.deb
+slurmfit config check
+runuser -u slurmfit -- slurmfit demo
+stat -c '%U %G %a' /run/slurmfit
+COMP_WORDS='slurmfit rep' COMP_CWORD=1 _SLURMFIT_COMPLETE=bash_complete slurmfit
+systemd-analyze verify /usr/lib/systemd/system/slurmfit-*.service /usr/lib/systemd/system/slurmfit-*.timer
+for unit in /usr/lib/systemd/system/slurmfit-*.service; do
+    systemd-analyze security --offline=true --threshold=25 $unit | tail -n 1
+done
+find layers/etc -path '*/slurm/*' -o -name 'slurmfit-*' | sed 's/^/switched on: /'
+dpkg --purge slurmfit
+test ! -e /opt/slurmfit
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert not result.returncode, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    needs("dpkg-deb", "rpmbuild", "unshare", "systemd-analyze", "/usr/bin/python3.11", root=True)
+    directory = tmp_path_factory.mktemp("packages")
+    environment = os.environ | {"BUILD_PYTHON": sys.executable, "PYTHON": "/usr/bin/python3.11"}
+    run(ROOT / "deploy/packaging/build.sh", directory, "deb", "rpm", env=environment)
+    yield directory
+    shutil.rmtree(directory)
+
+
+def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(packages):
+    (packages / "layers").mkdir()
+    output = run("unshare", "--mount", "--net", "bash", "-c", INSTALL, cwd=packages)
+    assert "/etc/slurmfit/slurmfit.toml: valid; shadow mode" in output
+    assert "slurmfit: memory 8G ->" in output
+    assert "slurmfit slurm 2750" in output
+    assert "plain,replay" in output
+    assert output.count("Overall exposure level") == len(UNITS)
+    assert "switched on" not in output
+
+
+def test_the_rpm_has_the_same_files(packages):
+    (rpm,), (deb,) = packages.glob("*.rpm"), packages.glob("*.deb")
+    in_deb = {line.split(None, 5)[5][1:] for line in run("dpkg-deb", "-c", deb).splitlines() if line[0] == "-"}
+    assert in_deb <= set(run("rpm", "-qlp", rpm).splitlines())
+    assert "systemd-sysusers" in run("rpm", "-qp", "--scripts", rpm)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demonstration_runs_when_installed_outside_the_checkout(tmp_path, source):
+    needs("git")
+    copy, target = tmp_path / "copy", tmp_path / "installed"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "tests", "dist", "*_cache"))
+    if source == "git":
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            run("git", *arguments, cwd=copy)
+        wanted = f"git+{copy.as_uri()}"
+    else:
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", copy)
+        (wanted,) = copy.glob("dist/*.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, wanted)
+    shutil.rmtree(copy)
+    options = {"cwd": "/", "env": os.environ | {"PYTHONPATH": str(target)}}
+    assert str(target) in run(sys.executable, "-c", "import job_submit; print(job_submit.__file__)", **options)
+    assert "slurmfit: memory 8G ->" in run(target / "bin/slurmfit", "demo", **options)
+
+
+def test_the_alert_rules_fire_when_they_should():
+    needs("promtool")
+    assert "SUCCESS: 7 rules" in run("promtool", "check", "rules", ROOT / "deploy/monitoring/alerts.yml")
+    assert "SUCCESS" in run("promtool", "test", "rules", ROOT / "deploy/monitoring/alerts_test.yml")

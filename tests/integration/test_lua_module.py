@@ -1,0 +1,149 @@
+"""The module in real Lua interpreters, against servers that misbehave."""
+
+import json
+import socket
+import threading
+
+import pytest
+
+from tests.support.lua import VERSIONS, submit
+
+MARKER = f"slurmfit:{'a' * 18}:{'0' * 16}"
+GOOD = "{id} m300n t5 " + MARKER + ":m8192n-300:t120-5 100% sure\n"
+UNCHANGED = {"result": 0, "min_mem_per_node": 8192, "time_limit": 120}
+
+
+class ScriptedServer(threading.Thread):
+    """Gives each reply in turn, and the last one from then on. None is silence."""
+
+    def __init__(self, path, *replies):
+        super().__init__(daemon=True)
+        self.requests, self._replies, self._clients = [], list(replies), []
+        self._socket = socket.create_server(str(path), family=socket.AF_UNIX)
+        self.start()
+
+    def run(self):
+        while True:
+            client, _ = self._socket.accept()
+            self.requests.append(json.loads(client.makefile("rb").readline()))
+            reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
+            self._clients.append(client)
+            if reply is not None:
+                client.sendall(reply.format(id=self.requests[-1]["id"], first=self.requests[0]["id"]).encode())
+                client.close()
+
+
+@pytest.fixture
+def hook(site):
+    site.run("hook", "install", "etc")
+    return site.directory / "etc" / "job_submit.lua"
+
+
+def without_log(job):
+    return {key: value for key, value in job.items() if key != "log"}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_good_reply_is_applied_and_appended_to_the_sites_comment(site, hook, version):
+    server = ScriptedServer(site.socket, GOOD)
+    (job,) = submit(hook, {"admin_comment": "site=1", "name": b'a"%s\n\xff\\'}, version=version)
+    assert (job["min_mem_per_node"], job["time_limit"], job["notice"]) == (300, 5, "100% sure")
+    assert job["admin_comment"] == f"site=1 {MARKER}:m8192n-300:t120-5"
+    assert (server.requests[0]["name"], server.requests[0]["mib_per_node"]) == ('a"%s\n\xff\\', 8192)
+
+
+@pytest.mark.parametrize("version", ["5.1", "5.4"])
+def test_any_bad_reply_leaves_the_job_unchanged(site, hook, version):
+    replies = [
+        "",
+        "garbage\x00\n",
+        "x" * 5000,
+        GOOD.replace("{id}", "{first}"),
+        GOOD[:-1],
+        GOOD.replace("300", "0"),
+        GOOD.replace("300", "0.5"),
+        GOOD.replace("300", "9" * 30),
+        GOOD.replace("t5", "t0").replace("-5", "-0"),
+        GOOD.replace("300n", "300c").replace("8192n", "8192c"),
+        GOOD.replace("m300n", "m400n"),
+        "{id} m300n t5  \n",
+        GOOD.replace("sure", "\x1b[2J"),
+    ]
+    ScriptedServer(site.socket, *replies)
+    assert [without_log(job) for job in submit(hook, *[{}] * len(replies), version=version)] == [UNCHANGED] * len(
+        replies
+    )
+
+
+def test_a_reply_below_time_min_is_not_applied(site, hook):
+    ScriptedServer(site.socket, GOOD)
+    assert without_log(submit(hook, {"time_min": 10})[0]) == UNCHANGED
+
+
+def test_fields_are_written_all_or_none(site, hook):
+    ScriptedServer(site.socket, GOOD)
+    (job,) = submit(hook, {"unwritable": "min_mem_per_node", "admin_comment": "site=1"})
+    assert without_log(job) == UNCHANGED | {"admin_comment": "site=1"}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("before", ["", "package.cpath = ''", "package.preload.socket = function() error({}) end"])
+def test_with_no_server_or_no_luasocket_the_job_goes_in_and_slurm_logs_why(hook, version, before):
+    first, second = submit(hook, {}, {}, version=version, before=before)
+    assert first.pop("log").startswith("slurmfit: jobs go in unchanged")
+    assert first == second == UNCHANGED
+
+
+def test_a_missing_module_does_not_stop_the_sites_hook(hook):
+    hook.with_name("slurmfit.lua").write_text("this is not Lua")
+    assert submit(hook) == [UNCHANGED]
+
+
+def test_a_hung_server_costs_only_a_few_submissions_their_deadline(site):
+    site.configure(hook={"deadline_ms": 20})
+    site.run("hook", "install", "etc")
+    server = ScriptedServer(site.socket, None)
+    # A clock that moves only while a socket is open keeps the test independent of this machine's speed.
+    before = "local socket, now = require('socket'), 1000; socket.gettime = function() now = now + 1e-4; return now end"
+    jobs = submit(site.directory / "etc" / "job_submit.lua", *[{}] * 200, before=before)
+    assert [without_log(job) for job in jobs] == [UNCHANGED] * 200
+    assert len(server.requests) <= 2
+
+
+def test_the_breaker_closes_again(site):
+    site.configure(hook={"deadline_ms": 300})
+    site.run("hook", "install", "etc")
+    ScriptedServer(site.socket, None, None, GOOD)
+    before = "local socket, now = require('socket'), 1000; socket.gettime = function() now = now + 0.01; return now end"
+    limits = [
+        job["time_limit"] for job in submit(site.directory / "etc" / "job_submit.lua", *[{}] * 230, before=before)
+    ]
+    assert (set(limits[:190]), set(limits[-10:])) == ({120}, {5})
+
+
+def test_the_script_and_environment_never_leave_the_hook(site, hook):
+    server = ScriptedServer(site.socket, "{id} m t  \n")
+    scripts = [
+        "#!/bin/sh\n#SBATCH --mem=8G\n  # srun --mem=1G\necho hunter2",
+        "#!/bin/sh\n" + "echo hunter2\n" * 400_000,
+    ]
+    submit(hook, *({"script": script, "environment": {"KEY": "hunter2"}} for script in scripts))
+    assert [request["traits"] for request in server.requests] == ["", "script_memory"]
+    assert "hunter2" not in json.dumps(server.requests)
+
+
+def test_it_lives_beside_a_sites_own_hook(site):
+    own = """function slurm_job_submit(job)
+      job.admin_comment = job.name
+      return job.name == "banned" and slurm.ERROR or slurm.SUCCESS
+    end
+    """
+    hook = site.write("job_submit.lua", own)
+    lines = site.run("hook", "install", ".").stdout
+    assert hook.read_text() == own
+    hook.write_text(own + lines)
+    ScriptedServer(site.socket, GOOD)
+    banned, forger = submit(hook, {"name": "banned"}, {"name": MARKER + ":t999-120"})
+    assert (banned["result"], banned["time_limit"], forger["time_limit"]) == (1, 120, 5)
+    assert forger["admin_comment"].count("slurmfit:") == 1
+    assert "Add this" not in site.run("hook", "install", ".").stdout

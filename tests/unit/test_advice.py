@@ -1,0 +1,88 @@
+import random
+from datetime import datetime
+from math import log
+
+import pytest
+
+from feature_store.errors import SlurmfitError
+from job_submit.admin.filters import parse_moment
+from job_submit.advice.sbatch import request_of, sbatch_lines
+from tests.support.runs import run
+from trainer.complexity import log_work, parse_complexity
+from trainer.habits import USER_HABITS, with_habits
+from trainer.size_hints import estimate_from_hints
+
+SCRIPT = "#!/bin/bash\n#SBATCH -J 'my job' --mem 4G  # plenty\n\n#SBATCH -t1-0 -N 2-4\n#SBATCH --ntasks-per-node=3\nrun\n#SBATCH -c 9\n"
+
+
+@pytest.mark.parametrize("content", [SCRIPT, "\ufeff" + SCRIPT.replace("\n", "\r\n")])
+def test_a_script_is_read_as_sbatch_reads_it_and_flags_win(tmp_path, content):
+    (path := tmp_path / "job.sh").write_text(content, newline="")
+    fields = {"name": "my job", "nodes": 2, "tasks": 6, "cpus": 6, "minutes": 1440}
+    assert request_of([str(path)]) == fields | {"mib_per_node": 4096}
+    flags = ["--predict-time", "-Hvc2", "--mem-per-cpu=1G", "-o", "out", str(path), "-t", "5"]
+    assert request_of(flags) == fields | {"cpus": 12, "mib_per_cpu": 1024}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [([], "nothing to predict"), (["--mem=lots"], "--mem=lots"), (["-t"], "needs a value")]
+)
+def test_bad_flags_are_named(words, message):
+    with pytest.raises(SlurmfitError, match=message):
+        request_of(words)
+
+
+def test_suggested_lines_round_up():
+    assert sbatch_lines(4200, 1250) == ["#SBATCH --mem=5G", "#SBATCH --time=00:25:00"]
+
+
+@pytest.mark.parametrize(
+    ("formula", "value"),
+    [("n log n / cpus", 100 * log(100) / 4), ("n^1.5 * sqrt(cpus)", 2000), ("log(n)^2", log(100) ** 2)],
+)
+def test_complexity_formulas(formula, value):
+    assert log_work(parse_complexity(formula), {"n": 100, "cpus": 4}) == pytest.approx(log(value))
+
+
+@pytest.mark.parametrize("formula", ["", "n + 1", "/ n", "n ** 2", "os.system('x')", "n " * 200])
+def test_anything_else_is_refused(formula):
+    with pytest.raises(ValueError, match="write names"):
+        parse_complexity(formula)
+
+
+def test_size_hints_reach_beyond_the_largest_input_seen():
+    noise = random.Random(0)
+    past = [
+        run(n, size_hints=f"n={n * 1000}", elapsed_s=round((30 + n * n) * noise.uniform(0.9, 1.1)))
+        for n in range(1, 40)
+    ]
+    estimate = estimate_from_hints("n^2", run().submission, "n=200000", past, lambda each: each.elapsed_s)
+    assert estimate.likely == pytest.approx(40_030, rel=0.05)
+    assert estimate.safe > 1.1 * estimate.likely
+    assert estimate_from_hints("n^2", run().submission, "m=5", past, lambda each: each.elapsed_s) is None
+
+
+def test_habits_come_from_the_users_finished_jobs():
+    runs = [
+        run(1, elapsed_s=720, cpus=2),
+        run(2, elapsed_s=2160, cpus=4, state="FAILED"),
+        run(3, elapsed_s=9000),
+        run(4),
+    ]
+    habits = dict(zip(USER_HABITS, list(with_habits(runs))[-1][1], strict=False))
+    assert list(habits.values())[:5] == pytest.approx([0.2, 0.5, 3, 1440, 7200])
+
+
+@pytest.mark.parametrize(
+    ("text", "moment"),
+    [
+        ("2026-01-02T08:30", "2026-01-02T08:30"),
+        ("now-2days", "2026-03-08T12:00"),
+        ("today", "2026-03-10T00:00"),
+        ("08:15", "2026-03-10T08:15"),
+        ("01/02/25-09:00", "2025-01-02T09:00"),
+        ("0102", "2026-01-02T00:00"),
+    ],
+)
+def test_times_are_spelt_as_for_sacct(text, moment):
+    assert parse_moment(text, datetime(2026, 3, 10, 12)) == datetime.fromisoformat(moment)

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from feature_store.families import family_of, keys_of, size_hints_in
+from feature_store.features import History, entry_of, merged
+from feature_store.marker import Change, Marker, find_marker
+from feature_store.originals import with_original_request
+from tests.support.runs import START, run
+from trainer.dataset import Dataset, labels
+from trainer.forecast import forecast
+from trainer.timeline import examples_of
+
+RUN_ID = "0f8e4c1a-12ab-4cde-9f00-0123456789ab"
+MARKER = Marker("0" * 18, 7, Change(2048, 100), True, Change(120, 5))
+
+
+def precedent(runs, job=None):
+    history = History()
+    for each in runs:
+        history.add(each, keys_of(each.submission))
+    return forecast((job or run()).submission, history, None, runs[-1].end_time + 60)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 3000), st.none() | st.floats(1, 1e5)),
+        min_size=1,
+        max_size=60,
+        unique_by=lambda pair: pair[0],
+    ),
+    st.randoms(),
+)
+def test_a_window_does_not_depend_on_order_batches_or_repeats(pairs, random):
+    entries = [entry_of(run(number, peak_memory_mib=peak)) for number, peak in pairs]
+    window = b""
+    for entry in random.sample(entries * 2, 2 * len(entries)):
+        window = merged(window, [entry])
+    assert window == merged(b"", entries)
+
+
+def test_families_ignore_counters_tags_and_what_accounting_mangles():
+    assert family_of("a", "align") == family_of("a", "align_17") == family_of("a", "align-3_(sample B)")
+    assert family_of("a", 'say "日本"') == family_of("a", "say `??`")
+    assert family_of("a", "align") not in (family_of("b", "align"), family_of("a", "sort"))
+    assert family_of("a", RUN_ID, "rule_map_wildcards_A") == family_of(
+        "a", RUN_ID.replace("0", "1"), "rule_map_wildcards_B"
+    )
+    assert family_of("a", RUN_ID, "rule_map") != family_of("a", RUN_ID, "rule_sort")
+
+
+def test_only_size_hints_are_kept_from_a_comment():
+    assert size_hints_in("key=hunter2 size.n=1e6,size.atoms=40.5 size.x=$(id)") == "n=1e6,atoms=40.5"
+
+
+def test_a_marker_is_found_among_other_text():
+    assert find_marker(f"site=1 {MARKER} more") == MARKER
+    assert find_marker("slurmfit:nonsense") is None
+
+
+def test_a_rescued_run_was_killed_at_its_cap_whatever_its_row_says():
+    row = run(state="REQUEUED", cpus=4, killed_at_mib=8192.0)
+    first, second = (with_original_request(each, MARKER) for each in (row, replace(row, state="OUT_OF_MEMORY")))
+    assert (first.requested_memory_mib, first.killed_at_mib, first.killed_by_cap) == (8192, 400, True)
+    assert (second.killed_at_mib, second.killed_by_cap) == (8192, False)
+
+
+def test_a_job_is_described_only_by_runs_that_had_ended():
+    slow, probe = run(1, elapsed_s=7000), run(2)
+    alone, beside = examples_of([probe])[0], examples_of([slow, probe])[0]
+    np.testing.assert_array_equal(alone.inputs, beside.inputs)
+    assert not np.array_equal(alone.inputs, examples_of([run(1), probe])[1].inputs, equal_nan=True)
+
+
+def test_killed_and_timed_out_runs_are_lower_bounds():
+    data = Dataset(examples_of([run(1, killed_at_mib=8192.0), run(2, timed_out=True, elapsed_s=7230)]))
+    ladder = np.array([[0.5, 1, 1.5]] * 2, np.float32)
+    for resource in (0, 1):
+        exceeded, known = labels(data.outcomes, resource, ladder)
+        assert exceeded[resource, :2].all()
+        assert known[resource].tolist() == [True, True, False]
+
+
+def test_a_rerun_corrects_the_example_of_its_first_run():
+    first = run(1, token="t", state="REQUEUED", applied_memory_mib=300.0, killed_at_mib=300.0)
+    (example,) = examples_of([first, run(1, token="t", submit_time=START + 9000, peak_memory_mib=900.0)])
+    assert example.run.memory_needed_mib == 900
+
+
+def test_short_jobs_do_not_flush_the_measured_peaks():
+    runs = [run(1, peak_memory_mib=4096.0), *(run(n, peak_trusted=False) for n in range(2, 40))]
+    assert precedent(runs).memory_precedent.family_max == pytest.approx(0.5)
+    assert precedent(runs[1:]).memory_precedent.unmeasured
+
+
+def test_a_peak_at_the_request_proves_nothing_but_a_kill_does():
+    full = precedent([run(n, peak_memory_mib=8190.0) for n in range(1, 6)]).memory_precedent
+    assert (full.overused, full.proven_short) == (False, 0)
+    killed = precedent([run(n, killed_at_mib=8192.0) for n in range(1, 6)]).memory_precedent
+    assert (killed.proven_short, killed.short_need) == (4, pytest.approx(1.5))
+
+
+def test_page_cache_does_not_ratchet_a_raise():
+    raised = [run(n, applied_memory_mib=12288.0, peak_memory_mib=12280.0) for n in range(1, 6)]
+    assert precedent(raised).memory_precedent.short_need == pytest.approx(1.5)
+
+
+def test_a_larger_request_after_a_failure_is_a_retry():
+    failed = [run(1, state="FAILED")]
+    assert precedent(failed, run(requested_memory_mib=16384.0)).memory_precedent.retry
+    assert not precedent(failed).memory_precedent.retry
+    assert not precedent([run(1)], run(requested_memory_mib=16384.0)).memory_precedent.retry
+
+
+def test_caps_are_blamed_only_for_failures_that_came_with_them():
+    capped = [run(n, state="FAILED", applied_memory_mib=300.0) for n in range(10, 13)]
+    assert precedent([*map(run, range(1, 9)), *capped]).caps_failing
+    assert not precedent([*(run(n, state="FAILED") for n in range(1, 9)), *capped]).caps_failing

@@ -1,0 +1,43 @@
+from msgspec.structs import replace
+
+from feature_store.limits import Bounds
+from feature_store.marker import Change, Marker
+from job_submit.admin.demo.history import generated_limits
+from job_submit.guardian.queue import QueuedJob
+from job_submit.guardian.remedies import Remedy, extension, has_our_time_limit, needs_extension, restoration
+
+MARKER = Marker("0" * 18, 1, Change(8192, 300), False, Change(120, 5))
+RUNNING = QueuedJob("9", "9", "RUNNING", "None", 5, 0, 300, 1, 1, "main", "normal", "lab", "ada", True, 0, MARKER)
+PENDING = replace(RUNNING, state="PENDING")
+
+
+def test_a_job_is_extended_in_steps_that_end_at_its_request():
+    job, limits = RUNNING, []
+    while has_our_time_limit(job):
+        job = replace(job, minutes=extension(job, None).minutes)
+        limits.append(job.minutes)
+    assert limits == [13, 25, 43, 70, 111, 120]
+
+
+def test_an_extension_comes_a_minute_or_three_cycles_ahead():
+    assert [needs_extension(replace(RUNNING, used_s=used), 10) for used in (239, 240)] == [False, True]
+    assert needs_extension(replace(RUNNING, used_s=120), 60)
+    assert not needs_extension(replace(PENDING, used_s=299), 10)
+
+
+def test_what_a_person_set_stays():
+    assert not restoration(replace(PENDING, minutes=13, memory_mib=400), None)
+    assert not restoration(replace(RUNNING, minutes=20), None)
+    assert not restoration(replace(RUNNING, minutes=13), None, left_as_set={"9"})
+
+
+def test_a_restoration_keeps_to_what_slurm_allows():
+    assert restoration(PENDING, None) == Remedy(120, 8192)
+    assert restoration(RUNNING, None) == Remedy(120)
+    limits = replace(generated_limits(0), qos={"normal": Bounds(max_time_s=3600, max_mib_per_node=4096)})
+    assert restoration(PENDING, limits) == Remedy(60, 4096)
+
+
+def test_a_raise_is_not_taken_back():
+    raised = Marker("0" * 18, 1, Change(200, 300), False, Change(3, 5))
+    assert not restoration(replace(PENDING, marker=raised), None)
