@@ -12,12 +12,11 @@ from feature_store.marker import Marker, find_marker, token_time
 from feature_store.originals import marker_of, with_original_request
 from feature_store.records import Run, submission_id
 from feature_store.schema import decisions, events, policies
-from feature_store.store import Store, copy_of, upsert
+from feature_store.store import Store, copy_of, rows_among, upsert
 from feature_store.units import DAY, MINUTE
 
 _DECIDED = DecisionRecord.__struct_fields__
 _SEEN = ("job_id", "outcome", "outcome_time")
-_IDS_IN_QUERY = 10_000
 # Job ids wrap around, so an old decision with the same id may be another job's.
 _LONGEST_STAY_S = 90 * DAY
 
@@ -114,12 +113,7 @@ def _lookup(
 ) -> dict[str, sa.Row[tuple[str, str, float, str, str | None]]]:
     query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"])
     query = query.where(decisions.c.cluster == cluster).order_by(decisions.c.time)
-    listed = list(values)
-    return {
-        row.key: row
-        for start in range(0, len(listed), _IDS_IN_QUERY)
-        for row in connection.execute(query.where(column.in_(listed[start : start + _IDS_IN_QUERY])))
-    }
+    return {row.key: row for row in rows_among(connection, query, column, list(values))}
 
 
 def _sighting(cluster: str, run: Run, marker: Marker | None) -> Sighting:

@@ -36,7 +36,7 @@ def stem_of(name: str, comment: str = "") -> str:
     return _SEPARATORS.sub("_", _TAGS.sub("", _plain(name))).strip("_")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**15)
 def family_of(user: str, name: str, comment: str = "") -> int:
     return _digest(f"{user}\0{stem_of(name, comment)}")
 

@@ -12,11 +12,11 @@ from feature_store.features import entry_of, last_end_time, merged, summarise
 from feature_store.records import Run
 from feature_store.run_table import read_runs
 from feature_store.schema import features, runs
-from feature_store.store import copy_of, upsert
+from feature_store.store import copy_of, rows_among, upsert
 
 # Bounds the memory that a refresh takes.
 RUNS_AT_ONCE = 100_000
-_KEYS_IN_QUERY = 10_000
+_STREAMED_ROWS = 10_000
 _COLUMNS = ("cluster", "key", "user", "last_end_time", "recent_runs", "summary", "revision")
 
 Progress = Callable[[int], object]
@@ -60,7 +60,7 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, source: Iterat
                 owners[key] = run.user
         if not count:
             return
-        stored = dict(_stored_windows(connection, cluster, entries))
+        stored = _stored_windows(connection, cluster, list(entries))
         rows = []
         # Keys that hold the same runs, as the narrow ones often do, have the same summary.
         summaries: dict[bytes, bytes] = {}
@@ -73,11 +73,9 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, source: Iterat
         progress(count)
 
 
-def _stored_windows(connection: sa.Connection, cluster: str, keys: Iterable[int]) -> Iterator[tuple[int, bytes]]:
-    remaining = iter(keys)
+def _stored_windows(connection: sa.Connection, cluster: str, keys: list[int]) -> dict[int, bytes]:
     query = sa.select(features.c.key, features.c.recent_runs).where(features.c.cluster == cluster)
-    while some := list(islice(remaining, _KEYS_IN_QUERY)):
-        yield from connection.execute(query.where(features.c.key.in_(some))).tuples()
+    return dict(rows_among(connection, query, features.c.key, keys))
 
 
 def read_summaries(
@@ -90,10 +88,10 @@ def read_summaries(
         .order_by(features.c.last_end_time.desc())
         .limit(limit)
     )
-    with connection.execute(query, execution_options={"yield_per": _KEYS_IN_QUERY}) as rows:
-        yield from rows.tuples()
+    with connection.execute(query, execution_options={"yield_per": _STREAMED_ROWS}) as rows:
+        yield from rows
 
 
 def summaries_for(connection: sa.Connection, cluster: str, keys: Iterable[int]) -> dict[int, bytes]:
     query = sa.select(features.c.key, features.c.summary).where(features.c.cluster == cluster, features.c.key.in_(keys))
-    return dict(connection.execute(query).tuples().all())
+    return dict(connection.execute(query).all())

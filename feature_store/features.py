@@ -7,6 +7,7 @@ many nodes a job will get. Merging is commutative and idempotent, so the order o
 import struct
 from collections.abc import Iterable
 from enum import IntEnum
+from itertools import islice
 from math import inf, log, nan
 from zlib import crc32
 
@@ -68,7 +69,7 @@ _OVERUSED, _PROVEN_SHORT, _RAISE_FAILED = (2, 4), (8, 16), (0, 32)
 _ENTRY = struct.Struct(">IIB6f")
 _PEAKS = struct.Struct(f">I{4 * PERIODS}f")
 _SUMMARY = struct.Struct(f"<{2 * SUMMARY_WIDTH}f")
-_NO_PEAKS = (-inf,) * 4
+_NO_PEAKS = (-inf,) * 4 * PERIODS
 _NO_USE = (nan,) * (Field.UPPER_SPREAD + 1)
 _PADDING = [inf] * WINDOW_RUNS
 
@@ -109,25 +110,29 @@ def entry_of(run: Run) -> bytes:
 
 def merged(window: bytes, entries: Iterable[bytes]) -> bytes:
     """The window, which may be empty, with these entries in it."""
-    peaks: dict[int, tuple[float, ...]] = {}
+    new = sorted(set(entries), reverse=True)
+    newest = int.from_bytes(new[0][:4]) // PERIOD_S
+    peaks, ordered = list(_NO_PEAKS), new
     if window:
-        newest, *values = _PEAKS.unpack_from(window)
-        peaks = {newest - age: tuple(values[4 * age : 4 * age + 4]) for age in range(PERIODS)}
-    kept = {window[start : start + _ENTRY.size] for start in range(_PEAKS.size, len(window), _ENTRY.size)}
-    for entry in entries:
-        kept.add(entry)
-        end_time, _, _, memory, memory_request, _, time, time_request, _ = _ENTRY.unpack(entry)
-        period = end_time // PERIOD_S
-        # max keeps its first argument when the second is NaN.
-        uses = (memory, memory - memory_request, time, time - time_request)
-        peaks[period] = tuple(map(max, peaks.get(period, _NO_PEAKS), uses))
-    newest = max(peaks)
-    values = [value for age in range(PERIODS) for value in peaks.get(newest - age, _NO_PEAKS)]
+        stored_period, *stored = _PEAKS.unpack_from(window)
+        newest = max(newest, stored_period)
+        shift = 4 * min(PERIODS, newest - stored_period)
+        peaks[shift:] = stored[: len(stored) - shift]
+        kept = (window[start : start + _ENTRY.size] for start in range(_PEAKS.size, len(window), _ENTRY.size))
+        ordered = sorted({*new, *kept}, reverse=True)
+    for end_time, _, _, memory, memory_request, _, time, time_request, _ in map(_ENTRY.unpack, new):
+        place = 4 * (newest - end_time // PERIOD_S)
+        if place >= len(peaks):
+            break
+        for use in (memory, memory - memory_request, time, time - time_request):
+            if use > peaks[place]:
+                peaks[place] = use
+            place += 1
     # Older runs stay for as long as the latest have too few measured peaks.
-    ordered = sorted(kept, reverse=True)
-    measured = [entry for entry in ordered if entry[_FLAGS_AT] & _MEASURED][:WINDOW_RUNS]
-    older = [entry for entry in measured if entry < ordered[WINDOW_RUNS - 1]] if len(ordered) > WINDOW_RUNS else []
-    return _PEAKS.pack(newest, *values) + b"".join(ordered[:WINDOW_RUNS] + older)
+    latest, older = ordered[:WINDOW_RUNS], ordered[WINDOW_RUNS:]
+    if older and (missing := sum(not entry[_FLAGS_AT] & _MEASURED for entry in latest)):
+        latest += islice((entry for entry in older if entry[_FLAGS_AT] & _MEASURED), missing)
+    return _PEAKS.pack(newest, *peaks) + b"".join(latest)
 
 
 def last_end_time(window: bytes) -> int:

@@ -14,6 +14,7 @@ from feature_store.errors import SlurmfitError
 CONNECT_TIMEOUT_S = 5
 SQLITE_BUSY_TIMEOUT_S = 120
 COPY_FROM_ROWS = 500
+_VALUES_IN_QUERY = 10_000
 _MIGRATION_LOCK = 0x736C666974
 
 
@@ -137,6 +138,19 @@ def _staged(
         for row in rows:
             copy.write_row(row)
     return sa.table(name, *map(sa.column, columns))
+
+
+def rows_among(connection: sa.Connection, query: Any, column: sa.Column[Any], values: list[Any]) -> Iterator[Any]:
+    """The query's rows in which the column has one of very many values."""
+    for start in range(0, len(values), _VALUES_IN_QUERY):
+        some = values[start : start + _VALUES_IN_QUERY]
+        # One array is far cheaper for psycopg than a parameter for each value.
+        if connection.dialect.name == "postgresql":
+            yield from connection.execute(
+                query.where(column == sa.any_(sa.literal(some, postgresql.ARRAY(column.type))))
+            )
+        else:
+            yield from connection.execute(query.where(column.in_(some)))
 
 
 def copy_of(columns: Sequence[str]) -> Callable[[Any], dict[str, Any]]:

@@ -9,7 +9,7 @@ from feature_store.families import EXACT_NAME, FAMILY, FAMILY_REQUEST, USER, USE
 from feature_store.features import MEMORY, TIME, Field
 from feature_store.records import Submission
 from feature_store.units import DAY
-from trainer.inputs import LADDER, RUNGS, Floats, Summaries, feature, model_inputs, relative_features
+from trainer.inputs import LADDER, RUNGS, Floats, Summaries, model_inputs, place, relative_features
 from trainer.model import Model
 
 RETRY_WITHIN_S = 2 * DAY
@@ -68,33 +68,37 @@ def forecast(job: Submission, summaries: Summaries, model: Model | None, now: fl
         ladders, chances = np.exp(inputs[:, LADDER]), model.chances(inputs)
         memory = Outlook(ladders[MEMORY], chances[MEMORY]) if model.classifiers[MEMORY] else None
         time = Outlook(ladders[TIME], chances[TIME]) if model.classifiers[TIME] else None
-    caps_failing = bool(feature(features, MEMORY, FAMILY, Field.CAPS_FAILING))
-    name_idle_s = -feature(features, TIME, EXACT_NAME, Field.LAST_END)
-    return Forecast(
-        memory, time, _precedent(features, MEMORY), _precedent(features, TIME), caps_failing, name_idle_s, inputs
-    )
+    of_memory, of_time = map(_precedent, features.take(_PRECEDENT_AT).tolist())
+    caps_failing, name_idle_s = bool(features.item(_CAPS_FAILING_AT)), -features.item(_NAME_END_AT)
+    return Forecast(memory, time, of_memory, of_time, caps_failing, name_idle_s, inputs)
 
 
-def _precedent(features: Floats, resource: int) -> Precedent:
-    family_runs = int(feature(features, resource, FAMILY, Field.COUNT))
-    overused = feature(features, resource, USER, Field.OVERUSED) or feature(features, resource, FAMILY, Field.OVERUSED)
-    steady = (
-        feature(features, resource, FAMILY_REQUEST, Field.COUNT) >= STEADY_RUNS
-        and feature(features, resource, FAMILY_REQUEST, Field.SPREAD) <= STEADY_SPREAD
-    )
+_PRECEDENT_FIELDS = [
+    (USER, Field.COUNT),
+    *((key, Field.OVERUSED) for key in (USER, FAMILY, USER_REQUEST)),
+    *((FAMILY, field) for field in (Field.COUNT, Field.MAX, Field.LONG_MAX, Field.FAILED_SHARE, Field.RAISE_FAILED)),
+    *((FAMILY_REQUEST, field) for field in (Field.COUNT, Field.SPREAD, Field.PROVEN_SHORT, Field.SHORT_NEED)),
+    *((EXACT_NAME, field) for field in (Field.LAST_FAILED, Field.LAST_END, Field.LAST_REQUEST)),
+]
+_PRECEDENT_AT = np.array([[place(resource, *pair) for pair in _PRECEDENT_FIELDS] for resource in (MEMORY, TIME)])
+_CAPS_FAILING_AT, _NAME_END_AT = place(MEMORY, FAMILY, Field.CAPS_FAILING), place(TIME, EXACT_NAME, Field.LAST_END)
+
+
+def _precedent(values: list[float]) -> Precedent:
+    user_runs, *overused = values[:4]
+    family_runs, family_max, long_max, failed_share, raise_failed = values[4:9]
+    request_runs, spread, proven_short, short_need, last_failed, last_end, last_request = values[9:]
     return Precedent(
-        int(feature(features, resource, USER, Field.COUNT)),
-        family_runs,
-        exp(feature(features, resource, FAMILY, Field.MAX)),
-        exp(feature(features, resource, FAMILY, Field.LONG_MAX)) if steady else nan,
-        not family_runs and feature(features, resource, FAMILY, Field.FAILED_SHARE) < 1,
-        bool(overused or feature(features, resource, USER_REQUEST, Field.OVERUSED)),
-        int(feature(features, resource, FAMILY_REQUEST, Field.PROVEN_SHORT)),
-        exp(feature(features, resource, FAMILY_REQUEST, Field.SHORT_NEED)),
-        bool(feature(features, resource, FAMILY, Field.RAISE_FAILED)),
-        bool(feature(features, resource, EXACT_NAME, Field.LAST_FAILED))
-        and feature(features, resource, EXACT_NAME, Field.LAST_END) > -RETRY_WITHIN_S
-        and feature(features, resource, EXACT_NAME, Field.LAST_REQUEST) < -_RISING_FROM,
+        user_runs=int(user_runs),
+        family_runs=int(family_runs),
+        family_max=exp(family_max),
+        steady_max=exp(long_max) if request_runs >= STEADY_RUNS and spread <= STEADY_SPREAD else nan,
+        unmeasured=not family_runs and failed_share < 1,
+        overused=any(overused),
+        proven_short=int(proven_short),
+        short_need=exp(short_need),
+        raise_failed=bool(raise_failed),
+        retry=bool(last_failed) and last_end > -RETRY_WITHIN_S and last_request < -_RISING_FROM,
     )
 
 

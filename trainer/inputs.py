@@ -108,35 +108,35 @@ _ZERO, _MINUS_REQUEST, _JOB = _STORED, _STORED + 1, _STORED + 3
 _VECTOR = _JOB + len(_JOB_WORDS)
 
 
-def _place(resource: int, key: int, field: int) -> int:
+def place(resource: int, key: int, field: int) -> int:
     return (2 * key + resource) * SUMMARY_WIDTH + field
 
 
 def _gather(resource: int) -> list[int]:
-    nearest = [_place(resource, 0, field) for field, _ in _NEAREST]
+    nearest = [place(resource, 0, field) for field, _ in _NEAREST]
     return [
         *[_ZERO] * (RUNGS + 1),
         _MINUS_REQUEST + resource,
         *nearest[:_NEAREST_LEVELS],
-        *(_place(resource, *pair) for pair in _ANCHORS),
+        *(place(resource, *pair) for pair in _ANCHORS),
         *nearest[_NEAREST_LEVELS:],
-        *(_place(resource, *pair) for pair in _CONTEXT),
+        *(place(resource, *pair) for pair in _CONTEXT),
         *range(_JOB, _VECTOR),
-        *(_place(resource, key, len(Field) + run) for key in _KEYS for run in range(WINDOW_RUNS)),
+        *(place(resource, key, len(Field) + run) for key in _KEYS for run in range(WINDOW_RUNS)),
     ]
 
 
 _GATHER = np.array([_gather(MEMORY), _gather(TIME)])
 _NEAREST_AT = np.array([*range(_NEAREST_MAX, _NEAREST_MAX + _NEAREST_LEVELS), *range(_FIXED.start, _FIXED.start + 3)])
-_COUNT_AT = np.array([[[_place(resource, key, Field.COUNT) for key in _NARROW_FIRST]] for resource in (MEMORY, TIME)])
+_COUNT_AT = np.array([[[place(resource, key, Field.COUNT) for key in _NARROW_FIRST]] for resource in (MEMORY, TIME)])
 _RUNS_NEEDED = np.array([[runs] * (len(KEY_NAMES) - 1) + [0] for _, runs in _NEAREST], np.float32)
-_KEY_OFFSET = np.array([_place(0, key, 0) for key in _NARROW_FIRST])
+_KEY_OFFSET = np.array([place(0, key, 0) for key in _NARROW_FIRST])
 
 # What to subtract from each place: nothing, the memory request, the time request or the time now.
 _ORIGIN = np.zeros(_STORED, np.intp)
 for _key in _KEYS:
     for _resource in (MEMORY, TIME):
-        _row = _ORIGIN[_place(_resource, _key, 0) : _place(_resource, _key, SUMMARY_WIDTH)]
+        _row = _ORIGIN[place(_resource, _key, 0) : place(_resource, _key, SUMMARY_WIDTH)]
         _row[: Field.SHORT_NEED + 1] = _row[Field.LAST_REQUEST] = _row[len(Field) :] = 1 + _resource
         _row[Field.LAST_END] = 3
 
@@ -164,7 +164,7 @@ class Summaries(Protocol):
 
 
 def relative_features(job: Submission, summaries: Summaries, now: float) -> Floats:
-    """The job's features as one vector. `feature` reads single values from it."""
+    """The job's features as one vector. `place` says where each is."""
     memory, time, cpus = log(reference_mib(job)), log(job.time_limit_s or UNLIMITED_S), log(job.cpus or 1)
     stored = np.frombuffer(b"".join([summaries.get(key, NO_SUMMARY) for key in keys_of(job)]), "<f4")
     numbers = np.array([0, memory, time, now, 0, -memory, -time, memory, time, cpus, memory - cpus], np.float32)
@@ -173,10 +173,6 @@ def relative_features(job: Submission, summaries: Summaries, now: float) -> Floa
 
 def reference_mib(job: Submission) -> float:
     return (job.memory_mib or UNKNOWN_MIB) * job.nodes
-
-
-def feature(features: Floats, resource: int, key: int, field: Field) -> float:
-    return features.item((2 * key + resource) * SUMMARY_WIDTH + field)
 
 
 def model_inputs(features: Floats, time_limit_s: int | None) -> Floats:

@@ -52,6 +52,10 @@ def _check(status: int) -> None:
         raise ValueError(library().LGBM_GetLastError().decode(errors="replace").strip())
 
 
+def _address(array: Any) -> Any:
+    return ctypes.byref(ctypes.c_char.from_buffer(array))
+
+
 class Trees:
     def __init__(self, text: str, columns: int) -> None:
         """Raises ValueError unless the text is a whole model of so many columns."""
@@ -81,7 +85,7 @@ class Trees:
         return result[:-1]
 
     def _fill(self, result: NDArray[np.float64], rows: Floats, kind: int) -> None:
-        source, target = (ctypes.byref(ctypes.c_char.from_buffer(array.data)) for array in (rows, result))
+        source, target = _address(rows), _address(result)
         count, columns = rows.size // rows.shape[-1], rows.shape[-1]
         # One thread: OpenMP's start-up costs more than a ladder does.
         options = (_ROW_MAJOR, kind, 0, _ALL_TREES, b"num_threads=1")

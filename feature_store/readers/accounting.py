@@ -1,5 +1,7 @@
 """Turns one job of sacct, from text or JSON, into a Run."""
 
+from functools import lru_cache
+
 from msgspec import Struct
 
 from feature_store.errors import SlurmfitError
@@ -58,6 +60,10 @@ def storable(text: str) -> str:
     return text[:MAX_TEXT_LENGTH].replace("\0", "?")
 
 
+# These repeat, so runs can share one string.
+_storable_word = lru_cache(maxsize=4096)(storable)
+
+
 def to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
     steps = job.steps
     if job.state not in FINISHED_STATES:
@@ -76,17 +82,17 @@ def to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
     # The step that is missing may have been the largest.
     peak_mib = None if job.lost_a_step else job_peak_mib(steps, job.elapsed_s)
     out_of_memory = job.state == "OUT_OF_MEMORY" or any(step.out_of_memory for step in steps)
-    user, name = storable(job.user), storable(job.name)
+    user, name = _storable_word(job.user), storable(job.name)
     run = Run(
-        cluster=storable(job.cluster),
+        cluster=_storable_word(job.cluster),
         job_id=job.job_id,
         submit_time=job.submit_time or job.start_time,
         start_time=job.start_time,
         end_time=end_time,
         user=user,
-        account=storable(job.account),
-        partition=storable(job.partition),
-        qos=storable(job.qos),
+        account=_storable_word(job.account),
+        partition=_storable_word(job.partition),
+        qos=_storable_word(job.qos),
         name=name,
         family=family_of(user, name, job.comment[:MAX_TEXT_LENGTH]),
         state=job.state,

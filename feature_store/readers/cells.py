@@ -39,7 +39,7 @@ def _cell(kind: str) -> Callable[[Callable[[str], T]], Callable[[str], T | None]
     """Make a parser for cells, which repeat often and have many words for "no value"."""
 
     def wrap(parse: Callable[[str], T]) -> Callable[[str], T | None]:
-        @lru_cache(maxsize=4096)
+        @lru_cache(maxsize=2**15)
         def parse_cell(text: str) -> T | None:
             text = text.strip()
             if text.lower() in _UNSET:
@@ -54,7 +54,25 @@ def _cell(kind: str) -> Callable[[Callable[[str], T]], Callable[[str], T | None]
     return wrap
 
 
-_time = _cell("time")(parse_time)
+_any_time = _cell("time")(parse_time)
+_SECONDS_IN_HOUR = {
+    f":{minute:02}:{second:02}": minute * MINUTE + second for minute in range(60) for second in range(60)
+}
+
+
+@lru_cache(maxsize=4096)
+def _hour(text: str) -> int:
+    return parse_time(text + ":00")
+
+
+def _time(text: str) -> int | None:
+    # Times seldom repeat, but their hours do.
+    try:
+        return _hour(text[:13]) + _SECONDS_IN_HOUR[text[13:]]
+    except (KeyError, ValueError):
+        return _any_time(text)
+
+
 _duration = _cell("duration")(parse_seconds)
 
 
@@ -74,8 +92,13 @@ def _state(text: str) -> str:
 
 
 @_cell("size")
-def _measured_mib(text: str) -> float | None:
+def _any_measured_mib(text: str) -> float | None:
     return None if text.endswith("?") else parse_mib(text, "B")
+
+
+def _measured_mib(text: str) -> float | None:
+    kib = text[:-1]
+    return int(kib) / 1024 if text[-1:] == "K" and kib.isdecimal() and len(kib) < 20 else _any_measured_mib(text)
 
 
 @_cell("size")
@@ -87,9 +110,9 @@ def _requested_mib(text: str) -> tuple[float, str]:
     return parse_mib(text.removesuffix(form)), form
 
 
-@_cell("TRES list")
 def _used_mib(text: str) -> float | None:
-    return None if text.endswith("+") else _measured_mib(parse_tres(text).get("mem", ""))
+    size = f",{text}".partition(",mem=")[2].partition(",")[0]
+    return _measured_mib(size) if size and size[-1] != "+" else None
 
 
 @_cell("TRES list")
@@ -129,7 +152,10 @@ class CellReader:
 
     def step(self, name: str, cells: list[str]) -> Step:
         state, nodes, tasks, node_list, max_rss, largest, total = self._step(cells)
-        start_time, _, elapsed_s = self._span(cells)
+        start, _, raw, elapsed = self._times(cells)
+        start_time, elapsed_s = _time(start), _count(raw) if raw else _duration(elapsed)
+        if elapsed_s is None or not self._has_start:
+            start_time, _, elapsed_s = self._span(cells)
         return Step(
             name,
             start_time,

@@ -34,10 +34,10 @@ class Step(Struct, gc=False):
 
 def job_peak_mib(steps: Sequence[Step], elapsed_s: int) -> float | None:
     """None, never zero, where nothing was measured."""
-    shared = [step for step in steps if step.nodes > 1 or not step.node_list]
     node_names = {step.node_list for step in steps if step.nodes == 1 and step.node_list}
     if len(node_names) < 2:
         return _peak_on_node(steps, elapsed_s) or None
+    shared = [step for step in steps if step.nodes > 1 or not step.node_list]
     on_node: dict[str, list[Step]] = {name: [] for name in node_names}
     for step in steps:
         if step.nodes == 1 and step.node_list:

@@ -1,6 +1,5 @@
 """Puts an export's lines together into rows, although names and submit lines may hold newlines."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
@@ -10,7 +9,6 @@ from feature_store.readers.layout import Layout, Line, header_layout
 
 MAX_LINE_LENGTH = 2**20
 MAX_LINES_IN_ROW = 200
-_FILLER = re.compile(r'[\s|,;"\x1a\x1f-]*')
 
 
 class Damaged(NamedTuple):
@@ -51,7 +49,7 @@ def read_rows(layout: Layout, lines: Iterator[Line]) -> Iterator[tuple[int, Item
         cells = layout.row(text) if ended_cleanly or not _lost_its_unit(layout, text) else None
         header = None if cells else header_layout(text.lstrip("\ufeff"))
         if not cells and not header and len(strays) < MAX_LINES_IN_ROW:
-            if line and not strays and _FILLER.fullmatch(text):
+            if line and not strays and _is_filler(layout, text):
                 continue
             strays.append((number, text))
             continue
@@ -67,6 +65,13 @@ def read_rows(layout: Layout, lines: Iterator[Line]) -> Iterator[tuple[int, Item
         elif not cells and not header:
             strays = [(number, text)]
     yield from _mend(layout, held, strays, None, cut_short=not ended_cleanly)
+
+
+def _is_filler(layout: Layout, text: str) -> bool:
+    """A blank line, a spreadsheet's empty row, or the dashes under a header."""
+    if layout.delimiter not in text and "--" not in text:
+        return not text.strip(" \t\x1a")
+    return not text.replace(layout.delimiter, "").strip(' \t"-')
 
 
 def _lost_its_unit(layout: Layout, text: str) -> bool:
@@ -100,7 +105,7 @@ def _mend(
         elif 0 in text_columns and following:
             following[0] = "\n".join([*(text for _, text in strays[index:]), following[0]])
             break
-        elif not _FILLER.fullmatch(text):
+        elif not _is_filler(layout, text):
             items.append((number, Damaged(text, False)))
         index += used
     return items

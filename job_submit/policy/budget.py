@@ -27,7 +27,10 @@ CORE_PRICES = (1, 2, 4, 6, 9, 13, 20, 32, 64, 200)
 EXTENSION_PRICES = (0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2, 5, 20)
 # Of prices that save about the same, the safest is taken.
 NEARLY_BEST = 0.985
-HEADROOM, STIFFNESS, BLEND, DOUBT, MOST_LUMPY = 1.35, 1.0, 0.7, 1.0, 1
+# Trials leave out the guards that act live, so an unspent budget is aimed at a little over its size.
+HEADROOM = 1.35
+# Kills are rare and lumpy, so a trial's risk is this much what was expected of it, and the rest what happened.
+EXPECTED_WEIGHT = 0.7
 
 
 class Spending(Struct):
@@ -108,8 +111,7 @@ class PriceList:
 
 
 def _aim(budget: float, spent: float) -> float:
-    """Trials leave out the guards that act live, so an unspent budget aims high, and a spent one at half."""
-    return HEADROOM * budget - STIFFNESS * spent if budget else 0
+    return HEADROOM * budget - spent if budget else 0
 
 
 def _outlook(trials: Trials, resource: int) -> Outlook:
@@ -134,8 +136,7 @@ def _memory_offers(trials: Trials, settings: JobSettings) -> list[list[_MemoryOf
     # A killed run may have needed anything up to its request.
     need = np.where(trials["is_bound"][:, MEMORY], np.inf, trials["peak"])
     kills = (limits < 1) & (_column(need) > limits * ROUNDING)
-    # Kills are rare and lumpy, so what was expected of each job is counted beside what happened.
-    risks = BLEND * chances + (1 - BLEND) * kills
+    risks = EXPECTED_WEIGHT * chances + (1 - EXPECTED_WEIGHT) * kills
     # Where a few jobs hold most of the core-hours, the trials say little about the next such job.
     lumpiness = float(np.linalg.norm(core_s) / core_s.sum())
     jobs = np.arange(len(trials))
@@ -146,7 +147,7 @@ def _memory_offers(trials: Trials, settings: JobSettings) -> list[list[_MemoryOf
             limits, chances, _column(pricing.kill_cost(prices, total_mib, trials["cpus"], run_s))
         )
         risk = risks[jobs, best]
-        lost = float(risk @ core_s / core_s.sum()) + DOUBT * min(lumpiness, MOST_LUMPY) / (1 + core)
+        lost = float(risk @ core_s / core_s.sum()) + lumpiness / (1 + core)
         return _MemoryOffer(prices, float((1 - limits[jobs, best] - risk) @ held), float(risk.mean()), lost)
 
     return [[offer(kill, core) for kill in KILL_PRICES] for core in CORE_PRICES]

@@ -35,9 +35,11 @@ SHORT_RUNS_FOR_RAISE = 2
 MAINTENANCE_MARGIN_S = HOUR
 # A family's jobs share one mistake. Its caps in flight may grow with each run that fitted the cap, by up to this
 # many bursts, or as many kills as the budget has left.
-PROVEN_BURSTS = 12
-STEADY_MARGIN, STEADY_BURSTS = 2, 5
-STAKE = 1
+PROVEN_BURSTS = 8
+# A steady family's cap is this many times its largest run, with this many bursts in flight.
+STEADY_MARGIN, STEADY_BURSTS = 2, 4
+# A new family's job is taken to stake this share of its time limit.
+STAKE = 0.5
 _ROUNDING = 1.00001
 
 
@@ -183,15 +185,15 @@ def _memory_cap(
     in_flight = settings.burst + max(PROVEN_BURSTS * settings.burst, prices.kills_left) * fitted_runs / WINDOW_RUNS
     # Prices pass over a short job, however safe its cap, because it saves little. It would still start sooner.
     steady = max(STEADY_MARGIN * precedent.steady_max, lowest)
-    if steady < min(share, pricing.LARGEST_CAP) and outlook.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
-        share, in_flight = steady, in_flight if share < 1 else STEADY_BURSTS * settings.burst
+    if share >= 1 and steady < pricing.LARGEST_CAP and outlook.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
+        share, in_flight = steady, STEADY_BURSTS * settings.burst
     cap_mib = max(least_mib, share * node_mib / _ROUNDING)
     cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
     # Slurm reads a limit of 0 as "the whole node", so never round down to it.
     cap = max(1, ceil(cap_mib / request.units_per_node))
     if share >= 1 or cap >= asked:
         return Verdict(Reason.FITS)
-    if precedent.family_runs < settings.min_history and request.cpus * time_limit_s > STAKE * prices.core_seconds_left:
+    if precedent.family_runs < settings.min_history and STAKE * request.cpus * time_limit_s > prices.core_seconds_left:
         return Verdict(Reason.TOO_MUCH_AT_STAKE)
     if policy.standing.memory_caps_in_flight + request.tasks > in_flight:
         return Verdict(Reason.BURST)

@@ -52,4 +52,4 @@ def with_reported_kills(accounted: Spending, totals: dict[str, tuple[int, int]])
 def harmed_families(connection: sa.Connection, cluster: str, since: float) -> dict[int, float]:
     reported = sa.select(events.c.family, sa.func.max(events.c.time)).group_by(events.c.family)
     reported = reported.where(events.c.cluster == cluster, events.c.time >= since, events.c.kind.in_(HARM_EVENTS))
-    return dict(connection.execute(reported).tuples().all())
+    return dict(connection.execute(reported).all())

@@ -1,6 +1,7 @@
 """python -m tests.benchmarks.guardian: the guardian's own time for a cycle over 50,000 queued jobs."""
 
 import time
+from collections import Counter
 from unittest import mock
 
 from feature_store import slurm
@@ -20,7 +21,8 @@ def queue_text(delimiter):
         state, used = (
             ("RUNNING", f"{29 + number % 50 if number % 50 == 0 else 1}:30") if number % 5 == 0 else ("PENDING", "0:00")
         )
-        cells = f"{number} {number} {state} None {30 + number % 50}:00 {used} 300M 1 1 main normal proj user1 1 1 0 {marker}"
+        cells = f"{number} {number} {state} None {30 + number % 50}:00 {used} "
+        cells += f"300M 1 1 main normal proj user1 1 1 0 {marker}"
         yield delimiter.join(cells.split()) + delimiter + "\n"
 
 
@@ -45,9 +47,7 @@ def main():
             watch.restore_pending(jobs, limits, ())
             watch.record_sightings(jobs)
             watch.heartbeat(jobs, 0, True, ())
-            print(
-                f"{label}: {time.perf_counter() - started:.2f} s, {calls.count('squeue')} squeue, {calls.count('scontrol')} scontrol"
-            )
+            print(f"{label}: {time.perf_counter() - started:.2f} s, calls {dict(Counter(calls))}")
 
 
 if __name__ == "__main__":

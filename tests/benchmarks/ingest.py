@@ -10,7 +10,8 @@ from tests.benchmarks.measure import cost_of, word
 from tests.support.postgres import Postgres
 from tests.support.site import Site
 
-COLUMNS = "JobID JobIDRaw User Account Partition State Submit Start End Elapsed Timelimit NNodes NCPUS NTasks ReqMem AllocTRES MaxRSS TRESUsageInTot TotalCPU JobName"
+COLUMNS = "JobID JobIDRaw User Account Partition State Submit Start End Elapsed Timelimit NNodes NCPUS NTasks "
+COLUMNS += "ReqMem AllocTRES MaxRSS TRESUsageInTot TotalCPU JobName"
 
 
 def export(count, families=20_000, users=1000):
@@ -18,7 +19,7 @@ def export(count, families=20_000, users=1000):
     generator = random.Random(0)
     yield "|".join(COLUMNS.split()) + "\n"
     for number in range(1, count + 1):
-        family = generator.randrange(families)
+        family = number % families if number <= families else generator.randrange(families)
         cpus, gib, elapsed_s = 2 ** (family % 5), 2 ** (family % 7), generator.randrange(60, 7200)
         submit = 1_700_000_000 + 29 * number
         start = submit + generator.randrange(600)
@@ -28,10 +29,12 @@ def export(count, families=20_000, users=1000):
         span, tres = f"{started}|{ended}|{format_seconds(elapsed_s)}", f"cpu={cpus},mem={gib}G,node=1"
         name, kib = word(family) + (f"_{number}" if number % 5 == 0 else ""), generator.randrange(1000, gib * 2**20)
         cpu = format_seconds(elapsed_s * cpus // 2)
-        yield f"{number}|{number}|user{family % users}|proj|main|COMPLETED|{submitted}|{span}|04:00:00|1|{cpus}||{gib}G|{tres}|||{cpu}|{name}\n"
+        rest = f"04:00:00|1|{cpus}||{gib}G|{tres}|||{cpu}|{name}"
+        yield f"{number}|{number}|user{family % users}|proj|main|COMPLETED|{submitted}|{span}|{rest}\n"
         for step, used in (("batch", kib), ("extern", 800)):
             usage = f"{used}K|cpu={cpu},energy=0,fs/disk={number},mem={used}K,pages=0,vmem={used}K|{cpu}"
-            yield f"{number}.{step}|{number}.{step}||proj||COMPLETED|{started}|{span}||1|{cpus}|1||{tres}|{usage}|{step}\n"
+            step_id = f"{number}.{step}"
+            yield f"{step_id}|{step_id}||proj||COMPLETED|{started}|{span}||1|{cpus}|1||{tres}|{usage}|{step}\n"
 
 
 def main():

@@ -14,8 +14,8 @@ from tests.support.site import Site
 FILL = """
 INSERT INTO decisions (token, cluster, time, "user", account, partition, qos, name, family, tasks, mode, reason,
     memory_reason, time_reason, requested_memory_mib, memory_mib, marker, rules, job_id)
-SELECT lpad(to_hex(n), 18, '0'), 'demo', :now - 3 * (:count - n), 'user' || n % 1000, 'proj', 'main', 'normal', 'job', n % 5000,
-    1, 'enforce', 'capped', 'capped', 'capped', 8192, 300, '', '', n::text
+SELECT lpad(to_hex(n), 18, '0'), 'demo', :now - 3 * (:count - n), 'user' || n % 1000, 'proj', 'main', 'normal',
+    'job', n % 5000, 1, 'enforce', 'capped', 'capped', 'capped', 8192, 300, '', '', n::text
 FROM generate_series(1, :count) AS n
 """
 

@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks.size_hints: real runs of a program of known complexity, predicted with and without hints."""
+"""python -m tests.benchmarks.size_hints: real runs of a program of known complexity, with and without hints."""
 
 import random
 import statistics

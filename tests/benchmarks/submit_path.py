@@ -21,8 +21,20 @@ from tests.support.cluster import Cluster
 from tests.support.postgres import Postgres
 from tests.support.site import Site
 
-FAMILIES, RUNS = 100_000, 500_000
+FAMILIES, RUNS, ROUNDS = 100_000, 300_000, 5
 SETTINGS = {"mode": "enforce", "require_guardian": False, "cluster": "lab", "hook": {"deadline_ms": 20}}
+
+
+TIMED_HOOK = """
+local module, clock, times = dofile("{site}/{module}.lua"), require("socket").gettime, io.open("{site}/{name}.us", "a")
+function slurm_job_submit(job)
+  local started = clock()
+  module.adjust(job)
+  times:write((clock() - started) * 1e6, " ")
+  times:flush()
+  return slurm.SUCCESS
+end
+"""
 
 
 def echo(path):
@@ -42,13 +54,15 @@ def round_trips(site, label, count, gap_s):
     *sides, totals = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, check=True
     ).stdout.splitlines()
-    echoed, real = (np.percentile(np.array(side.split(), float), [50, 99]) for side in sides)
     unanswered, changed = totals.split()
-    print(
-        f"{label}: median {real[0]:.0f} us against {echoed[0]:.0f} ({real[0] / echoed[0]:.1f}x), "
-        f"99th percentile {real[1]:.0f} against {echoed[1]:.0f} ({real[1] / echoed[1]:.1f}x); "
-        f"{changed} of {count} changed, {unanswered} unanswered",
-        flush=True,
+    print(f"{label}: {compared(*sides)}; {changed} of {count} changed, {unanswered} unanswered", flush=True)
+
+
+def compared(*microseconds):
+    echoed, real = (np.percentile(np.array(side.split(), float), [50, 99]) for side in microseconds)
+    return (
+        f"median {real[0]:.0f} us against {echoed[0]:.0f} ({real[0] / echoed[0]:.1f}x), "
+        f"99th percentile {real[1]:.0f} against {echoed[1]:.0f} ({real[1] / echoed[1]:.1f}x)"
     )
 
 
@@ -87,24 +101,29 @@ def submissions_per_second(cluster, count=150):
     return rate
 
 
-def on_slurm(database):
+def on_slurm(database, echo_socket):
     with Cluster(database=database, **SETTINGS) as cluster, Churn(cluster.site):
         cluster.site.serve()
         hook = cluster.etc / "job_submit.lua"
         # The history's users do not exist on this host.
         ours = hook.read_text().replace("/slurmfit.lua", "/renamed.lua")
-        cluster.site.write("renamed.lua", module_text(cluster.site.config).replace("text(job.user_name)", '"user0"'))
-        rates = {"slurmfit": [], "empty": []}
-        for _ in range(6):
-            for name, text in (("slurmfit", ours), ("empty", ours.partition("-- Keep")[0])):
+        renamed = module_text(cluster.site.config).replace("text(job.user_name)", '"user0"')
+        cluster.site.write("renamed.lua", renamed)
+        cluster.site.write("renamed_echo.lua", renamed.replace(str(cluster.site.socket), str(echo_socket)))
+        hooks = {"slurmfit": ours, "empty": ours.partition("-- Keep")[0]}
+        for name, module in (("real", "renamed"), ("echo", "renamed_echo")):
+            hooks[name] = hooks["empty"] + TIMED_HOOK.format(site=cluster.site.directory, module=module, name=name)
+        rates = {name: [] for name in hooks}
+        for _ in range(ROUNDS):
+            for name, text in hooks.items():
                 time.sleep(1.1)
                 hook.write_text(text)
                 rates[name].append(submissions_per_second(cluster))
-        with_ours, empty = map(statistics.median, rates.values())
-        changed = len(cluster.site.json("log", "--changed", "-S", "now-3minutes", "-A", "root"))
-        print(
-            f"sbatch: {with_ours:.0f} a second against {empty:.0f} ({with_ours / empty:.0%}); {changed} of 900 changed"
-        )
+        with_ours, empty = (statistics.median(rates[name]) for name in ("slurmfit", "empty"))
+        changed = len(cluster.site.json("log", "--changed", "-A", "root"))
+        print(f"sbatch: {with_ours:.0f} a second against {empty:.0f} ({with_ours / empty:.0%}); {changed} changed")
+        times = [(cluster.site.directory / f"{name}.us").read_text() for name in ("echo", "real")]
+        print(f"inside slurmctld, with swaps and refreshes: {compared(*times)}")
 
 
 def main():
@@ -133,7 +152,7 @@ def main():
                 print(f"  the server holds {resident_mib(server.process.pid):.0f} MiB", flush=True)
         server.stop()
         if arguments.slurm:
-            on_slurm(site.values["database"])
+            on_slurm(site.values["database"], site.directory / "echo.sock")
 
 
 if __name__ == "__main__":

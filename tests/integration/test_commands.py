@@ -20,7 +20,8 @@ HOSTILE = "=cmd|' /C calc'!A0\x1b[2J<script>"
 JOB_FIELDS = (
     "cluster job_id user name state nodes cpus requested_memory_mib peak_memory_mib time_limit_s elapsed_s submit_time"
 )
-LOG_FIELDS = "token job_id user name mode reason requested_memory_mib memory_mib requested_time_limit_s time_limit_s applied outcome model policy"
+LOG_FIELDS = "token job_id user name mode reason requested_memory_mib memory_mib requested_time_limit_s "
+LOG_FIELDS += "time_limit_s applied outcome model policy"
 
 
 @pytest.fixture(scope="module")

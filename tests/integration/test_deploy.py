@@ -18,7 +18,7 @@ set -e
 mount -t tmpfs tmpfs layers
 for directory in etc opt usr var; do
     mkdir layers/$directory layers/$directory.work
-    mount -t overlay overlay -o lowerdir=/$directory,upperdir=layers/$directory,workdir=layers/$directory.work /$directory
+    mount -t overlay none -o lowerdir=/$directory,upperdir=layers/$directory,workdir=layers/$directory.work /$directory
 done
 mount -t tmpfs tmpfs /run
 dpkg -i slurmfit_*.deb

@@ -33,7 +33,8 @@ def site():
 
 def browse(path, *options):
     needs("chromium")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update"
     command = [shutil.which("chromium"), *flags.split(), "--disable-sync", f"--user-data-dir={path.parent}/browser"]
     command += ["--no-sandbox"] * (os.geteuid() == 0)
     return subprocess.run([*command, *options, path.as_uri()], capture_output=True, text=True, timeout=120).stdout

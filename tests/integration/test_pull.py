@@ -19,7 +19,7 @@ here, words = Path(__file__).parent, sys.argv[1:]
 OFFERED = "JobID User State Submit Start End ElapsedRaw JobName"
 if "--helpformat" in words:
     sys.exit(print(OFFERED))
-first, last = (calendar.timegm(time.strptime(words[words.index(flag) + 1], "%Y-%m-%dT%H:%M:%S")) for flag in ("-S", "-E"))
+first, last = (calendar.timegm(time.strptime(words[words.index(f) + 1], "%Y-%m-%dT%H:%M:%S")) for f in ("-S", "-E"))
 site = json.loads((here / "site.json").read_text())
 if last > site["fails_after"] or sorted(words[-1].split(",")) != sorted(OFFERED.split()):
     sys.exit("sacct: error: Problem talking to the database")
@@ -28,7 +28,8 @@ with (here / "queries").open("a") as queries:
 delimiter = next(word for word in words if word.startswith("--delimiter=")).partition("=")[2]
 for number, (start, end) in enumerate(site["jobs"], 1):
     if first <= end <= last:
-        print(number, "ada", "COMPLETED", start, start, end, end - start, "x|1\\n9|bo|COMPLETED|1|1|1|1|y", sep=delimiter)
+        forged = "x|1\\n9|bo|COMPLETED|1|1|1|1|y"
+        print(number, "ada", "COMPLETED", start, start, end, end - start, forged, sep=delimiter)
 """
 
 

@@ -12,7 +12,8 @@ from trainer.complexity import log_work, parse_complexity
 from trainer.habits import USER_HABITS, with_habits
 from trainer.size_hints import estimate_from_hints
 
-SCRIPT = "#!/bin/bash\n#SBATCH -J 'my job' --mem 4G  # plenty\n\n#SBATCH -t1-0 -N 2-4\n#SBATCH --ntasks-per-node=3\nrun\n#SBATCH -c 9\n"
+SCRIPT = "#!/bin/bash\n#SBATCH -J 'my job' --mem 4G  # plenty\n\n"
+SCRIPT += "#SBATCH -t1-0 -N 2-4\n#SBATCH --ntasks-per-node=3\nrun\n#SBATCH -c 9\n"
 
 
 @pytest.mark.parametrize("content", [SCRIPT, "\ufeff" + SCRIPT.replace("\n", "\r\n")])

@@ -109,8 +109,8 @@ def test_every_outcome_has_its_reason(situation, reason):
 
 def test_an_unproven_family_is_capped_a_few_at_a_time():
     new = dict.fromkeys(("memory_precedent", "time_precedent"), replace(PRECEDENT, family_runs=0, family_max=nan))
-    assert decided(expected=new, standing={"memory_caps_in_flight": 1, "time_caps_in_flight": 1}).reason == "capped"
-    assert decided(expected=new, standing={"memory_caps_in_flight": 2, "time_caps_in_flight": 2}).reason == "burst"
+    assert decided(expected=new, standing={"memory_caps_in_flight": 2, "time_caps_in_flight": 2}).reason == "capped"
+    assert decided(expected=new, standing={"memory_caps_in_flight": 3, "time_caps_in_flight": 3}).reason == "burst"
     assert decided({"tasks": 10}, new).reason == "burst"
     assert decided({"cpus": 10**6}, new).memory.reason == "too_much_at_stake"
 
