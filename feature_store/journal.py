@@ -33,25 +33,29 @@ class Journal:
         """Raises OSError if the record was not written."""
         # The first newline ends whatever a full disk left of the record before.
         line = b"\n" + _encode(record) + b"\n"
-        if self._descriptor is None or not os.fstat(self._descriptor).st_nlink:
-            self.close()
-            self._descriptor = self._open_segment()
+        descriptor = self._descriptor
+        if descriptor is None or not os.fstat(descriptor).st_nlink:
+            self.switch_to(descriptor := self.open_segment())
         self._has_records = True
-        if os.write(self._descriptor, line) != len(line):
+        if os.write(descriptor, line) != len(line):
             raise OSError(28, "No space left on device")
 
-    def rotate(self) -> None:
-        """Hand the records so far to `drain`, and open the next segment ahead of need."""
-        if self._has_records or self._descriptor is None:
-            self.close()
-            self._descriptor = self._open_segment()
+    @property
+    def needs_segment(self) -> bool:
+        return self._has_records or self._descriptor is None
+
+    def switch_to(self, segment: int) -> None:
+        """Hand the records so far to `drain`, and go on in a segment from `open_segment`."""
+        self.close()
+        self._descriptor = segment
 
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor, self._has_records = None, False
 
-    def _open_segment(self) -> int:
+    def open_segment(self) -> int:
+        """Changes nothing in the journal, so another thread may call it."""
         self._directory.mkdir(mode=0o770, parents=True, exist_ok=True)
         path = self._directory / f"{time.time_ns():020}-{os.getpid()}.new"
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_EXCL, 0o640)

@@ -274,5 +274,5 @@ def _daemons(config: Config, settings: dict[str, str], now: float) -> Iterator[F
     within = not briefing.spending.passes_memory_budget(config.settings)
     fix = "See `slurmfit report`. Caps resume as more jobs finish, or with a larger budget."
     yield _finding(
-        "budget", within, f"{briefing.spending.killed} recent kills", "spent, so memory caps have stopped", fix, WARNING
+        "budget", within, f"{briefing.spending.killed} recent kills", "spent, so capping has stopped", fix, WARNING
     )

@@ -30,6 +30,7 @@ class GuardianDaemon:
         self._journal = Journal(self._state.journal)
         self._maintenance: tuple[int, ...] = ()
         self._heartbeat = Heartbeat(0, 0)
+        self._powerless = False
 
     def run(self) -> None:
         self._state.create()
@@ -57,7 +58,7 @@ class GuardianDaemon:
         self._stop(watch, clerk)
 
     def _reload(self, watch: Watch) -> None:
-        self._reloading = False
+        self._reloading = self._powerless = False
         try:
             watch.settings = load_config(self._config.path).settings.guardian
         except SlurmfitError as error:
@@ -85,7 +86,8 @@ class GuardianDaemon:
         self._journal.close()
         self._heartbeat = watch.heartbeat(jobs, seen_at, acting, self._maintenance)
         # A guardian that may not change jobs protects none, so the server must not cap on its word.
-        if re.search("denied|Invalid user", self._complaints.current.get("extending", "")):
+        self._powerless |= bool(re.search("denied|Invalid user", self._complaints.current.get("extending", "")))
+        if self._powerless:
             self._heartbeat = replace(self._heartbeat, fresh_until=0)
         clerk.healthy_until = self._heartbeat.fresh_until
         publish(self._state.heartbeat, self._heartbeat)

@@ -88,9 +88,11 @@ class PriceList:
         self._size_classes = learn_size_classes(peaks_mib, settings.memory.size_classes, node_mib)
 
     def prices(self, spent: Spending) -> Prices:
+        if spent.passes_memory_budget(self._settings):
+            return Prices()
         memory, time = self._settings.memory, self._settings.time
         killed, lost = _aim(memory.max_killed, spent.killed_share), _aim(memory.max_core_hours_lost, spent.lost_share)
-        chosen = Prices() if spent.passes_memory_budget(self._settings) else self._memory_prices(killed, lost)
+        chosen = self._memory_prices(killed, lost)
         extended = min(time.max_extended, 3 * time.max_extended - 2 * spent.extended_share)
         allowed = [offer for offer in reversed(self._time) if offer.extended < extended]
         extension = max(allowed, key=lambda offer: offer.accuracy).price if allowed else None

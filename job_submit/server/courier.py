@@ -190,7 +190,7 @@ class Courier:
     def _say_why_capping_stopped(self, now: float) -> None:
         settings, briefing = self.config.settings, self.briefing
         if briefing.spending.passes_memory_budget(settings):
-            problem = "memory caps have stopped, because kills have passed the budget. See `slurmfit report`."
+            problem = "capping has stopped, because kills have passed the budget. See `slurmfit report`."
             self.complaints.report("budget", problem)
         else:
             self.complaints.clear("budget")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,6 +74,9 @@ class Server:
         self._knowledge = Knowledge(self._state, self._complaints)
         self._desk = Desk(config, self._knowledge, self._journal, self._complaints)
         self._rotated_at = 0.0
+        # Creating and renaming files can wait on a busy disk, so a thread does it.
+        self._filer = ThreadPoolExecutor(1)
+        self._next_segment: Future[int] | None = None
 
     def run(self) -> None:
         settings = self._desk.config.settings
@@ -89,6 +93,7 @@ class Server:
             self._loop(listener)
             listener.close()
         finally:
+            self._filer.shutdown()
             self._journal.close()
             self._state.server_status.unlink(missing_ok=True)
             self._courier.stop()
@@ -114,15 +119,18 @@ class Server:
             log.error("the courier process ended; starting another")
             self._courier = CourierProcess(self._desk.config)
         self._knowledge.refresh(self._desk.config.settings, now)
-        if abs(now - self._rotated_at) >= ROTATE_S:
+        try:
+            self._desk.record_policy(now)
+            if self._next_segment and self._next_segment.done():
+                opened, self._next_segment = self._next_segment, None
+                self._journal.switch_to(opened.result())
+        except OSError as error:
+            self._desk.report_journal(error)
+        if abs(now - self._rotated_at) >= ROTATE_S and not self._next_segment:
             self._rotated_at = now
-            try:
-                self._desk.record_policy(now)
-                self._journal.rotate()
-            except OSError as error:
-                self._desk.report_journal(error)
-            with suppress(OSError):
-                publish(self._state.server_status, self._desk.status(now))
+            self._filer.submit(publish, self._state.server_status, self._desk.status(now))
+            if self._journal.needs_segment:
+                self._next_segment = self._filer.submit(self._journal.open_segment)
 
     def _reload(self) -> None:
         current = self._desk.config

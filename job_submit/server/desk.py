@@ -138,7 +138,7 @@ class Desk:
             journal_problem=self._complaints.current.get("journal", ""),
             bad_requests=self._bad_requests,
             decisions=dict(decisions),
-            latency_counts=self._latency_counts,
+            latency_counts=list(self._latency_counts),
             latency_sum_s=self._latency_sum_s,
         )
 

@@ -1,0 +1,23 @@
+"""What the first release stored must open whole in every later one. tests/data/format-1 is never edited."""
+
+import gzip
+import shutil
+from pathlib import Path
+
+from feature_store.marker import find_marker
+
+STORED = Path(__file__).parents[1] / "data/format-1"
+
+
+def test_the_first_store_model_and_journal_open_whole(site):
+    site.configure(cluster="demo", mode="enforce", require_guardian=False, ingest={"stale_after": "36500-0"})
+    site.pretend_slurm().state.sqlite.write_bytes(gzip.decompress((STORED / "store.db.gz").read_bytes()))
+    shutil.copytree(STORED / "journal", site.state.journal)
+    assert len(site.json("jobs")) == 150
+    delivered, journalled = site.json("log")
+    assert (delivered["memory_mib"], journalled["job_id"]) == (journalled["memory_mib"], "7")
+    (story,) = site.json("explain", "7")
+    assert (len(story["memory"]["drivers"]), len(story["events"]), story["model"]) == (3, 1, 1)
+    assert site.json("predict", "--user", "user1", "-J", "align", "-c4", "--mem=8G", "-t120")[0]["used_cpus"] > 1
+    site.serve()
+    assert find_marker(site.ask()).memory_cap
