@@ -12,7 +12,7 @@ def learn_size_classes(peaks_mib: Floats, count: int, node_mib: float | None) ->
     if not count or not node_mib or not len(peaks_mib):
         return ()
     peaks = np.log(np.sort(peaks_mib), dtype=float)
-    centres = np.linspace(*np.quantile(peaks, [0.05, 0.95]), count)
+    centres = np.linspace(np.quantile(peaks, 0.05), np.quantile(peaks, 0.95), count)
     for _ in range(_ROUNDS):
         groups = [
             group for group in np.split(peaks, peaks.searchsorted((centres[1:] + centres[:-1]) / 2)) if len(group)
