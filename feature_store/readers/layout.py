@@ -89,7 +89,7 @@ class FixedWidthLayout(Layout):
 def find_layout(lines: Iterator[Line], columns: Sequence[str] = ()) -> tuple[Layout, Iterator[Line]]:
     """Return the layout and the lines below the header."""
     head = list(islice(lines, HEADER_WITHIN_LINES))
-    if any("\0" in text for _, text in head[:2]):
+    if head and "\0" in head[0][1]:
         raise SlurmfitError("it is not UTF-8 text. Save a workbook or UTF-16 file as CSV in UTF-8.")
     for index, (_, text) in enumerate(head):
         below = head[index + 1][1].rstrip("\n") if index + 1 < len(head) else ""

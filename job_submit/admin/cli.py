@@ -1,9 +1,11 @@
 """The `slurmfit` command: finds the subcommand, and turns every error into one line."""
 
+import io
 import os
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import cast
 
 import click
 
@@ -43,6 +45,8 @@ def slurmfit(context: click.Context, config: Path | None) -> None:
 def main() -> None:
     # The matrices are small, and idle threads of the BLAS library would spin on a controller's processors.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A job's name need not fit the locale.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         status = slurmfit(prog_name="slurmfit", standalone_mode=False)
         sys.stdout.flush()
