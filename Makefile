@@ -16,7 +16,7 @@ demo: install
 
 # The Slurm tests mostly wait for real jobs, so more workers than cores pays.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 check: install
 	$(BIN)/ruff check .

@@ -96,7 +96,7 @@ def _sizes(split: _Split, regressors: Factories, for_memory: Factories) -> Itera
         inputs = data.inputs[:, resource]
         outlooks = map(Outlook, np.exp(inputs[:, LADDER]), model.chances_of_many(inputs, resource))
         predictions = {
-            OURS: np.log([quantile(outlook, 0.5) for outlook in outlooks]),
+            OURS: np.log([quantile(outlook, row, 0.5) for outlook, row in zip(outlooks, inputs, strict=True)]),
             "as_requested": np.zeros(len(shares)),
         }
         for source in (predictions.items(), split.rival_predictions(factories, split.features(resource), shares)):

@@ -1,5 +1,6 @@
 """What is expected of one job."""
 
+from bisect import bisect_left
 from math import exp, log, nan
 
 import numpy as np
@@ -9,7 +10,7 @@ from feature_store.families import EXACT_NAME, FAMILY, FAMILY_REQUEST, USER, USE
 from feature_store.features import MEMORY, TIME, Field
 from feature_store.records import Submission
 from feature_store.units import DAY
-from trainer.inputs import LADDER, RUNGS, Floats, Summaries, model_inputs, place, relative_features
+from trainer.inputs import LADDER, RUNGS, USUAL_USE, Floats, Summaries, model_inputs, place, relative_features
 from trainer.model import Model
 
 RETRY_WITHIN_S = 2 * DAY
@@ -115,7 +116,14 @@ def distribution(outlook: Outlook) -> tuple[Floats, Floats]:
     return np.exp(np.log(outlook.ladder) @ _MIDDLE - _CERTAIN), outlook.chances @ _DROP + _CERTAIN
 
 
-def quantile(outlook: Outlook, share: float) -> float:
+def quantile(outlook: Outlook, inputs: Floats, share: float) -> float:
     """The multiple of the request that `share` of such jobs stay within, or the top of the ladder."""
-    ladder, within = np.log(outlook.ladder), 1 - outlook.chances
-    return exp(float(np.interp(share, [0, *within], [ladder[0] - 2, *ladder])))
+    sizes, within = np.log(outlook.ladder).tolist(), [0, *(1 - outlook.chances).tolist()]
+    usual = inputs.item(USUAL_USE)
+    sizes.insert(0, min(sizes[0] - 2, usual - 0.1))
+    # Rungs are far apart. Between the two around what similar jobs usually use, that marks the middle.
+    if usual < sizes[-1]:
+        above = bisect_left(sizes, usual)
+        sizes.insert(above, usual)
+        within.insert(above, (within[above - 1] + within[above]) / 2)
+    return exp(float(np.interp(share, within, sizes)))

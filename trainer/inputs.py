@@ -142,6 +142,7 @@ for _key in _KEYS:
 
 _USER_LONG_MAX = _LEVELS.start + _DISTANCE_NAMES.index(_words([(USER, Field.LONG_MAX)])[0])
 _MAX, _LAST, _MEDIAN, _STEADY_MAX, _HIGH, _BEFORE_LAST = range(_NEAREST_MAX, _NEAREST_MAX + _NEAREST_LEVELS)
+USUAL_USE = _MEDIAN
 _NOTHING = _LEVELS.start
 # Each rung is a level times a factor.
 _MEMORY_RUNGS = [(_NOTHING, share) for share in (0.03, 0.07, 0.14, 0.25, 0.37, 0.5, 0.65, 0.82, 1, 1.25, 1.6, 2)]

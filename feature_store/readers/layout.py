@@ -48,11 +48,14 @@ class Layout:
             return cells if JOB_ID.fullmatch(cells[self.id_index].strip()) else None
         if not 0 < len(cells) - len(self.columns) <= MAX_STRAY_DELIMITERS:
             return None
-        if not "".join(cells[len(self.columns) :]) and self.columns[-1] not in FREE_TEXT:
-            fitted = self._fit(cells[: len(self.columns)], check_text=False)
-            if fitted:
-                return fitted
-        return self._fit(cells, check_text=True) or self._fit(cells, check_text=False)
+        fitted = self._fit(cells, check_text=True) or self._fit(cells, check_text=False)
+        # A spreadsheet may pad rows with empty cells.
+        if (not fitted or self.delimiter in ",;\t") and not "".join(cells[len(self.columns) :]):
+            return self._fit(cells[: len(self.columns)], check_text=False) or fitted
+        return fitted
+
+    def makes_sense(self, cells: list[str]) -> bool:
+        return self._fit(cells, check_text=False) is not None
 
     def _fit(self, pieces: list[str], check_text: bool) -> list[str] | None:
         """Give the surplus pieces to columns that can hold a delimiter, so that every other column makes sense."""

@@ -86,6 +86,10 @@ def _lost_its_unit(layout: Layout, text: str) -> bool:
 def _mend(
     layout: Layout, held: tuple[int, list[str]] | None, strays: list[Line], following: list[str] | None, cut_short: bool
 ) -> list[tuple[int, Item]]:
+    if held and strays and not layout.makes_sense(held[1]):
+        # Delimiters in a name can make the first of a row's lines look whole.
+        cells, used = _join(layout, [(held[0], layout.delimiter.join(held[1])), *strays])
+        held, strays = (held[0], cells or held[1]), strays[used - 1 :]
     items: list[tuple[int, Item]] = [held] if held else []
     text_columns = [index for index, column in enumerate(layout.columns) if column in FREE_TEXT]
     last_column = len(layout.columns) - (1 if layout.columns[-1] else 2)

@@ -135,7 +135,7 @@ def _add_forecast(story: ResourceStory, resource: int, packed: bytes, model: Mod
     if not outlook or not story.asked or not story.given:
         return
     share = story.given / story.asked
-    story.predicted = [story.asked * quantile(outlook, level) for level in (0.1, 0.5, 0.9)]
+    story.predicted = [story.asked * quantile(outlook, evidence.inputs[resource], level) for level in (0.1, 0.5, 0.9)]
     story.chance_over_limit = evidence.chance_above(resource, share)
     story.ladder = list(zip((story.asked * outlook.ladder).tolist(), outlook.chances.tolist(), strict=True))
     if model and (classifier := model.classifiers[resource]):

@@ -10,6 +10,7 @@ from feature_store.clusters import read_limits, read_state
 from feature_store.errors import SlurmfitError
 from feature_store.families import keys_of, size_hints_in
 from feature_store.feature_table import summaries_for
+from feature_store.features import MEMORY, TIME
 from feature_store.limits import SiteLimits
 from feature_store.run_table import latest_runs
 from feature_store.schema import runs
@@ -21,7 +22,7 @@ from job_submit.server.resolve import resolve
 from trainer.adviser import load_adviser
 from trainer.forecast import Outlook, Precedent, forecast, quantile
 from trainer.habits import CLUSTER_RUNS, USER_RUNS, habits_of
-from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S
+from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S, Floats
 from trainer.registry import load_model
 from trainer.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
 
@@ -63,8 +64,10 @@ def predict(connection: sa.Connection, config: Config, cluster: str, hook: HookR
     expected = forecast(
         job, summaries_for(connection, cluster, keys_of(job)), load_model(connection, cluster, version), now
     )
-    time = _estimate(expected.time, expected.time_precedent, job.time_limit_s or UNLIMITED_S)
-    memory = _estimate(expected.memory, expected.memory_precedent, job.memory_mib or UNKNOWN_MIB)
+    time = _estimate(expected.time, expected.inputs[TIME], expected.time_precedent, job.time_limit_s or UNLIMITED_S)
+    memory = _estimate(
+        expected.memory, expected.inputs[MEMORY], expected.memory_precedent, job.memory_mib or UNKNOWN_MIB
+    )
     hinted_time = hinted_memory = None
     if hints := size_hints_in(comment):
         family = (runs.c.user == job.user, runs.c.family == job.family, runs.c.size_hints.is_not(None))
@@ -104,10 +107,10 @@ def predict(connection: sa.Connection, config: Config, cluster: str, hook: HookR
     )
 
 
-def _estimate(outlook: Outlook | None, precedent: Precedent, asked: float) -> Estimate | None:
+def _estimate(outlook: Outlook | None, inputs: Floats, precedent: Precedent, asked: float) -> Estimate | None:
     if outlook is None or not precedent.user_runs or precedent.unmeasured:
         return None
-    likely, safe = quantile(outlook, 0.5), quantile(outlook, SAFE_SHARE)
+    likely, safe = quantile(outlook, inputs, 0.5), quantile(outlook, inputs, SAFE_SHARE)
     return Estimate(asked * likely, asked * (max(safe, precedent.short_need) if precedent.proven_short else safe))
 
 

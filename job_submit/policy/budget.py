@@ -94,7 +94,7 @@ class PriceList:
         killed, lost = _aim(memory.max_killed, spent.killed_share), _aim(memory.max_core_hours_lost, spent.lost_share)
         chosen = self._memory_prices(killed, lost)
         extended = min(time.max_extended, 3 * time.max_extended - 2 * spent.extended_share)
-        allowed = [offer for offer in reversed(self._time) if offer.extended < extended]
+        allowed = [offer for offer in self._time if offer.extended < extended]
         extension = max(allowed, key=lambda offer: offer.accuracy).price if allowed else None
         kills_left = int(memory.max_killed * spent.measured_jobs) - spent.killed
         core_seconds_left = memory.max_core_hours_lost * spent.core_seconds - spent.core_seconds_lost

@@ -137,6 +137,7 @@ def test_explain_gives_the_evidence(served):
     (story,) = served.json("explain", served.json("log")[0]["token"])
     low, likely, high = story["memory"]["predicted"]
     assert low <= likely <= high < story["memory"]["given"]
+    assert likely == pytest.approx(200, rel=0.1)
     assert len(story["memory"]["drivers"]) == 3
     assert [run["name"][:6] for run in story["similar"]] == ["align_"] * 5
     assert (story["model"], story["policy"]) == (1, served.config.policy_version)

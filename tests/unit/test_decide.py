@@ -112,7 +112,10 @@ def test_an_unproven_family_is_capped_a_few_at_a_time():
     assert decided(expected=new, standing={"memory_caps_in_flight": 2, "time_caps_in_flight": 2}).reason == "capped"
     assert decided(expected=new, standing={"memory_caps_in_flight": 3, "time_caps_in_flight": 3}).reason == "burst"
     assert decided({"tasks": 10}, new).reason == "burst"
-    assert decided({"cpus": 10**6}, new).memory.reason == "too_much_at_stake"
+    assert (
+        decided(expected=new, site={"prices": replace(SITE.prices, core_seconds_left=1000)}).memory.reason
+        == "too_much_at_stake"
+    )
 
 
 def test_a_steady_family_is_capped_although_its_saving_is_small():
