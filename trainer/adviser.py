@@ -27,13 +27,13 @@ _PARAMETERS = {
     "lambda_l2": 10,
 }
 _MEDIAN_SHARES = [
-    HABIT_NAMES.index(f"median CPU share ({group})") for group in ("user", "CPUs", "family", "family and request")
+    HABIT_NAMES.index(f"median CPUs busy ({group})") for group in ("user", "CPUs", "family", "family and request")
 ]
 
 
 def _usual_share(habits: Floats) -> Floats:
-    """The median CPU share of the most similar runs. The trees learn how a job departs from it."""
-    usual = np.full(len(habits), 0.5, np.float32)
+    """The share of the job's CPUs that the most similar runs kept busy, or else one CPU. The trees learn the rest."""
+    usual: Floats = 1 / habits[:, HABIT_NAMES.index("CPUs")]
     for column in _MEDIAN_SHARES:
         usual = np.where(np.isnan(habits[:, column]), usual, habits[:, column])
     return usual

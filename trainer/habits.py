@@ -21,7 +21,18 @@ USER_HABITS = (
     "congestion",
 )
 _GROUPS = ("user", "family", "name", "family and request", "CPUs")
-_OF_GROUP = ("runs", "last CPU share", "median CPU share", "last failed", "share failed", "idle time", "last duration")
+_OF_GROUP = (
+    "runs",
+    "last CPU share",
+    "median CPU share",
+    "last CPUs busy",
+    "median CPUs busy",
+    "range of CPUs busy",
+    "last failed",
+    "share failed",
+    "idle time",
+    "last duration",
+)
 HABIT_NAMES = (
     *USER_HABITS,
     "CPUs",
@@ -68,7 +79,9 @@ def habits_of(job: Submission, own: Sequence[Run], everyone: Sequence[Run], now:
     ):
         latest = group[:SIMILAR_RUNS]
         shares = [share for run in latest if (share := cpu_share(run)) is not None] or [nan]
-        values += [len(group), shares[0], median(shares)]
+        # A program that cannot use more CPUs keeps as many busy, whatever it is given.
+        busy = [min(1, share * run.cpus / job.cpus) for run in latest if (share := cpu_share(run))] or [nan]
+        values += [len(group), shares[0], median(shares), busy[0], median(busy), max(busy) - min(busy)]
         if latest:
             values += [
                 latest[0].failed,

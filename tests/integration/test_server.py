@@ -138,8 +138,9 @@ def test_after_a_kill_in_a_burst_every_changed_job_has_its_record(site):
     until(lambda: len(changed) > 300)
     server.stop(signal.SIGKILL)
     submitter.join()
-    (site.state.journal / "0-torn.jsonl").write_text('{"type":"decision","token":"abc')
-    site.serve().wait_for("dropped a torn record")
+    (torn := site.state.journal / "0-torn.jsonl").write_text('{"type":"decision","token":"abc')
+    site.serve()
+    until(lambda: not torn.exists())
     assert set(changed) <= set(tokens(site))
 
 

@@ -11,7 +11,9 @@ from tests.support.waiting import until
 
 OPERATOR = "nobody"
 AS_ASKED = ("8G", "02:00:00")
-NAMES = "long hungry step masked cancelled sweep sibling flaky edited moved upkeep restored late unlucky".split()
+NAMES = (
+    "long hungry step masked cancelled sweep sibling flaky edited moved upkeep restored late unlucky counted".split()
+)
 KINDS = (*(kind(name, uses_s=15) for name in NAMES), kind("sibling", asked_mib=1024, uses_s=15))
 SETTINGS = {
     "mode": "enforce",
@@ -111,16 +113,6 @@ def test_a_job_killed_by_its_memory_cap_is_rerun_before_its_dependents_go(cluste
     assert cluster.run("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%k").stdout.startswith("mine (slurmfit reran")
     assert "rescued: killed by its memory cap" in events(cluster, job_id)
 
-    def both_runs():
-        cluster.site.run("ingest")
-        return len(runs := cluster.site.json("jobs", "-j", job_id, "-S", "now-1hour")) == 2 and runs
-
-    assert [(run["out_of_memory"], run["requested_memory_mib"]) for run in until(both_runs)] == [
-        (True, 8192),
-        (False, 8192),
-    ]
-    assert cluster.site.json("log", "-j", job_id)[0]["outcome"] == "COMPLETED"
-
 
 def test_kills_inside_steps_and_single_array_tasks_are_rescued(cluster):
     step = capped(cluster, "step", script="srun ./eat 1500 1; true")
@@ -167,22 +159,14 @@ def test_time_caps_keep_clear_of_maintenance(cluster):
     until(lambda: cluster.limits(cluster.sbatch("upkeep", "-H"))[1] == "00:01:00", 90, 2)
 
 
-def test_a_forged_marker_gains_nothing_and_an_overwritten_one_loses_nothing(cluster):
+def test_nothing_that_a_user_types_gains_them_more(cluster):
     forged = f"slurmfit:{'0' * 18}:{'0' * 16}:m9999n-100:t999-5"
+    name = f"x\n1|1|PENDING|{forged}"
     forger = cluster.sbatch(
-        f"x\n1|1|PENDING|{forged}", "-H", f"--comment={forged}", script=f"# {forged}", mem="100", time="5"
+        name, "-H", f"--comment={forged}", "--no-requeue", script=f"# slurmfit: off {forged}", mem="100", time="5"
     )
-    job_id = capped(cluster, "restored", script="true", mem="8G")
-    held = capped(cluster, "restored", "-H")
-    until(lambda: cluster.site.json("log", "-j", held))
-    cluster.run("scontrol", "update", f"JobId={held}", "AdminComment=other tool")
-    cluster.wait(job_id)
-    cluster.run("scontrol", "release", held)
-    cluster.wait(held)
     cluster.site.run("restore")
     assert cluster.limits(forger) == ("100M", "00:05:00")
-    until(lambda: cluster.site.run("ingest") and cluster.site.json("log", "-j", held)[0]["outcome"] == "COMPLETED")
-    assert cluster.site.json("jobs", "-j", held, "-S", "now-1hour")[0]["requested_memory_mib"] == 8192
 
 
 def test_pause_and_resume_act_on_the_next_submission(cluster):
@@ -220,3 +204,22 @@ def test_with_the_guardian_dead_a_job_killed_by_its_time_cap_is_rerun(cluster):
     cluster.run("scontrol", "release", job_id)
     assert (rerun(cluster, job_id)["JobState"], cluster.limits(job_id)) == ("COMPLETED", AS_ASKED)
     assert cluster.wait(dependent)["JobState"] == "COMPLETED"
+
+
+def test_accounting_shows_original_requests_even_after_a_rerun_or_an_overwritten_marker(cluster):
+    """Last, because what it ingests changes the caps."""
+    site, held = cluster.site, capped(cluster, "restored", "-H")
+    hungry = capped(cluster, "counted", script="./eat 1500 2")
+    until(lambda: site.json("log", "-j", held))
+    cluster.run("scontrol", "update", f"JobId={held}", "AdminComment=other tool")
+    cluster.run("scontrol", "release", held)
+    cluster.wait(held)
+    rerun(cluster, hungry)
+
+    def accounted():
+        site.run("ingest")
+        return len(runs := site.json("jobs", "-j", f"{held},{hungry}", "-S", "now-1hour")) == 3 and runs
+
+    runs = sorted((run["job_id"], run["out_of_memory"], run["requested_memory_mib"]) for run in until(accounted))
+    assert runs == sorted([(held, False, 8192), (hungry, False, 8192), (hungry, True, 8192)])
+    assert [entry["outcome"] for entry in site.json("log", "-j", f"{held},{hungry}")] == ["COMPLETED"] * 2
