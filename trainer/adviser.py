@@ -33,7 +33,7 @@ _MEDIAN_SHARES = [
 
 def _usual_share(habits: Floats) -> Floats:
     """The share of the job's CPUs that the most similar runs kept busy, or else one CPU. The trees learn the rest."""
-    usual: Floats = 1 / habits[:, HABIT_NAMES.index("CPUs")]
+    usual: Floats = np.reciprocal(habits[:, HABIT_NAMES.index("CPUs")])
     for column in _MEDIAN_SHARES:
         usual = np.where(np.isnan(habits[:, column]), usual, habits[:, column])
     return usual

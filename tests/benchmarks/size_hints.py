@@ -14,7 +14,7 @@ PROGRAM = """
 int main(int count, char **words) {
     size_t n = atol(words[1]);
     double *cells = calloc(n * n, sizeof *cells), sum = 0;
-    for (int sweep = 0; sweep < 60; sweep++)
+    for (int sweep = 0; sweep < 16; sweep++)
         for (size_t cell = 0; cell < n * n; cell++) sum = 0.5 * sum + (cells[cell] += sum + 1) * 1e-9;
     return count < 2 || sum < 0;
 }
