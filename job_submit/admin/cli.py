@@ -1,5 +1,6 @@
 """The `slurmfit` command: finds the subcommand, and turns every error into one line."""
 
+import gc
 import io
 import os
 import sys
@@ -45,6 +46,8 @@ def slurmfit(context: click.Context, config: Path | None) -> None:
 def main() -> None:
     # The matrices are small, and idle threads of the BLAS library would spin on a controller's processors.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and ingest make many objects and few cycles, so collecting often only slows them.
+    gc.set_threshold(20_000)
     # A job's name need not fit the locale.
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
