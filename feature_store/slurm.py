@@ -20,6 +20,10 @@ class SlurmError(SlurmfitError):
     pass
 
 
+class SlurmTimeout(SlurmError):
+    pass
+
+
 def unguessable_delimiter() -> str:
     """Slurm escapes nothing, so only a delimiter that users cannot know keeps their text in its cell."""
     return f"#{secrets.token_hex(6)}#"
@@ -43,7 +47,7 @@ def output_of(*arguments: str, timeout_s: float = TIMEOUT_S) -> Iterator[IO[str]
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            raise SlurmError(f"`{command}` gave no answer in {timeout_s:g} s. Check Slurm's daemons.") from None
+            raise SlurmTimeout(f"`{command}` gave no answer in {timeout_s:g} s. Check Slurm's daemons.") from None
         except OSError as error:
             raise SlurmError(f"cannot run {arguments[0]} ({error.strerror}). Put Slurm's commands on PATH.") from None
         if result.returncode:

@@ -8,7 +8,7 @@ from feature_store import slurm
 from feature_store.journal import Journal
 from feature_store.limits import SiteLimits
 from feature_store.log_records import EventKind, LogRecord
-from feature_store.slurm import SlurmError
+from feature_store.slurm import SlurmError, SlurmTimeout
 from job_submit.bulletins import Heartbeat, refreshed_limits
 from job_submit.complaints import log
 from job_submit.guardian.queue import QueuedJob, read_queue
@@ -32,8 +32,8 @@ def apply_remedies(
     why: str,
     journal: Journal,
     until: float = float("inf"),
-) -> tuple[list[tuple[QueuedJob, Remedy]], list[str]]:
-    """Returns what was done, and what Slurm refused. Jobs that need the same go in one command."""
+) -> tuple[int, list[str]]:
+    """Returns how many jobs were changed, and what Slurm refused. Jobs that need the same go in one command."""
     groups: defaultdict[Remedy, list[QueuedJob]] = defaultdict(list)
     for job, remedy in remedies:
         if remedy:
@@ -43,12 +43,15 @@ def apply_remedies(
         for remedy, jobs in groups.items()
         for start in range(0, len(jobs), JOBS_IN_COMMAND)
     ]
-    done, refusals = [], []
+    done, refusals = 0, []
     for remedy, jobs in batches:
         if time.monotonic() > until:
             break
         try:
             slurm.update_job(",".join(job.job_id for job in jobs), **remedy.fields)
+        except SlurmTimeout as error:
+            # Smaller batches would each wait as long.
+            return done, [*refusals, f"the remaining jobs: {error}"]
         except SlurmError as error:
             # One job that has just started or ended fails the whole command.
             if len(jobs) > 1:
@@ -56,8 +59,8 @@ def apply_remedies(
             else:
                 refusals.append(f"job {jobs[0].job_id}: {error}")
             continue
+        done += len(jobs)
         for job in jobs:
-            done.append((job, remedy))
             record(journal, job.event(kind, f"{remedy}{why}", time.time()))
     return done, refusals
 
@@ -81,4 +84,4 @@ def restore_all(state: StateDir, why: str, jobs: list[QueuedJob] | None = None) 
     remedies = [(job, restoration(job, limits, theirs)) for job in sorted(jobs, key=lambda job: job.waiting)]
     done, refusals = apply_remedies(remedies, EventKind.RESTORED, f", because {why}", journal)
     journal.close()
-    return len(done), refusals
+    return done, refusals

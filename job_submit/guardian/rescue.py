@@ -30,6 +30,8 @@ RERUN_SUFFIX = ".slurmfit-rerun"
 ATTEMPTS = 3
 ACCOUNTING_WAIT_S = 10
 REQUEUE_WAIT_S = 90
+# slurmd refuses a launch in the second in which it revoked the first run's credential, and the job then fails.
+RERUN_START = "now+2"
 _OUT_OF_MEMORY_CODE = "253"
 
 
@@ -97,7 +99,7 @@ def start_without_delay(job: QueuedJob, wait_s: float = REQUEUE_WAIT_S) -> None:
         with suppress(SlurmError):
             state = (_row_of(job, "State") or [""])[0]
             if state == "PENDING":
-                slurm.update_job(job.job_id, StartTime="now")
+                slurm.update_job(job.job_id, StartTime=RERUN_START)
             if state != "COMPLETING":
                 return
         time.sleep(1)

@@ -66,7 +66,10 @@ def events(cluster, job_id):
 def rerun(cluster, job_id):
     """The job, once its second run has ended."""
     until(lambda: cluster.show(job_id)["Restarts"] == "1", 150, 0.5)
-    return cluster.wait(job_id, timeout=100)
+    job = cluster.wait(job_id, timeout=100)
+    # A requeue resets SubmitTime. A start within that second could meet the first run's revoked credential.
+    assert job["EligibleTime"] > job["SubmitTime"]
+    return job
 
 
 def test_nothing_is_capped_before_a_guardian_runs(running):
