@@ -6,9 +6,10 @@ from itertools import islice
 
 import sqlalchemy as sa
 
+from feature_store._windows import merged, summarise
 from feature_store.clusters import next_revision, read_state, write_state
 from feature_store.families import keys_of
-from feature_store.features import entry_of, last_end_time, merged, summarise
+from feature_store.features import entry_of, last_end_time
 from feature_store.records import Run
 from feature_store.run_table import read_runs
 from feature_store.schema import features, runs
@@ -62,13 +63,10 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, source: Iterat
             return
         stored = _stored_windows(connection, cluster, list(entries))
         rows = []
-        # Keys that hold the same runs, as the narrow ones often do, have the same summary.
-        summaries: dict[bytes, bytes] = {}
         for key, new in entries.items():
-            window = merged(stored.get(key, b""), new)
+            window = merged(stored.get(key, b""), b"".join(new))
             if window != stored.get(key):
-                summary = summaries.get(window) or summaries.setdefault(window, summarise(window))
-                rows.append((cluster, key, owners[key], last_end_time(window), window, summary, revision))
+                rows.append((cluster, key, owners[key], last_end_time(window), window, summarise(window), revision))
         upsert(connection, features, _COLUMNS, rows, copy_of(_COLUMNS[2:]))
         progress(count)
 

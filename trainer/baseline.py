@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feature_store.families import KEY_NAMES
+from trainer import _scoring
 from trainer.inputs import RISING_NAMES, Floats
 
 RIDGE = 300
@@ -20,16 +21,10 @@ _DISTANCES = _RISING - len(KEY_NAMES)
 TERM_COLUMNS = [*range(_DISTANCES), *range(_RISING)]
 
 
-def terms_of(rows: Floats) -> Floats:
-    """Each distance on a fine and on a coarse scale, and the log odds of each share."""
-    terms = np.empty((*rows.shape[:-1], len(TERM_COLUMNS) + 1), np.float32)
-    distances, shares = rows[..., :_DISTANCES], rows[..., _DISTANCES:_RISING]
-    known = np.where(np.isnan(distances), np.float32(0), distances)
-    np.tanh(known * np.float32(3), out=terms[..., :_DISTANCES])
-    np.multiply(np.tanh(known * np.float32(1 / 3)), np.float32(1.5), out=terms[..., _DISTANCES : 2 * _DISTANCES])
-    np.arctanh(shares + shares - np.float32(1), out=terms[..., 2 * _DISTANCES : -1])
-    terms[..., -1] = 1
-    return terms
+def rows_and_terms(inputs: Floats, x: Floats) -> tuple[Floats, Floats]:
+    """For inputs (n, width) and values of x (n, rungs), what the trees and the baseline read: (n, rungs, columns)."""
+    rows, terms = _scoring.rows_and_terms(np.ascontiguousarray(inputs), np.ascontiguousarray(x), x.shape[1])
+    return np.frombuffer(rows, "f").reshape(*x.shape, -1), np.frombuffer(terms, "f").reshape(*x.shape, -1)
 
 
 def fit_baseline(terms: Floats, exceeded: NDArray[np.bool_], weights: Floats) -> Floats:

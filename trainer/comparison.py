@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from feature_store.errors import SlurmfitError
 from feature_store.features import MEMORY, TIME
@@ -14,9 +15,9 @@ from feature_store.records import Run
 from trainer import rivals
 from trainer.adviser import fit_adviser
 from trainer.dataset import Dataset
-from trainer.forecast import Outlook, quantile
 from trainer.habits import HABIT_NAMES, USER_HABITS, cpu_share, with_habits
-from trainer.inputs import DESCRIPTION, LADDER
+from trainer.inputs import DESCRIPTION
+from trainer.outlook import Outlook, quantile
 from trainer.rivals import Array, Factories
 from trainer.timeline import MAX_EXAMPLES, examples_of
 from trainer.training import fit_model
@@ -94,7 +95,7 @@ def _sizes(split: _Split, regressors: Factories, for_memory: Factories) -> Itera
         if not scored.any() or (split.train & ~np.isnan(shares)).sum() < MIN_RUNS // 5:
             continue
         inputs = data.inputs[:, resource]
-        outlooks = map(Outlook, np.exp(inputs[:, LADDER]), model.chances_of_many(inputs, resource))
+        outlooks = map(Outlook, *astuple(model.outlooks(inputs, resource)))
         predictions = {
             OURS: np.log([quantile(outlook, row, 0.5) for outlook, row in zip(outlooks, inputs, strict=True)]),
             "as_requested": np.zeros(len(shares)),

@@ -26,7 +26,7 @@ OUTCOME = np.dtype(
 )
 Outcomes = NDArray[Any]
 # Rungs and needs are float32, so a need that equals a rung may read a little above or below it.
-ROUNDING = np.float32(1.0001)
+ROUNDING = 1.0001
 
 
 def _outcome(run: Run, known_at: int) -> tuple[Any, ...]:

@@ -4,13 +4,14 @@ import numpy as np
 from msgspec import Struct
 
 from feature_store.errors import SlurmfitError
-from trainer.baseline import TERM_COLUMNS, sigmoid, terms_of
-from trainer.inputs import COLUMN_NAMES, LADDER, Floats, model_rows
+from trainer import _scoring
+from trainer.baseline import TERM_COLUMNS, rows_and_terms
+from trainer.inputs import COLUMN_NAMES, LADDER, RUNGS, Floats
+from trainer.outlook import Outlook
 from trainer.trees import Trees
 
-# Goes up with any change to inputs.py or baseline.py, and the old format must then stay readable.
+# Goes up with any change to inputs.py or _scoring.c, and the old format must then stay readable.
 FORMAT = 1
-_JOBS_AT_ONCE = 1000
 
 
 class StoredModel(Struct, frozen=True):
@@ -29,14 +30,24 @@ class StoredModel(Struct, frozen=True):
 class Classifier:
     def __init__(self, trees: str, weights: bytes) -> None:
         self.trees = Trees(trees, len(COLUMN_NAMES))
-        self.weights: Floats = np.frombuffer(weights, "<f4")
-        if len(self.weights) != len(TERM_COLUMNS) + 1 or not np.isfinite(self.weights).all():
+        self._weights = weights
+        if len(weights) != 4 * (len(TERM_COLUMNS) + 1) or not np.isfinite(np.frombuffer(weights, "f")).all():
             raise ValueError("its coefficients are damaged")
 
-    def contributions(self, row: Floats) -> dict[str, float]:
-        """How far each feature moved one row's log odds."""
+    def outlook(self, inputs: Floats) -> Outlook:
+        """Of one job's inputs for this resource."""
+        values = np.ndarray((2, RUNGS), "f", _scoring.outlooks(inputs, self._weights, *self.trees.layout))
+        return Outlook(values[0], values[1])
+
+    def outlooks(self, inputs: Floats) -> Outlook:
+        values = _scoring.outlooks(np.ascontiguousarray(inputs), self._weights, *self.trees.layout)
+        return Outlook(*np.frombuffer(values, "f").reshape(-1, 2, RUNGS).swapaxes(0, 1))
+
+    def contributions(self, inputs: Floats, share: float) -> dict[str, float]:
+        """How far each feature moved the log odds of exceeding this multiple of the request."""
+        row, terms = (each[0, 0] for each in rows_and_terms(inputs[None], np.log([[share]], dtype=np.float32)))
         by_column = self.trees.contributions(row)
-        np.add.at(by_column, TERM_COLUMNS, (terms_of(row) * self.weights)[:-1])
+        np.add.at(by_column, TERM_COLUMNS, (terms * np.frombuffer(self._weights, "f"))[:-1])
         by_name = dict.fromkeys(COLUMN_NAMES, 0.0)
         for name, value in zip(COLUMN_NAMES, by_column.tolist(), strict=True):
             by_name[name] += value
@@ -55,31 +66,9 @@ class Model:
             raise SlurmfitError(
                 f"model {stored.version} does not load: {error}. Run `slurmfit train` or `slurmfit model rollback`."
             ) from None
-        unknown = np.zeros(len(TERM_COLUMNS) + 1, np.float32)
-        self._weights = np.stack([each.weights if each else unknown for each in self.classifiers])[:, :, None]
 
-    def chances(self, inputs: Floats) -> Floats:
-        """For one job's inputs, the chance of exceeding each rung: (2, rungs). Without a classifier it is 1."""
-        rows = model_rows(inputs, inputs[:, LADDER])
-        log_odds = (terms_of(rows) @ self._weights)[:, :, 0]
-        for resource, classifier in enumerate(self.classifiers):
-            log_odds[resource] += classifier.trees.scores(rows[resource]) if classifier else np.inf
-        return _falling(sigmoid(log_odds))
-
-    def chances_of_many(self, inputs: Floats, resource: int) -> Floats:
-        """The same for one resource of many jobs: (jobs, rungs)."""
-        result = np.ones_like(inputs[:, LADDER])
+    def outlooks(self, inputs: Floats, resource: int) -> Outlook:
+        """Of one resource's inputs for many jobs. Without a classifier, every rung is sure to be exceeded."""
         if classifier := self.classifiers[resource]:
-            for start in range(0, len(inputs), _JOBS_AT_ONCE):
-                some = inputs[start : start + _JOBS_AT_ONCE]
-                rows = model_rows(some, some[:, LADDER])
-                result[start : start + len(some)] = sigmoid(
-                    terms_of(rows) @ classifier.weights + classifier.trees.scores(rows)
-                )
-        return _falling(result)
-
-
-def _falling(chances: Floats) -> Floats:
-    """A higher limit is never likelier to be exceeded. Where the baseline says so, the higher chance counts."""
-    result: Floats = np.maximum.accumulate(chances[:, ::-1], axis=1)[:, ::-1]
-    return result
+            return classifier.outlooks(inputs)
+        return Outlook(np.exp(inputs[:, LADDER]), np.ones_like(inputs[:, LADDER]))

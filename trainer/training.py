@@ -1,15 +1,17 @@
 """Fits a model, and tries it against the current one on recent jobs that neither has seen."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from feature_store.errors import SlurmfitError
 from feature_store.features import MEMORY, TIME
-from trainer.baseline import fit_baseline, terms_of
+from trainer.baseline import fit_baseline, rows_and_terms
 from trainer.dataset import Dataset, labels
-from trainer.inputs import COLUMN_NAMES, LADDER, RISING_NAMES, RUNGS, model_rows
+from trainer.inputs import COLUMN_NAMES, LADDER, RISING_NAMES, RUNGS
 from trainer.model import FORMAT, Model, StoredModel
 from trainer.timeline import Example
 from trainer.trees import boost
@@ -87,9 +89,9 @@ def _joined(*parts: Trials) -> Trials:
 
 
 def fit_model(data: Dataset, count: int, version: int, total_runs: int) -> Model:
-    (memory_trees, memory_weights), (time_trees, time_weights) = (
-        _fit_one(data, count, each) for each in (MEMORY, TIME)
-    )
+    with ThreadPoolExecutor(2) as pool:
+        fitted = pool.map(partial(_fit_one, data, count), (MEMORY, TIME))
+    (memory_trees, memory_weights), (time_trees, time_weights) = fitted
     trained_through = int(data.outcomes["known_at"][count - 1])
     return Model(
         StoredModel(
@@ -111,10 +113,10 @@ def _fit_one(data: Dataset, count: int, resource: int) -> tuple[str | None, byte
     if resource == MEMORY:
         weights *= (outcomes["elapsed_s"] + 60) ** DURATION_EMPHASIS
     weights = np.broadcast_to((weights / weights.mean()).astype(np.float32)[:, None], x.shape)[known]
-    rows, exceeded = model_rows(inputs, x)[known], exceeded[known]
-    if not len(rows):
+    if not known.any():
         return None, None
-    terms = terms_of(rows)
+    rows, terms = (each[known] for each in rows_and_terms(inputs, x))
+    exceeded = exceeded[known]
     coefficients = fit_baseline(terms, exceeded, weights)
     parameters = _PARAMETERS | _RESOURCE_PARAMETERS[resource]
     trees = boost(parameters, TREES, rows, exceeded, weight=weights, init_score=terms @ coefficients)

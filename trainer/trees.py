@@ -1,59 +1,42 @@
-"""Grows LightGBM's trees, and scores them through its C API.
+"""Grows LightGBM's trees, and lays them out for _scoring.c.
 
-The Python package takes a second to import and doubles the cost of scoring a ladder, so only training uses it.
+The Python package takes a second to import and scores a ladder one row at a time, so only training and explain use it.
 """
 
-import ctypes
 import os
-import weakref
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+import re
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feature_store.errors import SlurmfitError
+from trainer import _scoring
 from trainer.inputs import Floats
 
-_FLOAT32, _ROW_MAJOR, _ALL_TREES = 0, 1, -1
-_ROWS_PER_THREAD = 50_000
-_RAW_SCORE, _CONTRIBUTIONS = 1, 3
+_NODE = np.dtype([("column", "<i2"), ("missing_goes_left", "<i2"), ("threshold", "<f4"), ("children", "<i4", 2)])
+# In a split's decision_type. Where training saw no missing value, LightGBM reads one as zero.
+_DEFAULT_LEFT, _SAW_MISSING = 2, 8
 
 
-@cache
-def library() -> ctypes.CDLL:
+def load_lightgbm() -> ModuleType:
     # On a busy host, threads that spin while they wait make training many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    spec = find_spec("lightgbm")
     try:
-        loaded = ctypes.CDLL(str(Path(spec.origin if spec and spec.origin else "").parent / "lib" / "lib_lightgbm.so"))
+        import lightgbm
     except OSError as error:
         raise SlurmfitError(f"LightGBM does not load ({error}). Install libgomp: libgomp1 on Debian.") from None
-    loaded.LGBM_GetLastError.restype = ctypes.c_char_p
-    return loaded
+    return lightgbm
 
 
 def boost(parameters: dict[str, Any], count: int, rows: Floats, labels: NDArray[Any], **per_row: Any) -> str:
     """Trees in LightGBM's text format. The same rows always give the same trees."""
-    library()
-    import lightgbm
-
-    # Few threads, since training may share a host with slurmctld.
-    threads = min(4, len(os.sched_getaffinity(0)), 1 + len(rows) // _ROWS_PER_THREAD)
+    lightgbm = load_lightgbm()
+    # One thread, since training may share a host with slurmctld.
     fixed = {"deterministic": True, "force_col_wise": True, "feature_pre_filter": False, "verbose": -1}
-    fixed |= {"bin_construct_sample_cnt": 20_000, "num_threads": threads}
-    return lightgbm.train(parameters | fixed, lightgbm.Dataset(rows, labels, **per_row), count).model_to_string()
-
-
-def _check(status: int) -> None:
-    if status:
-        raise ValueError(library().LGBM_GetLastError().decode(errors="replace").strip())
-
-
-def _address(array: Any) -> Any:
-    return ctypes.byref(ctypes.c_char.from_buffer(array))
+    fixed |= {"bin_construct_sample_cnt": 20_000, "num_threads": 1}
+    return str(lightgbm.train(parameters | fixed, lightgbm.Dataset(rows, labels, **per_row), count).model_to_string())
 
 
 class Trees:
@@ -61,32 +44,45 @@ class Trees:
         """Raises ValueError unless the text is a whole model of so many columns."""
         if "\nend of trees" not in text:
             raise ValueError("its trees are cut short")
-        # Given the trees' sizes, LightGBM parses them in threads, where an error aborts the process.
-        text = "".join(line for line in text.splitlines(keepends=True) if not line.startswith("tree_sizes="))
-        self._handle, found = ctypes.c_void_p(), ctypes.c_int()
-        _check(
-            library().LGBM_BoosterLoadModelFromString(text.encode(), ctypes.byref(found), ctypes.byref(self._handle))
-        )
-        weakref.finalize(self, library().LGBM_BoosterFree, self._handle)
-        _check(library().LGBM_BoosterGetNumFeature(self._handle, ctypes.byref(found)))
-        if found.value != columns:
+        if f"\nmax_feature_idx={columns - 1}\n" not in text:
             raise ValueError("it was trained on other features")
-        self._predict, self._written = library().LGBM_BoosterPredictForMat, ctypes.byref(ctypes.c_int64())
+        self._text, self._columns = text, columns
+        self.layout = _laid_out(text, columns)
 
-    def scores(self, rows: Floats) -> NDArray[np.float64]:
-        """Raw scores, in one call for all rows. `rows` is C-contiguous, with the columns on its last axis."""
-        result = np.empty(rows.shape[:-1])
-        self._fill(result, rows, _RAW_SCORE)
-        return result
+    def scores(self, rows: Floats) -> Floats:
+        """A raw score for each row."""
+        return np.frombuffer(_scoring.scores(np.ascontiguousarray(rows, np.float32), self._columns, *self.layout), "f")
 
     def contributions(self, row: Floats) -> NDArray[np.float64]:
-        result = np.empty(len(row) + 1)
-        self._fill(result, row, _CONTRIBUTIONS)
-        return result[:-1]
+        booster = load_lightgbm().Booster(model_str=self._text)
+        return np.array(booster.predict(row[None], pred_contrib=True, num_threads=1)[0, :-1])
 
-    def _fill(self, result: NDArray[np.float64], rows: Floats, kind: int) -> None:
-        source, target = _address(rows), _address(result)
-        count, columns = rows.size // rows.shape[-1], rows.shape[-1]
-        # One thread: OpenMP's start-up costs more than a ladder does.
-        options = (_ROW_MAJOR, kind, 0, _ALL_TREES, b"num_threads=1")
-        _check(self._predict(self._handle, source, _FLOAT32, count, columns, *options, self._written, target))
+
+def _laid_out(text: str, columns: int) -> tuple[bytes, bytes, bytes]:
+    """The nodes, leaves and roots of all trees, with every index checked, since C follows them blindly."""
+
+    def numbers(name: str) -> NDArray[np.float64]:
+        return np.array(" ".join(re.findall(f"\n{name}=(.*)", text)).split(), float)
+
+    sizes, leaves = numbers("num_leaves").astype(int), numbers("leaf_value")
+    splits = [numbers(name) for name in ("split_feature", "threshold", "decision_type", "left_child", "right_child")]
+    whole = len(leaves) == sizes.sum() and all(len(each) == len(leaves) - len(sizes) for each in splits)
+    if not (whole and (sizes >= 1).all() and np.isfinite(leaves).all()):
+        raise ValueError("its trees are damaged")
+    column, threshold, kinds, *sides = splits
+    kind, children = kinds.astype(int), np.stack(sides, axis=1).astype(int)
+    first_leaf = sizes.cumsum() - sizes
+    first_node, tree = first_leaf - np.arange(len(sizes)), np.arange(len(sizes)).repeat(sizes - 1)
+    children = np.where(children < 0, children - first_leaf[tree, None], children + first_node[tree, None])
+    leads_on = (children > np.arange(len(tree))[:, None]) & (children < len(tree))
+    if not (np.where(children < 0, ~children < len(leaves), leads_on).all() and np.isin(column, range(columns)).all()):
+        raise ValueError("its trees are damaged")
+
+    nodes = np.zeros(len(tree), _NODE)
+    nodes["column"], nodes["children"] = column, children
+    nodes["missing_goes_left"] = np.where(kind & _SAW_MISSING, kind & _DEFAULT_LEFT, threshold >= 0)
+    # Rounding down keeps every comparison with a float32 as it was.
+    rounded = threshold.clip(-3e38, 3e38).astype(np.float32)
+    nodes["threshold"] = np.where(rounded > threshold, np.nextafter(rounded, -np.inf), rounded)
+    roots = np.where(sizes > 1, first_node, ~first_leaf)
+    return nodes.tobytes(), leaves.astype("<f4").tobytes(), roots.astype("<i4").tobytes()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feature_store.errors import SlurmfitError
 from feature_store.features import MEMORY, TIME
 from trainer.dataset import OUTCOME, Dataset, labels
-from trainer.inputs import LADDER, RUNGS, USER_HISTORY
+from trainer.inputs import RUNGS, USER_HISTORY
 from trainer.model import Model
 
 MAX_TRIALS = 8000
@@ -27,9 +27,10 @@ def run_trials(model: Model, data: Dataset, part: slice) -> Trials:
     trials = np.zeros(len(inputs), TRIAL)
     for name in OUTCOME.names or ():
         trials[name] = outcomes[name]
-    trials["user_runs"], trials["ladder"] = inputs[:, :, USER_HISTORY], np.exp(inputs[:, :, LADDER])
+    trials["user_runs"] = inputs[:, :, USER_HISTORY]
     for resource in (MEMORY, TIME):
-        trials["chances"][:, resource] = model.chances_of_many(inputs[:, resource], resource)
+        outlooks = model.outlooks(inputs[:, resource], resource)
+        trials["ladder"][:, resource], trials["chances"][:, resource] = outlooks.ladder, outlooks.chances
     return trials
 
 

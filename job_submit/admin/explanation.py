@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import sqlalchemy as sa
 from msgspec import Struct
 
@@ -18,9 +17,9 @@ from feature_store.schema import runs
 from feature_store.units import format_mib, format_seconds, format_time
 from job_submit.policy.reasons import Reason
 from job_submit.server.evidence import unpack_evidence
-from trainer.forecast import quantile
-from trainer.inputs import RESTATING_NAMES, model_rows
+from trainer.inputs import RESTATING_NAMES
 from trainer.model import Model
+from trainer.outlook import quantile
 from trainer.registry import load_model
 
 SIMILAR_RUNS, OWN_RUNS, DRIVERS = 5, 20, 3
@@ -139,10 +138,8 @@ def _add_forecast(story: ResourceStory, resource: int, packed: bytes, model: Mod
     story.chance_over_limit = evidence.chance_above(resource, share)
     story.ladder = list(zip((story.asked * outlook.ladder).tolist(), outlook.chances.tolist(), strict=True))
     if model and (classifier := model.classifiers[resource]):
-        row = model_rows(evidence.inputs[None, resource], np.log([[share]], dtype=np.float32))[0, 0]
-        effects = [
-            (name, value) for name, value in classifier.contributions(row).items() if name not in RESTATING_NAMES
-        ]
+        contributions = classifier.contributions(evidence.inputs[resource], share)
+        effects = [(name, value) for name, value in contributions.items() if name not in RESTATING_NAMES]
         strongest = sorted(effects, key=lambda effect: -abs(effect[1]))[:DRIVERS]
         story.drivers = [f"{name} {'raised' if value > 0 else 'lowered'} the risk" for name, value in strongest]
 

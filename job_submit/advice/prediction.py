@@ -20,9 +20,10 @@ from job_submit.policy.config import Config
 from job_submit.server.protocol import HookRequest
 from job_submit.server.resolve import resolve
 from trainer.adviser import load_adviser
-from trainer.forecast import Outlook, Precedent, forecast, quantile
+from trainer.forecast import Precedent, forecast
 from trainer.habits import CLUSTER_RUNS, USER_RUNS, habits_of
 from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S, Floats
+from trainer.outlook import Outlook, quantile
 from trainer.registry import load_model
 from trainer.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
 

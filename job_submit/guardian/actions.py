@@ -43,7 +43,8 @@ def apply_remedies(
         for remedy, jobs in groups.items()
         for start in range(0, len(jobs), JOBS_IN_COMMAND)
     ]
-    done, refusals = 0, []
+    done = 0
+    refusals: list[str] = []
     for remedy, jobs in batches:
         if time.monotonic() > until:
             break

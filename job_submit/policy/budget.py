@@ -16,7 +16,7 @@ from job_submit.policy.pricing import Prices
 from job_submit.policy.settings import JobSettings
 from job_submit.policy.size_classes import learn_size_classes
 from trainer.dataset import ROUNDING
-from trainer.forecast import Outlook
+from trainer.outlook import Outlook
 from trainer.trials import Trials
 
 # Spending is counted over this long, or over the latest runs if those reach further back.
@@ -24,7 +24,7 @@ WINDOW_S, WINDOW_RUNS = 30 * DAY, 20_000
 # As multiples of the mean job's memory-seconds, and of the cluster's memory per core.
 KILL_PRICES = (0.3, 1, 3, 10, 30, 100, 300, 1000, 10_000)
 CORE_PRICES = (1, 2, 4, 6, 9, 13, 20, 32, 64, 200)
-EXTENSION_PRICES = (0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2, 5, 20)
+EXTENSION_PRICES = (0.1, 0.125, 0.15, 0.2, 0.3, 0.5, 1, 2, 5, 20)
 # Of prices that save about the same, the safest is taken.
 NEARLY_BEST = 0.985
 # Trials leave out the guards that act live, so an unspent budget is aimed at a little over its size.
@@ -71,8 +71,7 @@ class _MemoryOffer(NamedTuple):
 
 
 class _TimeOffer(NamedTuple):
-    price: float
-    accuracy: float
+    prices: Prices
     extended: float
 
 
@@ -94,11 +93,18 @@ class PriceList:
         killed, lost = _aim(memory.max_killed, spent.killed_share), _aim(memory.max_core_hours_lost, spent.lost_share)
         chosen = self._memory_prices(killed, lost)
         extended = min(time.max_extended, 3 * time.max_extended - 2 * spent.extended_share)
-        allowed = [offer for offer in self._time if offer.extended < extended]
-        extension = max(allowed, key=lambda offer: offer.accuracy).price if allowed else None
+        of_time = next((offer.prices for offer in self._time if offer.extended < extended), Prices())
         kills_left = int(memory.max_killed * spent.measured_jobs) - spent.killed
         core_seconds_left = memory.max_core_hours_lost * spent.core_seconds - spent.core_seconds_lost
-        return Prices(chosen.kill, chosen.core_second, extension, self._size_classes, kills_left, core_seconds_left)
+        return Prices(
+            chosen.kill,
+            chosen.core_second,
+            of_time.extension,
+            of_time.overrun_second,
+            self._size_classes,
+            kills_left,
+            core_seconds_left,
+        )
 
     def _memory_prices(self, killed: float, lost: float) -> Prices:
         """Each price answers to its own budget. Letting one stand in for the other misprices the next large job."""
@@ -117,51 +123,42 @@ def _aim(budget: float, spent: float) -> float:
 
 
 def _outlook(trials: Trials, resource: int) -> Outlook:
-    return Outlook(trials["ladder"][:, resource], trials["chances"][:, resource])
-
-
-def _column(values: Any) -> Any:
-    return np.asarray(values, np.float32)[:, None]
+    return Outlook(*(np.ascontiguousarray(trials[field][:, resource]) for field in ("ladder", "chances")))
 
 
 def _lowest(trials: Trials, resource: int, floor: Any, max_cut: float, settings: JobSettings) -> Any:
     eligible = trials["user_runs"][:, resource] >= settings.min_history
-    return _column(np.where(eligible, np.maximum(floor, 1 - max_cut), 1))
+    return np.where(eligible, np.maximum(floor, 1 - max_cut), 1)
 
 
 def _memory_offers(trials: Trials, settings: JobSettings) -> list[list[_MemoryOffer]]:
     lowest = _lowest(trials, MEMORY, settings.memory.floor / trials["request_mib"], settings.memory.max_cut, settings)
-    limits, chances = pricing.memory_options(_outlook(trials, MEMORY), lowest)
+    outlook = _outlook(trials, MEMORY)
     total_mib, elapsed_s = trials["request_mib"] * trials["nodes"], np.maximum(1, trials["elapsed_s"])
     held, core_s = total_mib * elapsed_s, trials["cpus"] * elapsed_s
     run_s = pricing.expected_share(_outlook(trials, TIME)) * trials["request_s"]
     # A killed run may have needed anything up to its request.
     need = np.where(trials["is_bound"][:, MEMORY], np.inf, trials["peak"])
-    kills = (limits < 1) & (_column(need) > limits * ROUNDING)
-    risks = EXPECTED_WEIGHT * chances + (1 - EXPECTED_WEIGHT) * kills
     # Where a few jobs hold most of the core-hours, the trials say little about the next such job.
     lumpiness = float(np.linalg.norm(core_s) / core_s.sum())
-    jobs = np.arange(len(trials))
 
     def offer(kill: float, core: float) -> _MemoryOffer:
         prices = Prices(kill * float(held.mean()), core * float(held.sum() / core_s.sum()))
-        best = pricing.best_memory_option(
-            limits, chances, _column(pricing.kill_cost(prices, total_mib, trials["cpus"], run_s))
+        limit, chance = pricing.best_memory_cap(
+            outlook, lowest, pricing.kill_cost(prices, total_mib, trials["cpus"], run_s)
         )
-        risk = risks[jobs, best]
+        risk = EXPECTED_WEIGHT * chance + (1 - EXPECTED_WEIGHT) * ((limit < 1) & (need > limit * ROUNDING))
         lost = float(risk @ core_s / core_s.sum()) + lumpiness / (1 + core)
-        return _MemoryOffer(prices, float((1 - limits[jobs, best] - risk) @ held), float(risk.mean()), lost)
+        return _MemoryOffer(prices, float((1 - limit - risk) @ held), float(risk.mean()), lost)
 
     return [[offer(kill, core) for kill in KILL_PRICES] for core in CORE_PRICES]
 
 
 def _time_offers(trials: Trials, settings: JobSettings) -> list[_TimeOffer]:
     lowest = _lowest(trials, TIME, settings.time.floor / trials["request_s"], settings.time.max_cut, settings)
-    limits, chances, accuracy = pricing.time_options(_outlook(trials, TIME), lowest)
-    need = np.minimum(trials["need"][:, TIME], 1)
+    outlook, overrun = _outlook(trials, TIME), pricing.OVERRUN_PRICE / max(1, float(trials["elapsed_s"].mean()))
     offers = []
-    for price in EXTENSION_PRICES:
-        limit = limits[np.arange(len(trials)), pricing.best_time_option(chances, accuracy, price)]
-        achieved = np.minimum(need, limit) / np.maximum(need, limit)
-        offers.append(_TimeOffer(price, float(achieved.mean()), float((need > limit * ROUNDING).mean())))
+    for prices in (Prices(extension=price, overrun_second=overrun) for price in EXTENSION_PRICES):
+        limit, _ = pricing.best_time_cap(outlook, lowest, trials["request_s"], prices)
+        offers.append(_TimeOffer(prices, float((np.minimum(trials["need"][:, TIME], 1) > limit * ROUNDING).mean())))
     return offers

@@ -13,8 +13,9 @@ from job_submit.policy.pricing import Prices
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.policy.settings import JobSettings
-from trainer.forecast import Forecast, Outlook, Precedent
+from trainer.forecast import Forecast, Precedent
 from trainer.inputs import UNLIMITED_S
+from trainer.outlook import Outlook
 
 # Each is also the name of a trait and of its switch under [exempt].
 WHOLE_JOB_EXEMPTIONS = (
@@ -177,10 +178,9 @@ def _memory_cap(
     node_mib, time_limit_s = asked * request.units_per_node, request.time_limit_s or UNLIMITED_S
     least_mib = max(settings.memory.floor, allowance.min_mib_per_job / request.nodes)
     lowest = max(least_mib / node_mib, 1 - settings.memory.max_cut)
-    limits, chances = pricing.memory_options(outlook, lowest)
-    run_s = time_limit_s * (float(pricing.expected_share(forecast.time)) if forecast.time else 1)
+    run_s = time_limit_s * (pricing.expected_share(forecast.time) if forecast.time else 1)
     cost = pricing.kill_cost(prices, node_mib * request.nodes, request.cpus, run_s)
-    share = limits.item(pricing.best_memory_option(limits, chances, cost))
+    share, _ = pricing.best_memory_cap(outlook, lowest, cost)
     fitted_runs = precedent.family_runs if share >= precedent.family_max else 0
     in_flight = settings.burst + max(PROVEN_BURSTS * settings.burst, prices.kills_left) * fitted_runs / WINDOW_RUNS
     # Prices pass over a short job, however safe its cap, because it saves little. It would still start sooner.
@@ -250,8 +250,7 @@ def _time(request: Request, forecast: Forecast, policy: Policy, allowance: Allow
     if policy.site.prices.extension is None:
         return Verdict(Reason.OVER_BUDGET)
     least_s = max(settings.time.floor, request.time_min_s, asked * (1 - settings.time.max_cut), MINUTE)
-    limits, chances, accuracy = pricing.time_options(outlook, least_s / asked)
-    share = limits.item(pricing.best_time_option(chances, accuracy, policy.site.prices.extension))
+    share, _ = pricing.best_time_cap(outlook, least_s / asked, asked, policy.site.prices)
     cap = max(_whole_minutes(share * asked), ceil(least_s / MINUTE) * MINUTE)
     if share >= 1 or cap >= asked:
         return Verdict(Reason.FITS)

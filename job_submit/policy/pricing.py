@@ -1,16 +1,20 @@
 """Picks a limit from a forecast, given the prices of risk. Works on one job or on arrays of jobs.
 
-Limits are multiples of the request. Arguments other than outlooks are scalars, or columns with a row a job.
+Limits are multiples of the request. Arguments other than outlooks are scalars, or arrays with a value a job.
 """
 
+import struct
+from collections.abc import Callable
+from math import inf
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
+from feature_store.units import MINUTE
+from job_submit.policy import _choice
 from trainer.dataset import ROUNDING
-from trainer.forecast import Outlook, distribution
-from trainer.inputs import Floats
+from trainer.outlook import Outlook
 
 # However cheap a kill may look, a cap that would fail this often is not offered.
 MAX_KILL_CHANCE = 0.1
@@ -18,7 +22,10 @@ MAX_KILL_CHANCE = 0.1
 RESCUE_WORTH = 6.0
 # Smaller cuts are not worth a changed job.
 LARGEST_CAP = 0.95
-_ONE = np.float32(1)
+# In accuracy, for running past a cap by the mean job's length. That delays the job which backfill was protecting.
+OVERRUN_PRICE = 0.2
+# In accuracy, for lowering by a factor e the limit of a job that ends within a minute. Its wait is most of its life.
+HASTE = 0.2
 
 
 class Prices(Struct, frozen=True):
@@ -27,25 +34,30 @@ class Prices(Struct, frozen=True):
     # In MiB-seconds of memory saved: for each job killed, and for each core-second that it loses.
     kill: float | None = None
     core_second: float = 0
-    # In accuracy, which is min(run, limit) / max(run, limit).
+    # In accuracy, which is min(run, limit) / max(run, limit): for each job extended, and each second past its cap.
     extension: float | None = None
+    overrun_second: float = 0
     size_classes_mib: tuple[int, ...] = ()
     # What remains of the budget.
     kills_left: int = 0
     core_seconds_left: float = 0
 
 
+def _choose(chooser: Callable[..., bytes], outlook: Outlook, *terms: Any) -> tuple[Any, Any]:
+    ladder, chances = outlook.ladder, outlook.chances
+    if ladder.ndim == 1:
+        return struct.unpack("2f", chooser(ladder, chances, len(ladder), struct.pack(f"{len(terms)}f", *terms)))
+    table = np.empty((len(ladder), len(terms)), np.float32)
+    for column, term in enumerate(terms):
+        table[:, column] = term
+    chosen = chooser(np.ascontiguousarray(ladder), np.ascontiguousarray(chances), ladder.shape[1], table)
+    pairs = np.frombuffer(chosen, np.float32)
+    return pairs[::2], pairs[1::2]
+
+
 def expected_share(time: Outlook) -> Any:
     """The expected run time as a share of the time limit."""
-    sizes, chances = distribution(time)
-    return np.vecdot(sizes, chances)
-
-
-def memory_options(memory: Outlook, lowest: Any) -> tuple[Floats, Floats]:
-    """The limits that a job could get and the chance that each kills it. The request itself has no risk."""
-    limits = np.maximum(memory.ladder, lowest)
-    is_cap = (limits <= LARGEST_CAP) & (memory.chances <= MAX_KILL_CHANCE)
-    return np.where(is_cap, limits, _ONE), memory.chances * is_cap
+    return _choose(_choice.means, time)[0]
 
 
 def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any) -> Any:
@@ -53,27 +65,21 @@ def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any) -> Any:
     return 1 + ((prices.kill or 0) / run_s + prices.core_second * cpus) / total_mib
 
 
-def best_memory_option(limits: Floats, chances: Floats, cost: Any) -> Any:
-    return (limits + chances * cost).argmin(-1)
+def best_memory_cap(memory: Outlook, lowest: Any, cost: Any) -> tuple[Any, Any]:
+    """The limit with the best expected saving, and the chance that it kills the job. 1 and 0 if there is none."""
+    return _choose(_choice.memory_caps, memory, lowest, LARGEST_CAP, MAX_KILL_CHANCE, cost)
+
+
+def best_time_cap(time: Outlook, lowest: Any, request_s: Any, prices: Prices) -> tuple[Any, Any]:
+    """The limit with the best expected accuracy after the prices, and the chance that it needs extending."""
+    costs = (prices.extension, prices.overrun_second * request_s, HASTE, MINUTE / request_s)
+    return _choose(_choice.time_caps, time, lowest, LARGEST_CAP, *costs)
 
 
 def best_raise(memory: Outlook, highest: float) -> float:
     """The limit at which the jobs saved are worth the most, less the memory added. 1 if there is none."""
-    at_request = int(memory.ladder.searchsorted(_ONE / ROUNDING))
-    limits, chances = memory.ladder[at_request:], memory.chances[at_request:]
-    costs = np.where(limits <= highest * ROUNDING, limits + RESCUE_WORTH * chances, np.inf)
-    return limits.item(costs.argmin())
-
-
-def time_options(time: Outlook, lowest: Any) -> tuple[Floats, Floats, Floats]:
-    """The limits that a job could get, the chance that each needs extending, and its expected accuracy."""
-    limits = np.maximum(time.ladder, lowest)
-    is_cap = limits <= LARGEST_CAP
-    limits = np.where(is_cap, limits, _ONE)
-    sizes, chances = distribution(time)
-    ratios = limits[..., None] / sizes[..., None, :]
-    return limits, time.chances * is_cap, np.vecdot(np.minimum(ratios, _ONE / ratios), chances[..., None, :])
-
-
-def best_time_option(chances: Floats, accuracy: Floats, price: float) -> Any:
-    return (accuracy - price * chances).argmax(-1)
+    best, least_cost = 1.0, inf
+    for limit, chance in zip(memory.ladder.tolist(), memory.chances.tolist(), strict=True):
+        if 1 / ROUNDING <= limit <= highest * ROUNDING and (cost := limit + RESCUE_WORTH * chance) < least_cost:
+            best, least_cost = limit, cost
+    return best

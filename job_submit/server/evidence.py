@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.forecast import Forecast, Outlook
+from trainer.forecast import Forecast
 from trainer.inputs import LADDER, RUNGS, Floats
+from trainer.outlook import Outlook
 
 _NO_CHANCES = np.full(RUNGS, np.nan, np.float32)
 

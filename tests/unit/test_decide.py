@@ -12,7 +12,8 @@ from job_submit.policy.decide import WHOLE_JOB_EXEMPTIONS, Policy, Site, decide
 from job_submit.policy.ledger import Ledger, Standing
 from job_submit.policy.pricing import Prices
 from job_submit.policy.request import Request
-from trainer.forecast import Forecast, Outlook, Precedent
+from trainer.forecast import Forecast, Precedent
+from trainer.outlook import Outlook
 
 REQUEST = Request("ada", "fit", 1, 1, 4, 8000, False, 7200)
 SITE = Site(Prices(kill=1000, core_second=1000, extension=0.1, core_seconds_left=1e9))

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from feature_store._windows import merged
 from feature_store.families import family_of, keys_of, size_hints_in
-from feature_store.features import History, entry_of, merged
+from feature_store.features import History, entry_of
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.originals import with_original_request
 from tests.support.runs import START, run
@@ -37,8 +38,8 @@ def test_a_window_does_not_depend_on_order_batches_or_repeats(pairs, random):
     entries = [entry_of(run(number, peak_memory_mib=peak)) for number, peak in pairs]
     window = b""
     for entry in random.sample(entries * 2, 2 * len(entries)):
-        window = merged(window, [entry])
-    assert window == merged(b"", entries)
+        window = merged(window, entry)
+    assert window == merged(b"", b"".join(entries))
 
 
 def test_families_ignore_counters_tags_and_what_accounting_mangles():
