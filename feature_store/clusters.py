@@ -6,9 +6,8 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from feature_store import schema
-from feature_store.errors import SlurmfitError
-from feature_store.records import UNNAMED_CLUSTER
 from feature_store.store import upsert
+from feature_store.store_terms import cluster_among
 
 _table = schema.clusters
 
@@ -54,13 +53,8 @@ def names_with_history(connection: sa.Connection) -> list[str]:
 
 def local_cluster(connection: sa.Connection, known_name: str | None) -> str:
     """The cluster that this host works for, given the name from the configuration or from Slurm."""
-    names = names_with_history(connection)
-    if known_name is None:
-        if len(names) > 1:
-            raise SlurmfitError(f"the store holds clusters {', '.join(names)}. Set `cluster` in the configuration.")
-        return names[0] if names else UNNAMED_CLUSTER
-    if names == [UNNAMED_CLUSTER] != [known_name]:
-        # History that was read before the cluster's name was known is this cluster's.
+    stored_as = cluster_among(names_with_history(connection), known_name)
+    if known_name and known_name != stored_as:
         connection.execute(sa.delete(_table).where(_table.c.cluster == known_name))
         for table in (
             _table,
@@ -71,8 +65,8 @@ def local_cluster(connection: sa.Connection, known_name: str | None) -> str:
             schema.decisions,
             schema.events,
         ):
-            connection.execute(sa.update(table).where(table.c.cluster == UNNAMED_CLUSTER).values(cluster=known_name))
-    return known_name
+            connection.execute(sa.update(table).where(table.c.cluster == stored_as).values(cluster=known_name))
+    return known_name or stored_as
 
 
 def claim_guardianship(connection: sa.Connection, cluster: str, guardian: str, now: float, until: float) -> bool:

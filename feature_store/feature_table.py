@@ -1,7 +1,7 @@
 """Keeps the stored features in step with the stored runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import sqlalchemy as sa
@@ -88,8 +88,3 @@ def read_summaries(
     )
     with connection.execute(query, execution_options={"yield_per": _STREAMED_ROWS}) as rows:
         yield from rows
-
-
-def summaries_for(connection: sa.Connection, cluster: str, keys: Iterable[int]) -> dict[int, bytes]:
-    query = sa.select(features.c.key, features.c.summary).where(features.c.cluster == cluster, features.c.key.in_(keys))
-    return dict(connection.execute(query).all())

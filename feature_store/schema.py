@@ -2,7 +2,6 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text, text
 
-REVISION = "0001"
 metadata = MetaData()
 
 clusters = Table(

@@ -2,24 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
-from feature_store import schema
-from feature_store.errors import SlurmfitError
+from feature_store.store_terms import CONNECT_TIMEOUT_S, REVISION, StoreError, unusable
 
-CONNECT_TIMEOUT_S = 5
 SQLITE_BUSY_TIMEOUT_S = 120
 COPY_FROM_ROWS = 500
 _VALUES_IN_QUERY = 10_000
 _MIGRATION_LOCK = 0x736C666974
-
-
-class StoreError(SlurmfitError):
-    pass
 
 
 class Store:
@@ -39,18 +33,14 @@ class Store:
             with self._engine.begin() as connection:
                 yield connection
         except (sa.exc.DBAPIError, self._engine.dialect.loaded_dbapi.Error) as error:
-            cause = str(getattr(error, "orig", error)).strip().splitlines()[0]
-            raise StoreError(
-                f"cannot use the store at {self.address}: {cause}. "
-                "Check that it is running and open to this user, and the `database` setting."
-            ) from None
+            raise unusable(f"the store at {self.address}", getattr(error, "orig", error)) from None
 
     def close(self) -> None:
         self._engine.dispose()
 
     def _migrate(self) -> None:
         with self._engine.begin() as connection:
-            if _stored_revision(connection) != schema.REVISION:
+            if _stored_revision(connection) != REVISION:
                 _upgrade(connection)
         self._migrated = True
 
@@ -77,7 +67,7 @@ def _stored_revision(connection: sa.Connection) -> str | None:
     if not sa.inspect(connection).has_table("alembic_version"):
         return None
     revision: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
-    if revision and revision > schema.REVISION:
+    if revision and revision > REVISION:
         raise StoreError(f"the store has schema {revision}, from a newer slurmfit. Upgrade slurmfit on this host.")
     return revision
 
@@ -111,9 +101,9 @@ def upsert(
     """
     if not rows:
         return 0
-    on_postgres = connection.dialect.name == "postgresql"
-    insert: Any = (postgresql if on_postgres else sqlite).insert(table)
-    by_copy = on_postgres and len(rows) >= COPY_FROM_ROWS
+    # Only the dialect in use is imported, which keeps commands quick to start.
+    insert = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+    by_copy = connection.dialect.name == "postgresql" and len(rows) >= COPY_FROM_ROWS
     if by_copy:
         insert = insert.from_select(columns, sa.select(_staged(connection, table, columns, rows)))
     if update:
@@ -146,9 +136,7 @@ def rows_among(connection: sa.Connection, query: Any, column: sa.Column[Any], va
         some = values[start : start + _VALUES_IN_QUERY]
         # One array is far cheaper for psycopg than a parameter for each value.
         if connection.dialect.name == "postgresql":
-            yield from connection.execute(
-                query.where(column == sa.any_(sa.literal(some, postgresql.ARRAY(column.type))))
-            )
+            yield from connection.execute(query.where(column == sa.any_(sa.literal(some, sa.ARRAY(column.type)))))
         else:
             yield from connection.execute(query.where(column.in_(some)))
 

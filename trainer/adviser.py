@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from feature_store.lookups import Lookups
 from feature_store.records import Run, Submission
-from feature_store.schema import advisers
-from feature_store.store import copy_of, upsert
 from trainer.baseline import sigmoid
 from trainer.habits import HABIT_NAMES, cpu_share
 from trainer.inputs import Floats
@@ -75,14 +73,6 @@ def fit_adviser(runs: Sequence[Run], habits: Floats) -> Adviser:
     )
 
 
-def store_adviser(connection: sa.Connection, cluster: str, adviser: Adviser) -> None:
-    columns = ("cluster", "format", "cpu_trees", "failure_trees")
-    upsert(connection, advisers, columns, [(cluster, FORMAT, *adviser.texts)], copy_of(columns[1:]))
-
-
-def load_adviser(connection: sa.Connection, cluster: str) -> Adviser | None:
-    query = sa.select(*advisers.c["cpu_trees", "failure_trees"]).where(
-        advisers.c.cluster == cluster, advisers.c.format == FORMAT
-    )
-    row = connection.execute(query).first()
-    return Adviser(*row) if row else None
+def load_adviser(lookups: Lookups) -> Adviser | None:
+    rows = lookups.rows("advisers", ("cpu_trees", "failure_trees"), "AND format = ?", FORMAT)
+    return Adviser(*rows[0]) if rows else None

@@ -10,9 +10,10 @@ from msgspec.structs import asdict, replace
 from feature_store.clusters import read_state, write_state
 from feature_store.errors import SlurmfitError
 from feature_store.run_table import read_runs
-from feature_store.schema import models, runs
-from feature_store.store import Store
-from trainer.adviser import fit_adviser, store_adviser
+from feature_store.schema import advisers, models, runs
+from feature_store.store import Store, copy_of, upsert
+from trainer.adviser import FORMAT as ADVISER_FORMAT
+from trainer.adviser import fit_adviser
 from trainer.habits import with_habits
 from trainer.model import Model, StoredModel
 from trainer.timeline import MAX_EXAMPLES, examples_of
@@ -87,7 +88,8 @@ def train_cluster(store: Store, cluster: str, now: float, only_if_due: bool = Fa
     advised, habits = zip(*with_habits(history, examples_from), strict=True)
     adviser = fit_adviser(advised, np.array(habits, np.float32))
     with store.transaction() as connection:
-        store_adviser(connection, cluster, adviser)
+        columns = ("cluster", "format", "cpu_trees", "failure_trees")
+        upsert(connection, advisers, columns, [(cluster, ADVISER_FORMAT, *adviser.texts)], copy_of(columns[1:]))
         return _publish(connection, cluster, contest, now)
 
 

@@ -21,6 +21,7 @@ from feature_store.journal import backlog_bytes
 from feature_store.limits import SiteLimits
 from feature_store.limits_survey import EPILOG_NAME, survey
 from feature_store.run_table import latest_runs
+from feature_store.store_terms import REVISION
 from feature_store.units import DAY, format_seconds
 from job_submit.admin.hook_files import MODULE_NAME, SITE_HOOK_NAME, module_text
 from job_submit.admin.invocation import Invocation
@@ -179,7 +180,7 @@ def _hook(settings: dict[str, str], config: Config) -> Iterator[Finding]:
 def _store(invocation: Invocation, slurm_name: str | None, now: float) -> Iterator[Finding]:
     settings = invocation.config.settings
     with invocation.store.transaction() as connection:
-        yield Finding("store", OK, f"{invocation.store.address}, migrated to schema {schema.REVISION}")
+        yield Finding("store", OK, f"{invocation.store.address}, migrated to schema {REVISION}")
         cluster = local_cluster(connection, settings.cluster or slurm_name or invocation.cluster_name)
         state, recent = (
             read_state(connection, cluster),

@@ -47,7 +47,7 @@ def main() -> None:
     # The matrices are small, and idle threads of the BLAS library would spin on a controller's processors.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and ingest make many objects and few cycles, so collecting often only slows them.
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
     # A job's name need not fit the locale.
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
@@ -70,6 +70,8 @@ def main() -> None:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         status = _fail(f"{where}{error.strerror or error}. Check the path, its permissions and the free space.")
+    # Otherwise leaving collects everything that was imported, which takes a tenth of a second.
+    gc.freeze()
     sys.exit(status)
 
 

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
+from feature_store.clusters import local_cluster
 from feature_store.decision_queries import events_of, find_decision, policy_history
 from feature_store.errors import SlurmfitError
 from feature_store.features import MEMORY, TIME
 from feature_store.records import Run
 from feature_store.run_table import latest_runs, read_runs
 from feature_store.schema import runs
+from feature_store.store import Store
 from feature_store.units import format_mib, format_seconds, format_time
 from job_submit.policy.reasons import Reason
 from job_submit.server.evidence import unpack_evidence
@@ -189,3 +192,11 @@ def explanation_lines(story: Explanation) -> Iterator[str]:
         yield from ("", "Afterwards:", *(f"  {event}" for event in story.events))
     yield from ("", f"Model {story.model or 'none'}, policy {story.policy or 'unknown'}, token {story.token}")
     yield from story.rules or ["No rule matched; the site's settings applied"]
+
+
+def explain_job(store: Store, cluster_name: str | None, job_id: str, owner: str | None) -> dict[str, Any]:
+    """The same answer whether an admin reads the store or a user asks the service."""
+    with store.transaction() as connection:
+        reference = job_id[:64].encode("ascii", errors="replace").decode().replace("\0", "?")
+        story = explain(connection, local_cluster(connection, cluster_name), reference, owner)
+    return {"result": msgspec.to_builtins(story), "lines": list(explanation_lines(story))}

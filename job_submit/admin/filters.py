@@ -73,7 +73,6 @@ def conditions(table: "sa.Table", filters: dict[str, Any]) -> list["sa.ColumnEle
     """For the runs or the decisions."""
     import sqlalchemy as sa
 
-    from feature_store.readers.cells import SHORT_STATES
     from feature_store.records import submission_id
 
     of_runs = "end_time" in table.c
@@ -83,6 +82,8 @@ def conditions(table: "sa.Table", filters: dict[str, Any]) -> list["sa.ColumnEle
         if not values or (column, values) == ("cluster", ["all"]):
             continue
         if column == "state":
+            from feature_store.readers.cells import SHORT_STATES
+
             states = [SHORT_STATES.get(value.upper(), value.upper()) for value in values]
             found.append(table.c["state" if of_runs else "outcome"].in_(states))
         elif column == "job_id":

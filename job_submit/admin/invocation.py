@@ -23,12 +23,17 @@ class Invocation:
         return load_config(self.config_path)
 
     @cached_property
+    def config_with_store(self) -> Config:
+        """SQLite needs its directory."""
+        if not self.config.settings.database:
+            self.config.state.create()
+        return self.config
+
+    @cached_property
     def store(self) -> "Store":
         from feature_store.store import Store
 
-        if not self.config.settings.database:
-            self.config.state.create()
-        return Store(self.config.database_url)
+        return Store(self.config_with_store.database_url)
 
     @cached_property
     def cluster_name(self) -> str | None:
@@ -55,11 +60,12 @@ class Invocation:
 
     def catch_up(self) -> None:
         """Bring in what is still in the journal, so that a decision shows at once. Not every reader may."""
-        from feature_store.decision_log import deliver_journal
         from feature_store.journal import segments
 
         with suppress(PermissionError):
             if segments(self.config.state.journal):
+                from feature_store.decision_log import deliver_journal
+
                 deliver_journal(self.store, self.config.state.journal, self.cluster, peek=True)
 
 

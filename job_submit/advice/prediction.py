@@ -1,30 +1,28 @@
 """What a job is likely to use, and what to ask for."""
 
+import time
 from collections.abc import Iterator
 from math import ceil
+from typing import Any
 
 import msgspec
-import sqlalchemy as sa
 
-from feature_store.clusters import read_limits, read_state
 from feature_store.errors import SlurmfitError
 from feature_store.families import keys_of, size_hints_in
-from feature_store.feature_table import summaries_for
 from feature_store.features import MEMORY, TIME
 from feature_store.limits import SiteLimits
-from feature_store.run_table import latest_runs
-from feature_store.schema import runs
+from feature_store.lookups import Lookups, open_lookups
 from feature_store.units import format_mib, format_seconds
 from job_submit.advice.sbatch import sbatch_lines
 from job_submit.policy.config import Config
-from job_submit.server.protocol import HookRequest
+from job_submit.server.protocol import PROTOCOL, HookRequest, parse_request
 from job_submit.server.resolve import resolve
 from trainer.adviser import load_adviser
 from trainer.forecast import Precedent, forecast
 from trainer.habits import CLUSTER_RUNS, USER_RUNS, habits_of
 from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S, Floats
+from trainer.model import Model, StoredModel
 from trainer.outlook import Outlook, quantile
-from trainer.registry import load_model
 from trainer.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
 
 # A request is called safe if this share of such jobs stay within it.
@@ -46,8 +44,9 @@ class Prediction(msgspec.Struct):
     sbatch: list[str]
 
 
-def predict(connection: sa.Connection, config: Config, cluster: str, hook: HookRequest, now: float) -> Prediction:
-    version, stored_limits = read_state(connection, cluster).model, read_limits(connection, cluster)
+def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> Prediction:
+    cluster = lookups.cluster
+    version, stored_limits = next(iter(lookups.rows("clusters", ("model", "limits"))), (None, None))
     if version is None:
         raise SlurmfitError(
             f"cluster {cluster} has no model yet. An admin needs to run `slurmfit ingest` and `slurmfit train`."
@@ -55,38 +54,34 @@ def predict(connection: sa.Connection, config: Config, cluster: str, hook: HookR
     limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
     request, subject, _, comment = resolve(hook, limits, cluster)
     job, (settings, _) = request.submission, config.rulebook.resolve(subject)
-    ours = runs.c.cluster == cluster
-    own = latest_runs(connection, ours, runs.c.user == job.user, limit=USER_RUNS)
+    own = lookups.latest_runs(USER_RUNS, 'AND "user" = ?', job.user)
     if len(own) < max(1, settings.min_history):
         raise SlurmfitError(
             f"{job.user} has {len(own)} finished jobs on record, too few to go by. Ask again after a few more."
         )
 
-    expected = forecast(
-        job, summaries_for(connection, cluster, keys_of(job)), load_model(connection, cluster, version), now
-    )
-    time = _estimate(expected.time, expected.inputs[TIME], expected.time_precedent, job.time_limit_s or UNLIMITED_S)
+    (stored,) = lookups.rows("models", StoredModel.__struct_fields__, "AND version = ?", version)
+    expected = forecast(job, lookups.summaries(keys_of(job)), Model(StoredModel(*stored)), now)
+    run_time = _estimate(expected.time, expected.inputs[TIME], expected.time_precedent, job.time_limit_s or UNLIMITED_S)
     memory = _estimate(
         expected.memory, expected.inputs[MEMORY], expected.memory_precedent, job.memory_mib or UNKNOWN_MIB
     )
     hinted_time = hinted_memory = None
     if hints := size_hints_in(comment):
-        family = (runs.c.user == job.user, runs.c.family == job.family, runs.c.size_hints.is_not(None))
-        past = latest_runs(connection, ours, *family, limit=HINTED_RUNS)
+        hinted_family = 'AND "user" = ? AND family = ? AND size_hints IS NOT NULL'
+        past = lookups.latest_runs(HINTED_RUNS, hinted_family, job.user, job.family)
         hinted_time = estimate_from_hints(settings.complexity, job, hints, past, lambda run: run.elapsed_s)
         hinted_memory = estimate_from_hints(
             settings.memory_complexity, job, hints, past, lambda run: run.memory_needed_mib
         )
-    time, memory = hinted_time or time, hinted_memory or memory
+    run_time, memory = hinted_time or run_time, hinted_memory or memory
 
     used_cpus = failure_chance = None
-    if adviser := load_adviser(connection, cluster):
-        used_cpus, failure_chance = adviser.advise(
-            job, habits_of(job, own, latest_runs(connection, ours, limit=CLUSTER_RUNS), now)
-        )
+    if adviser := load_adviser(lookups):
+        used_cpus, failure_chance = adviser.advise(job, habits_of(job, own, lookups.latest_runs(CLUSTER_RUNS), now))
     lines = sbatch_lines(
         memory and memory.safe / request.units_per_node,
-        time and time.safe,
+        run_time and run_time.safe,
         "--mem-per-cpu" if request.per_cpu else "--mem",
     )
     # With several tasks, only the owner can tell which of the two counts to lower.
@@ -96,8 +91,8 @@ def predict(connection: sa.Connection, config: Config, cluster: str, hook: HookR
         job.user,
         job.name,
         expected.time_precedent.family_runs,
-        round(time.likely) if time else None,
-        ceil(time.safe) if time else None,
+        round(run_time.likely) if run_time else None,
+        ceil(run_time.safe) if run_time else None,
         round(memory.likely) if memory else None,
         ceil(memory.safe) if memory else None,
         job.cpus,
@@ -132,3 +127,19 @@ def prediction_lines(prediction: Prediction) -> Iterator[str]:
     if prediction.failure_chance is not None:
         yield f"  Chance of failing: {prediction.failure_chance:.0%}"
     yield from prediction.sbatch
+
+
+def predict_job(config: Config, cluster_name: str | None, user: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields` are those of the hook's request. Whatever user they name, the answer is for `user`."""
+    # The hook sends each byte of its text as one character.
+    as_sent = {
+        name: value.encode(errors="replace").decode("latin-1") if isinstance(value, str) else value
+        for name, value in (fields | {"user": user, "protocol": PROTOCOL, "id": "advice"}).items()
+    }
+    try:
+        hook = parse_request(msgspec.json.encode(as_sent))
+    except (ValueError, OverflowError) as error:
+        raise SlurmfitError(f"that is not a request that Slurm would take: {error}. Check its numbers.") from None
+    with open_lookups(config.database_url, cluster_name) as lookups:
+        prediction = predict(lookups, config, hook, time.time())
+    return {"result": msgspec.to_builtins(prediction), "lines": list(prediction_lines(prediction))}

@@ -11,10 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from feature_store.errors import SlurmfitError
-from feature_store.store import Store, StoreError
+from feature_store.store import Store
+from feature_store.store_terms import StoreError
 from feature_store.units import MINUTE
-from job_submit.advice.answers import explain_job, predict_job
+from job_submit.admin.explanation import explain_job
 from job_submit.advice.munge import MungeError, unseal
+from job_submit.advice.prediction import predict_job
 from job_submit.complaints import log
 from job_submit.policy.config import Config
 
@@ -125,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
             raise Refusal(HTTPStatus.BAD_REQUEST, "the credential must hold a JSON object.") from None
         if self.path == "/v1/explain":
             return explain_job(server.store, server.cluster_name, str(fields.get("job_id")), owner=user)
-        return predict_job(server.store, server.config, server.cluster_name, user, fields)
+        return predict_job(server.config, server.cluster_name, user, fields)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Requests are not logged."""

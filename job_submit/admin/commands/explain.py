@@ -11,7 +11,7 @@ from job_submit.admin.output import print_json, say
 def command(invocation: Invocation, job_id: str, as_json: bool) -> None:
     """Say why a job was or was not changed, and what became of it. A token from the log works too."""
     if invocation.is_admin:
-        from job_submit.advice.answers import explain_job
+        from job_submit.admin.explanation import explain_job
 
         invocation.catch_up()
         answer = explain_job(invocation.store, invocation.cluster_name, job_id, owner=None)

@@ -1,0 +1,64 @@
+"""The few reads behind `predict`, in plain SQL, since importing SQLAlchemy would take longer than all the rest."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+from urllib.parse import quote
+
+from feature_store.records import Run
+from feature_store.store_terms import CONNECT_TIMEOUT_S, REVISION, cluster_among, unusable
+
+_POSTGRES = re.compile(r"postgres(?:ql)?(?:\+\w+)?(?=://)")
+
+
+class Lookups:
+    """The reads of one cluster. Table and column names come from the code, never from a caller's input."""
+
+    def __init__(self, connection: Any, placeholder: str, known_name: str | None) -> None:
+        self._connection, self._placeholder = connection, placeholder
+        names = connection.execute("SELECT cluster FROM clusters WHERE revision > 0 ORDER BY cluster").fetchall()
+        self.cluster = cluster_among([name for (name,) in names], known_name)
+
+    def rows(self, table: str, columns: Sequence[str], rest: str = "", *values: object) -> list[tuple[Any, ...]]:
+        """`rest` follows the condition on the cluster, with a ? for each value."""
+        listed = ", ".join(f'"{column}"' for column in columns)
+        query = f"SELECT {listed} FROM {table} WHERE cluster = ? {rest}".replace("?", self._placeholder)
+        return list(self._connection.execute(query, (self.cluster, *values)))
+
+    def latest_runs(self, limit: int, conditions: str = "", *values: object) -> list[Run]:
+        rest = f"{conditions} ORDER BY end_time DESC, job_id DESC LIMIT ?"
+        return [Run(*row) for row in self.rows("runs", Run.__struct_fields__, rest, *values, limit)]
+
+    def summaries(self, keys: Sequence[int]) -> dict[int, bytes]:
+        return dict(self.rows("features", ("key", "summary"), f"AND key IN ({', '.join('?' * len(keys))})", *keys))
+
+
+@contextmanager
+def open_lookups(url: str, known_name: str | None) -> Iterator[Lookups]:
+    on_postgres = _POSTGRES.match(url)
+    driver = import_module("psycopg" if on_postgres else "sqlite3")
+
+    def connect() -> Any:
+        if on_postgres:
+            address = "postgresql" + url[on_postgres.end() :]
+            return driver.connect(address, connect_timeout=CONNECT_TIMEOUT_S, client_encoding="utf8")
+        return driver.connect(f"file:{quote(url.partition(':///')[2])}?mode=rw", uri=True)
+
+    def is_ready() -> bool:
+        with suppress(driver.Error), closing(connect()) as connection:
+            return list(connection.execute("SELECT version_num FROM alembic_version")) == [(REVISION,)]
+        return False
+
+    if not is_ready():
+        from feature_store.store import Store
+
+        # This migrates the store, or says what is wrong with it.
+        with closing(Store(url)) as store, store.transaction():
+            pass
+    try:
+        with closing(connect()) as connection:
+            yield Lookups(connection, "%s" if on_postgres else "?", known_name)
+    except driver.Error as error:
+        raise unusable("the store", error) from None
