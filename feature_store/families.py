@@ -25,6 +25,9 @@ def _digest(text: str) -> int:
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
+_common_digest = lru_cache(maxsize=2**14)(_digest)
+
+
 def _plain(name: str) -> str:
     return _ALTERED_BY_ACCOUNTING.sub("?", name)[:MAX_NAME_LENGTH]
 
@@ -44,16 +47,11 @@ def family_of(user: str, name: str, comment: str = "") -> int:
 @lru_cache(maxsize=4096)
 def keys_of(job: Submission) -> tuple[int, ...]:
     """One key for each of KEY_NAMES."""
+    user, cpus = _common_digest(f"u{job.user}"), _common_digest(f"c{job.cpus}")
     # Two significant digits, because sacct rounds sizes that the hook sees exactly.
-    request = f"{job.cpus}\0{(job.memory_mib or 0) * job.nodes:.1e}\0{job.time_limit_s}"
-    return (
-        _digest(f"u{job.user}"),
-        _digest(f"c{job.user}\0{job.cpus}"),
-        _digest(f"r{job.user}\0{request}"),
-        job.family,
-        _digest(f"n{job.family}\0{_plain(job.name)}"),
-        _digest(f"f{job.family}\0{request}"),
-    )
+    request = _common_digest(f"r{job.cpus} {(job.memory_mib or 0) * job.nodes:.1e} {job.time_limit_s}")
+    # Digests are independent, so the exclusive or of two is as good as a digest of both.
+    return user, user ^ cpus, user ^ request, job.family, job.family ^ _digest(f"n{_plain(job.name)}"), job.family ^ request
 
 
 def size_hints_in(comment: str) -> str | None:

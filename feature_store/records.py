@@ -4,6 +4,8 @@ from msgspec import Struct
 
 UNNAMED_CLUSTER = "default"
 FAILURE_STATES = frozenset({"FAILED", "OUT_OF_MEMORY", "TIMEOUT"})
+# A share of the request, which allows for sacct's rounding of a rerun's restored limit.
+CAPPED_BELOW = 0.99
 
 
 class Submission(Struct, frozen=True, gc=False):
@@ -75,8 +77,7 @@ class Run(Struct, frozen=True, gc=False):
 
     @property
     def memory_capped(self) -> bool:
-        # The margin allows for sacct's rounding of a rerun's restored limit.
-        return 0 < (self.applied_memory_mib or 0) < 0.99 * (self.requested_memory_mib or 0)
+        return 0 < (self.applied_memory_mib or 0) < CAPPED_BELOW * (self.requested_memory_mib or 0)
 
     @property
     def killed_by_cap(self) -> bool:

@@ -1,11 +1,11 @@
 """A user's habits, as features for advice on CPU use and failure. They come from runs that ended before the job."""
 
-import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from math import log1p, nan
 from statistics import median
 
+from feature_store.ending import Unfinished
 from feature_store.records import Run, Submission
 from feature_store.units import DAY
 
@@ -98,12 +98,11 @@ def with_habits(runs: Iterable[Run], ending_from: int = 0) -> Iterator[tuple[Run
     """`runs` come in order of submission. Those that ended earlier than `ending_from` serve only as history."""
     by_user: defaultdict[str, deque[Run]] = defaultdict(lambda: deque(maxlen=USER_RUNS))
     everyone: deque[Run] = deque(maxlen=CLUSTER_RUNS)
-    running: list[tuple[int, int, Run]] = []
-    for order, run in enumerate(runs):
-        while running and running[0][0] < run.submit_time:
-            ended = heapq.heappop(running)[2]
+    running: Unfinished[Run] = Unfinished()
+    for run in runs:
+        for ended in running.ended_before(run.submit_time):
             by_user[ended.user].appendleft(ended)
             everyone.appendleft(ended)
         if run.end_time >= ending_from:
             yield run, habits_of(run.submission, list(by_user[run.user]), everyone, run.submit_time)
-        heapq.heappush(running, (run.end_time, order, run))
+        running.add(run.end_time, run)

@@ -1,12 +1,11 @@
 """Walks history in order, so that each job is described by what was known when it was submitted."""
 
-import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import count
 
 from msgspec import Struct
 
+from feature_store.ending import Unfinished
 from feature_store.families import keys_of
 from feature_store.features import History
 from feature_store.records import Run
@@ -27,18 +26,16 @@ class Timeline:
         # In the order in which their outcomes became known.
         self.examples: deque[Example] = deque(maxlen=MAX_EXAMPLES)
         self.finished = 0
-        self._running: list[tuple[int, int, Run, Floats | None]] = []
-        self._order = count()
+        self._running: Unfinished[tuple[Run, Floats | None]] = Unfinished()
         self._cut_short: dict[tuple[str, str | None], Example] = {}
 
     def start(self, run: Run, inputs: Floats | None) -> None:
         """Nothing of the run is used until it has ended. Without inputs it is history but not an example."""
-        heapq.heappush(self._running, (run.end_time, next(self._order), run, inputs))
+        self._running.add(run.end_time, (run, inputs))
 
     def advance(self, now: float) -> Iterator[Run]:
         """Learn, and yield, the runs that ended before now."""
-        while self._running and self._running[0][0] < now:
-            _, _, run, inputs = heapq.heappop(self._running)
+        for run, inputs in self._running.ended_before(now):
             self.history.add(run, keys_of(run.submission))
             self.finished += 1
             identity = (run.job_id, run.token)

@@ -84,6 +84,13 @@ def load_history(invocation: Invocation, paths: Sequence[Path], columns: str | N
     ]
 
 
+def load_one_history(invocation: Invocation, paths: Sequence[Path], columns: str | None) -> ClusterHistory:
+    history, *others = load_history(invocation, paths, columns)
+    if others:
+        raise SlurmfitError("the exports hold several clusters. Export one with sacct -M, and take each by itself.")
+    return history
+
+
 def _stored_runs(invocation: Invocation) -> list[Run]:
     from feature_store.run_table import read_runs
     from feature_store.schema import runs

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 from feature_store.log_records import HARM_EVENTS, EventKind
+from feature_store.records import CAPPED_BELOW
 from feature_store.schema import events, runs
 from job_submit.policy.budget import WINDOW_RUNS, WINDOW_S, Spending
 
@@ -22,7 +23,7 @@ def accounted_spending(connection: sa.Connection, cluster: str, since: int) -> S
     out_of_memory = runs.c.killed_at_mib.is_not(None)
     measured = runs.c.peak_memory_mib.is_not(None) | out_of_memory
     time_capped = runs.c.applied_time_limit_s < runs.c.time_limit_s
-    killed = out_of_memory & (runs.c.applied_memory_mib < 0.99 * runs.c.requested_memory_mib)
+    killed = out_of_memory & (runs.c.applied_memory_mib < CAPPED_BELOW * runs.c.requested_memory_mib)
     query = sa.select(
         _total(1, measured),
         _total(core_seconds, measured),

@@ -1,12 +1,12 @@
 """The simple rules that other tools use, played on the same jobs for comparison."""
 
-import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from math import ceil, log
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
+from feature_store.ending import Unfinished
 from feature_store.records import Run
 from feature_store.units import DAY, MINUTE
 from job_submit.policy.settings import JobSettings
@@ -105,11 +105,10 @@ def play(peer: Peer, runs: Sequence[Run], settings: JobSettings) -> list[Fitted]
     """Like slurmfit, a peer sees only runs that have ended, and keeps to the floors. It never raises."""
     memory: defaultdict[Hashable, Estimator] = defaultdict(peer.estimator)
     time: defaultdict[Hashable, Estimator] = defaultdict(peer.estimator)
-    running: list[tuple[int, int]] = []
+    running: Unfinished[Fitted] = Unfinished()
     results: list[Fitted] = []
-    for index, run in enumerate(runs):
-        while running and running[0][0] < run.submit_time:
-            done = results[heapq.heappop(running)[1]]
+    for run in runs:
+        for done in running.ended_before(run.submit_time):
             group, end_time = peer.group(done.run), done.run.end_time
             if peak_mib := done.run.killed_at_mib or done.run.peak_memory_mib:
                 memory[group].learn(peak_mib, end_time, done.memory_mib if done.killed else None)
@@ -121,5 +120,5 @@ def play(peer: Peer, runs: Sequence[Run], settings: JobSettings) -> list[Fitted]
         if time_limit_s and group in time and (estimate := time[group].estimate(run.submit_time)):
             time_limit_s = min(time_limit_s, max(settings.time.floor, ceil(estimate / MINUTE) * MINUTE))
         results.append(Fitted(run, memory_mib, time_limit_s))
-        heapq.heappush(running, (run.end_time, index))
+        running.add(run.end_time, results[-1])
     return results

@@ -1,5 +1,6 @@
 """A queue under first-come EASY backfilling, with the cluster's CPUs and memory as two pools.
 
+Given nodes, a job also needs room on them to start; the first job's reservation is still planned on the pools.
 A job that reaches a time cap gets its own request back. One that a memory cap kills holds its place for its whole
 run, then queues again as its owner asked.
 """
@@ -16,6 +17,7 @@ from msgspec import Struct
 
 from feature_store.records import Run
 from feature_store.units import HOUR, MINUTE
+from job_submit.replay.nodes import Nodes
 from job_submit.replay.scores import Fitted
 
 # Slowdown counts a shorter run as this long, or the shortest jobs would swamp it.
@@ -27,6 +29,8 @@ class Cluster(NamedTuple):
     cpus: int
     # 0 leaves memory out.
     memory_mib: int
+    # Alike, sharing the CPUs and memory. None leaves them out.
+    nodes: int | None = None
 
 
 class QueueScore(Struct, frozen=True):
@@ -73,7 +77,8 @@ class _Simulation:
         self.jobs, self._cluster = jobs, cluster
         self.ended_at: dict[int, int] = {}
         self.memory_seconds = 0
-        self._free_cpus, self._free_mib = cluster
+        self._free_cpus, self._free_mib, nodes = cluster
+        self._nodes = Nodes(nodes, cluster.cpus, cluster.memory_mib) if nodes else None
         # Rows are (time limit, CPUs, MiB, job) in the queue, and (planned end, CPUs, MiB, job) once running.
         self._queue, self._running = _Table(), _Table()
         self._started_at: dict[int, int] = {}
@@ -111,6 +116,8 @@ class _Simulation:
     def _end(self, index: int, job: Fitted, now: int, cpus: int, mib: int) -> None:
         self._free_cpus += cpus
         self._free_mib += mib
+        if self._nodes:
+            self._nodes.release(index)
         self.memory_seconds += mib * (now - self._started_at.pop(index))
         if job.killed and index not in self._reruns:
             self._reruns.add(index)
@@ -118,8 +125,13 @@ class _Simulation:
         else:
             self.ended_at[index] = now
 
-    def _start(self, position: int, now: int) -> None:
-        limit_s, cpus, mib, index = self._queue.pop(position)
+    def _try_start(self, position: int, now: int) -> bool:
+        limit_s, cpus, mib, index = self._queue.columns[:, position].tolist()
+        if cpus > self._free_cpus or mib > self._free_mib:
+            return False
+        if self._nodes and not self._nodes.place(index, self.jobs[index].run.nodes, cpus, mib):
+            return False
+        self._queue.pop(position)
         self._free_cpus -= cpus
         self._free_mib -= mib
         self._started_at[index] = now
@@ -128,11 +140,11 @@ class _Simulation:
         heapq.heappush(self._events, (now + run_s, _END, index))
         if limit_s < run_s:
             heapq.heappush(self._events, (now + limit_s, _EXTEND, index))
+        return True
 
     def _schedule(self, now: int, scan_from: int) -> None:
         queue = self._queue
-        while queue.count and queue.columns[1, 0] <= self._free_cpus and queue.columns[2, 0] <= self._free_mib:
-            self._start(0, now)
+        while queue.count and self._try_start(0, now):
             scan_from = 0
         if queue.count < 2 or not self._free_cpus:
             return
@@ -148,10 +160,12 @@ class _Simulation:
             first = int(fits.argmax())
             if not fits[first]:
                 return
-            if not in_time[first]:
-                spare_cpus, spare_mib = spare_cpus - int(cpus[first]), spare_mib - int(mibs[first])
+            taken = (0, 0) if in_time[first] else (int(cpus[first]), int(mibs[first]))
             position, reservation = position + first, (start_time, spare_cpus, spare_mib)
-            self._start(position, now)
+            if self._try_start(position, now):
+                reservation = (start_time, spare_cpus - taken[0], spare_mib - taken[1])
+            else:
+                position += 1
 
     def _reserve(self) -> tuple[int, int, int]:
         """When the first job in the queue can start, and the CPUs and memory that it will leave over."""

@@ -64,4 +64,5 @@ def simulated_cluster(jobs: Sequence[Fitted], settings: Settings, logged_cpus: i
     memory_mib = settings.replay.memory or 0
     if not memory_mib and any(job.measured for job in jobs):
         memory_mib = most_in_use(runs, lambda run: (run.requested_memory_mib or 0) * run.nodes)
-    return Cluster(settings.replay.cpus or logged_cpus or most_in_use(runs, lambda run: run.cpus), memory_mib)
+    cpus = settings.replay.cpus or logged_cpus or most_in_use(runs, lambda run: run.cpus)
+    return Cluster(cpus, memory_mib, settings.replay.nodes and min(settings.replay.nodes, cpus))

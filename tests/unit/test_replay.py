@@ -125,18 +125,27 @@ def test_memory_is_a_resource_and_a_kill_costs_a_rerun():
         st.tuples(st.integers(0, 50), st.integers(1, 4), st.integers(0, 60), st.integers(1, 60)),
         min_size=1,
         max_size=25,
-    )
+    ),
+    st.sampled_from([None, 1, 2, 3]),
 )
-def test_the_simulated_cluster_is_never_overfilled(shapes):
+def test_the_simulated_cluster_is_never_overfilled(shapes, nodes):
     jobs = [queued(submit, cpus, seconds, 60, given_s) for submit, cpus, seconds, given_s in sorted(shapes)]
-    score = simulate(jobs, Cluster(4, 2500))
+    score = simulate(jobs, Cluster(4, 2500, nodes))
     assert score.mean_wait_min >= 0
     assert max(score.cpu_utilisation, score.memory_allocated) <= 1
 
 
 def test_size_classes_divide_the_node():
-    peaks = np.array([900, 1000, 950, 7000, 7500, 30000], np.float32)
-    assert learn_size_classes(peaks, 3, 64000) == (1000, 8000, 32000)
+    caps = np.array([900, 1000, 950, 7200, 7500, 30000, 40000], np.float32)
+    assert learn_size_classes(caps, np.ones(7), 3, 64000) == (1000, 8000, 32000)
+    assert learn_size_classes(caps, np.array([1, 1, 1, 900, 900, 1, 1]), 2, 64000) == (8000, 32000)
+    assert learn_size_classes(caps[-1:], np.ones(1), 3, 64000) == ()
+
+
+def test_a_job_waits_when_the_free_memory_is_split_between_nodes():
+    jobs = [queued(0, 1, 100, 100, mib=600.0) for _ in range(3)]
+    waits = [simulate(jobs, Cluster(4, 2000, nodes)).mean_wait_min * 60 * 3 for nodes in (None, 2)]
+    assert waits == [0, pytest.approx(100)]
 
 
 def test_a_standard_workload_log_is_read():

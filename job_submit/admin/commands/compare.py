@@ -4,24 +4,21 @@ import click
 import msgspec
 
 from feature_store.errors import SlurmfitError
-from job_submit.admin.commands.replay import EXPORTS
+from job_submit.admin.history_options import OUTPUT, export_options
 from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import format_options, print_records, progress_bar
 
 
 @click.command()
-@click.argument("files", nargs=-1, type=EXPORTS)
-@click.option("--columns", metavar="LIST", help="The columns of an export that has no header.")
+@export_options()
 @format_options
 @pass_invocation
 def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None, style: str | None) -> None:
     """Score rival predictors on exports, or else the store: trained on the first 70%, scored on the rest."""
-    from job_submit.admin.history import load_history
+    from job_submit.admin.history import load_one_history
     from trainer.comparison import compare
 
-    history, *others = load_history(invocation, files, columns)
-    if others:
-        raise SlurmfitError("the exports hold several clusters. Export one with sacct -M, and compare each by itself.")
+    history = load_one_history(invocation, files, columns)
     with progress_bar("Training rivals", None) as advance:
         results = compare(history.runs, advance)
     results.sort(key=lambda result: (result.target, result.score if "error" in result.metric else -result.score))

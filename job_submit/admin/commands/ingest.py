@@ -5,13 +5,13 @@ import click
 
 from feature_store.errors import SlurmfitError
 from job_submit.admin.filters import Moment
+from job_submit.admin.history_options import OUTPUT, export_options
 from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import progress_bar, say
 
 
 @click.command()
-@click.argument("files", nargs=-1, type=click.Path(path_type=Path, exists=True, dir_okay=False, allow_dash=True))
-@click.option("--columns", metavar="LIST", help="The columns of an export that has no header, as given to sacct -o.")
+@export_options()
 @click.option("-S", "--starttime", "since", type=Moment(), help="With no file: read sacct from this time.")
 @pass_invocation
 def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None, since: float | None) -> None:

@@ -4,16 +4,14 @@ from pathlib import Path
 import click
 import msgspec
 
+from job_submit.admin.history_options import OUTPUT, export_options
 from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import print_json, progress_bar, write_csv
 
-OUTPUT = click.Path(path_type=Path, dir_okay=False)
-EXPORTS = click.Path(path_type=Path, exists=True, dir_okay=False, allow_dash=True)
 
 
 @click.command()
-@click.argument("files", nargs=-1, required=True, type=EXPORTS)
-@click.option("--columns", metavar="LIST", help="The columns of an export that has no header.")
+@export_options(required=True)
 @click.option("--decisions", type=OUTPUT, help="Write each job's limits and reason as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON, a line for each cluster.")
 @click.option("--html", type=OUTPUT, help="Write the summary as a page with plots.")

@@ -2,14 +2,13 @@ from pathlib import Path
 
 import click
 
-from job_submit.admin.commands.replay import EXPORTS, OUTPUT
+from job_submit.admin.history_options import OUTPUT, export_options
 from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import print_json, print_table, progress_bar, say
 
 
 @click.command()
-@click.argument("files", nargs=-1, type=EXPORTS)
-@click.option("--columns", metavar="LIST", help="The columns of an export that has no header.")
+@export_options()
 @click.option("--choose", type=click.FloatRange(0, 1), metavar="SHARE", help="The max_killed to give lines for.")
 @click.option(
     "--compare", "proposed", type=click.Path(path_type=Path), help="Instead, compare this policy with the current one."
@@ -30,7 +29,7 @@ def command(
     import msgspec
 
     from feature_store.errors import SlurmfitError
-    from job_submit.admin.history import load_history
+    from job_submit.admin.history import load_one_history
     from job_submit.admin.reports.tables import budget_table
     from job_submit.admin.reports.text import print_scores
     from job_submit.policy.config import load_config
@@ -41,9 +40,7 @@ def command(
         raise click.UsageError("--compare cannot be used with --html or --choose.")
     config = invocation.config
     configs = [config, load_config(proposed)] if proposed else tuning.budget_range(config, choose)
-    history, *others = load_history(invocation, files, columns)
-    if others:
-        raise SlurmfitError("the exports hold several clusters. Export one with sacct -M, and tune each by itself.")
+    history = load_one_history(invocation, files, columns)
     with progress_bar("Replaying", len(history.runs)) as advance:
         results = replay(history.runs, configs, advance)
 
