@@ -51,7 +51,14 @@ def keys_of(job: Submission) -> tuple[int, ...]:
     # Two significant digits, because sacct rounds sizes that the hook sees exactly.
     request = _common_digest(f"r{job.cpus} {(job.memory_mib or 0) * job.nodes:.1e} {job.time_limit_s}")
     # Digests are independent, so the exclusive or of two is as good as a digest of both.
-    return user, user ^ cpus, user ^ request, job.family, job.family ^ _digest(f"n{_plain(job.name)}"), job.family ^ request
+    return (
+        user,
+        user ^ cpus,
+        user ^ request,
+        job.family,
+        job.family ^ _digest(f"n{_plain(job.name)}"),
+        job.family ^ request,
+    )
 
 
 def size_hints_in(comment: str) -> str | None:

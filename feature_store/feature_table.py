@@ -1,8 +1,9 @@
 """Keeps the stored features in step with the stored runs."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -10,13 +11,14 @@ from feature_store._windows import merged, summarise
 from feature_store.clusters import next_revision, read_state, write_state
 from feature_store.families import keys_of
 from feature_store.features import entry_of, last_end_time
+from feature_store.overlap import written_behind
 from feature_store.records import Run
 from feature_store.run_table import read_runs
 from feature_store.schema import features, runs
-from feature_store.store import copy_of, rows_among, upsert
+from feature_store.store import copy_of, insert_new, rows_among, upsert
 
 # Bounds the memory that a refresh takes.
-RUNS_AT_ONCE = 100_000
+RUNS_AT_ONCE = 25_000
 _STREAMED_ROWS = 10_000
 _COLUMNS = ("cluster", "key", "user", "last_end_time", "recent_runs", "summary", "revision")
 
@@ -32,8 +34,11 @@ def refresh_features(connection: sa.Connection, cluster: str, progress: Progress
     unseen = (runs.c.cluster == cluster, runs.c.revision > state.features_revision)
     # A corrected run may belong under other keys now, so its owner's features start again.
     corrected = list(connection.scalars(sa.select(runs.c.user).where(*unseen, runs.c.corrected).distinct()))
-    new_runs = read_runs(connection, *unseen, runs.c.user.not_in(corrected), order=[runs.c.user])
-    _fold(connection, cluster, state.revision, new_runs, progress)
+    # With the cluster's row locked, all of those runs are committed, so a second connection can read ahead.
+    with connection.engine.connect() as reader:
+        new_runs = read_runs(reader, *unseen, runs.c.user.not_in(corrected), order=[runs.c.user])
+        for count in written_behind(_batches(new_runs), partial(_fold, connection, cluster, state.revision)):
+            progress(count)
     rebuild_features(connection, cluster, corrected)
     write_state(connection, cluster, features_revision=read_state(connection, cluster).revision)
 
@@ -44,31 +49,40 @@ def rebuild_features(connection: sa.Connection, cluster: str, users: list[str]) 
     state = next_revision(connection, cluster)
     connection.execute(sa.delete(features).where(features.c.cluster == cluster, features.c.user.in_(users)))
     their_runs = read_runs(connection, runs.c.cluster == cluster, runs.c.user.in_(users), order=[runs.c.user])
-    _fold(connection, cluster, state.revision, their_runs, int)
+    for batch in _batches(their_runs):
+        _fold(connection, cluster, state.revision, batch)
     write_state(connection, cluster, features_generation=state.features_generation + 1)
 
 
-def _fold(connection: sa.Connection, cluster: str, revision: int, source: Iterator[Run], progress: Progress) -> None:
-    while True:
-        entries: defaultdict[int, list[bytes]] = defaultdict(list)
-        owners: dict[int, str] = {}
-        count = 0
-        for run in islice(source, RUNS_AT_ONCE):
-            count += 1
+class _Batch(NamedTuple):
+    runs: int
+    # By key: its owner, and the entries of its runs.
+    entries: dict[int, tuple[str, bytearray]]
+
+
+def _batches(source: Iterator[Run]) -> Iterator[_Batch]:
+    while some := list(islice(source, RUNS_AT_ONCE)):
+        entries: dict[int, tuple[str, bytearray]] = {}
+        for run in some:
             entry = entry_of(run)
             for key in keys_of(run.submission):
-                entries[key].append(entry)
-                owners[key] = run.user
-        if not count:
-            return
-        stored = _stored_windows(connection, cluster, list(entries))
-        rows = []
-        for key, new in entries.items():
-            window = merged(stored.get(key, b""), b"".join(new))
-            if window != stored.get(key):
-                rows.append((cluster, key, owners[key], last_end_time(window), window, summarise(window), revision))
-        upsert(connection, features, _COLUMNS, rows, copy_of(_COLUMNS[2:]))
-        progress(count)
+                (entries.get(key) or entries.setdefault(key, (run.user, bytearray())))[1].extend(entry)
+        yield _Batch(len(some), entries)
+
+
+def _fold(connection: sa.Connection, cluster: str, revision: int, batch: _Batch) -> int:
+    stored = _stored_windows(connection, cluster, list(batch.entries))
+    new: list[tuple[object, ...]] = []
+    changed: list[tuple[object, ...]] = []
+    for key, (user, entries) in sorted(batch.entries.items()):
+        old = stored.get(key, b"")
+        if (window := merged(old, entries)) != old:
+            (changed if old else new).append(
+                (cluster, key, user, last_end_time(window), window, summarise(window), revision)
+            )
+    insert_new(connection, features, _COLUMNS, new)
+    upsert(connection, features, _COLUMNS, changed, copy_of(_COLUMNS[2:]))
+    return batch.runs
 
 
 def _stored_windows(connection: sa.Connection, cluster: str, keys: list[int]) -> dict[int, bytes]:

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
 from feature_store.clusters import local_cluster, names_with_history, next_revision, write_state
 from feature_store.decision_log import link_runs
 from feature_store.feature_table import Progress, refresh_features
+from feature_store.overlap import written_behind
 from feature_store.records import Run
 from feature_store.run_table import write_runs
 from feature_store.store import Store
@@ -17,14 +17,9 @@ BATCH_RUNS = 20_000
 
 def store_runs(store: Store, source: Iterable[Run], cluster_name: str | None, now: float) -> int:
     """Returns how many runs were new. Those that name no cluster go to the local one."""
-    remaining, stored = iter(source), 0
-    # One batch is read while the database takes the one before.
-    with ThreadPoolExecutor(1) as writer:
-        writing: Future[int] | None = None
-        while batch := list(islice(remaining, BATCH_RUNS)):
-            stored += writing.result() if writing else 0
-            writing = writer.submit(_store_batch, store, batch, cluster_name, now)
-        return stored + (writing.result() if writing else 0)
+    remaining = iter(source)
+    batches = iter(lambda: list(islice(remaining, BATCH_RUNS)), [])
+    return sum(written_behind(batches, lambda batch: _store_batch(store, batch, cluster_name, now)))
 
 
 def _store_batch(store: Store, batch: list[Run], cluster_name: str | None, now: float) -> int:

@@ -7,7 +7,7 @@ from typing import TextIO, cast
 from feature_store import slurm
 from feature_store.clusters import local_cluster, read_state, write_state
 from feature_store.ingest import store_runs
-from feature_store.readers.accounting import to_run
+from feature_store.readers.accounting import to_runs
 from feature_store.readers.columns import WANTED
 from feature_store.readers.layout import Layout
 from feature_store.readers.rows import numbered_lines
@@ -67,7 +67,7 @@ def _ended_between(
     options = ["-a", "-D", "-n", "-P", "--noconvert", f"--delimiter={delimiter}", f"--clusters={cluster}"]
     options += ["-S", first, "-E", last, f"--state={_STATES}", "-o", ",".join(columns)]
     with slurm.output_of("sacct", *options, timeout_s=QUERY_TIMEOUT_S) as output:
-        for job in read_jobs(Layout(columns, delimiter), numbered_lines(cast(TextIO, output)), tally):
-            if run := to_run(job, tally, sample_interval_s):
-                tally.count(run)
-                yield run
+        jobs = read_jobs(Layout(columns, delimiter), numbered_lines(cast(TextIO, output)), tally)
+        for run in to_runs(jobs, tally, sample_interval_s):
+            tally.count(run)
+            yield run

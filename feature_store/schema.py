@@ -101,7 +101,7 @@ advisers = Table(
     metadata,
     Column("cluster", Text, primary_key=True),
     Column("format", Integer, nullable=False),
-    Column("cpu_trees", Text),
+    Column("cpu_trees", Text, nullable=False),
     Column("failure_trees", Text, nullable=False),
 )
 

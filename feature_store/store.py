@@ -119,15 +119,35 @@ def upsert(
 def _staged(
     connection: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Sequence[tuple[Any, ...]]
 ) -> sa.TableClause:
-    name, listed = f"staged_{table.name}", ", ".join(f'"{column}"' for column in columns)
+    name, listed = f"staged_{table.name}", _listed(columns)
     connection.exec_driver_sql(f"DROP TABLE IF EXISTS pg_temp.{name}")
     connection.exec_driver_sql(f"CREATE TEMP TABLE {name} ON COMMIT DROP AS SELECT {listed} FROM {table.name} LIMIT 0")
+    _copy(connection, name, table, columns, rows)
+    return sa.table(name, *map(sa.column, columns))
+
+
+def insert_new(
+    connection: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Sequence[tuple[Any, ...]]
+) -> int:
+    """A faster `upsert`, for a caller whose lock ensures that none of the keys exists."""
+    if connection.dialect.name != "postgresql" or not rows:
+        return upsert(connection, table, columns, rows)
+    _copy(connection, table.name, table, columns, rows)
+    return len(rows)
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return ", ".join(f'"{column}"' for column in columns)
+
+
+def _copy(
+    connection: sa.Connection, name: str, table: sa.Table, columns: Sequence[str], rows: Sequence[tuple[Any, ...]]
+) -> None:
     driver: Any = connection.connection.driver_connection
-    with driver.cursor().copy(f"COPY {name} FROM STDIN (FORMAT BINARY)") as copy:
+    with driver.cursor().copy(f"COPY {name} ({_listed(columns)}) FROM STDIN (FORMAT BINARY)") as copy:
         copy.set_types([table.c[column].type.compile(connection.dialect).lower() for column in columns])
         for row in rows:
             copy.write_row(row)
-    return sa.table(name, *map(sa.column, columns))
 
 
 def rows_among(connection: sa.Connection, query: Any, column: sa.Column[Any], values: list[Any]) -> Iterator[Any]:

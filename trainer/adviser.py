@@ -1,5 +1,6 @@
 """Models of CPU use and of failure. They serve advice only, and no request is changed by them."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -24,30 +25,40 @@ _PARAMETERS = {
     "min_data_in_leaf": 20,
     "lambda_l2": 10,
 }
-_MEDIAN_SHARES = [
-    HABIT_NAMES.index(f"median CPUs busy ({group})") for group in ("user", "CPUs", "family", "family and request")
+_WIDE_FIRST = ("user", "CPUs", "request", "family", "family and CPUs", "family and request")
+# Each guess at a job's CPU share comes from the last of these columns that has a value. A set of trees corrects each
+# guess, and the median of the three counts.
+_GUESSES = [
+    [HABIT_NAMES.index(f"{what} CPUs busy ({group})") for group in groups]
+    for what, groups in (("median", _WIDE_FIRST), ("median", _WIDE_FIRST[3:]), ("last", _WIDE_FIRST))
 ]
+_SHARES = [column for column, name in enumerate(HABIT_NAMES) if "CPU share" in name or "CPUs busy" in name]
 
 
-def _usual_share(habits: Floats) -> Floats:
-    """The share of the job's CPUs that the most similar runs kept busy, or else one CPU. The trees learn the rest."""
-    usual: Floats = np.reciprocal(habits[:, HABIT_NAMES.index("CPUs")])
-    for column in _MEDIAN_SHARES:
-        usual = np.where(np.isnan(habits[:, column]), usual, habits[:, column])
-    return usual
+def _guessed(habits: Floats, columns: list[int]) -> tuple[Floats, Floats]:
+    """A guess, or else the share that is one CPU; and the habits with their shares measured from it."""
+    guess = one_cpu = np.reciprocal(habits[:, HABIT_NAMES.index("CPUs")])
+    for column in columns:
+        guess = np.where(np.isnan(habits[:, column]), guess, habits[:, column])
+    rows = np.column_stack([habits, guess, one_cpu - guess])
+    rows[:, _SHARES] -= guess[:, None]
+    return guess, rows
 
 
 class Adviser:
-    def __init__(self, cpu_trees: str | None, failure_trees: str) -> None:
+    def __init__(self, cpu_trees: str, failure_trees: str) -> None:
+        """`cpu_trees` is a JSON list with the trees for each guess, and is empty if CPU use was not measured."""
         self.texts = (cpu_trees, failure_trees)
-        self._cpu = Trees(cpu_trees, len(HABIT_NAMES)) if cpu_trees else None
+        self._cpu = [Trees(text, len(HABIT_NAMES) + 2) for text in json.loads(cpu_trees)]
         self._failure = Trees(failure_trees, len(HABIT_NAMES))
 
     def cpu_shares(self, habits: Floats) -> NDArray[Any] | None:
-        return np.clip(_usual_share(habits) + self._cpu.scores(habits), 0.01, 1) if self._cpu else None
+        guesses = (_guessed(habits, columns) for columns in _GUESSES)
+        corrected = [guess + trees.scores(rows) for trees, (guess, rows) in zip(self._cpu, guesses, strict=False)]
+        return np.sort(corrected, axis=0)[1].clip(0.01, 1) if corrected else None
 
     def failure_chances(self, habits: Floats) -> NDArray[Any]:
-        return sigmoid(self._failure.scores(habits).astype(np.float32))
+        return sigmoid(self._failure.scores(habits))
 
     def advise(self, job: Submission, habits: list[float]) -> tuple[float | None, float]:
         """The CPUs that the job will keep busy, and its chance of failing."""
@@ -64,13 +75,13 @@ def fit_adviser(runs: Sequence[Run], habits: Floats) -> Adviser:
     )
     shares = np.array([cpu_share(run) for run in runs], float)
     known = ~np.isnan(shares)
-    if known.sum() < MIN_RUNS:
-        return Adviser(None, failure)
-    departures, cpus = (shares - _usual_share(habits))[known], np.array([run.cpus for run in runs])
-    return Adviser(
-        boost(_PARAMETERS | {"objective": "l1"}, TREES, habits[known], departures, weight=(weights * cpus)[known]),
-        failure,
-    )
+    cpu_weights, cpu_trees = (weights * [run.cpus for run in runs])[known], []
+    for columns in _GUESSES if known.sum() >= MIN_RUNS else ():
+        guess, rows = _guessed(habits[known], columns)
+        cpu_trees.append(
+            boost(_PARAMETERS | {"objective": "l1"}, TREES, rows, shares[known] - guess, weight=cpu_weights)
+        )
+    return Adviser(json.dumps(cpu_trees), failure)
 
 
 def load_adviser(lookups: Lookups) -> Adviser | None:

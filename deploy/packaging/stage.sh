@@ -18,7 +18,7 @@ sed -i '/^command = /d' "$environment/pyvenv.cfg"
 "$python" -m compileall -q -j 0 --invalidation-mode unchecked-hash -s "$root" -p / -x '/tests?/' "$environment/lib"
 
 install -d "$root"/usr/{bin,lib/slurmfit,lib/systemd/system,share/doc/slurmfit,share/slurmfit} "$root/etc/slurmfit"
-printf '#!/opt/slurmfit/bin/python -P\nfrom job_submit.admin.cli import main\n\nmain()\n' >"$root/usr/bin/slurmfit"
+printf '#!/opt/slurmfit/bin/python -P\nfrom job_submit.admin.cli import main\n\nif __name__ == "__main__":\n    main()\n' >"$root/usr/bin/slurmfit"
 chmod 755 "$root/usr/bin/slurmfit"
 slurmfit() { "$environment/bin/python" -P "$root/usr/bin/slurmfit" "$@"; }
 slurmfit config sample |

@@ -1,5 +1,6 @@
 """Turns one job of sacct, from text or JSON, into a Run."""
 
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from msgspec import Struct
@@ -64,7 +65,11 @@ def storable(text: str) -> str:
 _storable_word = lru_cache(maxsize=4096)(storable)
 
 
-def to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
+def to_runs(jobs: Iterable[Job], tally: Tally, sample_interval_s: int) -> Iterator[Run]:
+    return filter(None, (_to_run(job, tally, sample_interval_s) for job in jobs))
+
+
+def _to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
     steps = job.steps
     if job.state not in FINISHED_STATES:
         tally.skip("not finished", job.place)

@@ -1,5 +1,6 @@
 """Reads the cells of sacct's text rows as jobs and steps."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import itemgetter
@@ -8,7 +9,7 @@ from typing import TypeVar
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import FINISHED_STATES, Job
 from feature_store.readers.columns import EXPORT_COMMAND
-from feature_store.readers.peaks import Step
+from feature_store.readers.peaks import LIFELONG_STEPS, Step
 from feature_store.units import MINUTE, parse_mib, parse_seconds, parse_time, parse_tres
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ _UNFINISHED_STATES = (
 SHORT_STATES = dict(
     zip("BF CA CD DL F NF OOM PR RQ RS TO PD R S RV CG".split(), FINISHED_STATES + _UNFINISHED_STATES, strict=False)
 )
+_USED_MEMORY = re.compile(",mem=([^,]*)")
 _REQUIRED = {
     "User": ("user", "uid"),
     "State": ("state",),
@@ -111,7 +113,8 @@ def _requested_mib(text: str) -> tuple[float, str]:
 
 
 def _used_mib(text: str) -> float | None:
-    size = f",{text}".partition(",mem=")[2].partition(",")[0]
+    found = text and _USED_MEMORY.search("," + text)
+    size = found and found[1]
     return _measured_mib(size) if size and size[-1] != "+" else None
 
 
@@ -134,7 +137,8 @@ class CellReader:
 
         self.owner = getter("user/uid")
         self._times = getter("start end elapsedraw elapsed")
-        self._step = getter("state nnodes/allocnodes ntasks nodelist maxrss tresusageinmax tresusageintot")
+        self._step = getter("state nnodes/allocnodes ntasks")
+        self._step_use = getter("nodelist maxrss tresusageinmax tresusageintot")
         self._words = getter("cluster user/uid account partition qos jobname comment admincomment")
         self._job = getter("state submit timelimitraw timelimit totalcpu")
         self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqnodes reqmem reqtres alloctres")
@@ -151,22 +155,14 @@ class CellReader:
         return start_time, end_time, elapsed_s
 
     def step(self, name: str, cells: list[str]) -> Step:
-        state, nodes, tasks, node_list, max_rss, largest, total = self._step(cells)
-        start, _, raw, elapsed = self._times(cells)
-        start_time, elapsed_s = _time(start), _count(raw) if raw else _duration(elapsed)
-        if elapsed_s is None or not self._has_start:
+        raw, elapsed = self._times(cells)[2:]
+        elapsed_s, start_time = _count(raw) if raw else _duration(elapsed), None
+        if elapsed_s is None or name not in LIFELONG_STEPS:
             start_time, _, elapsed_s = self._span(cells)
-        return Step(
-            name,
-            start_time,
-            elapsed_s,
-            _count(nodes) or 1,
-            _count(tasks),
-            node_list,
-            _measured_mib(max_rss) or _used_mib(largest),
-            _used_mib(total),
-            _state(state) == "OUT_OF_MEMORY",
-        )
+        node_list, max_rss, largest, total = self._step_use(cells)
+        nodes, tasks, out_of_memory = _step_kind(self._step(cells))
+        largest_mib = _measured_mib(max_rss) or _used_mib(largest)
+        return Step(name, start_time, elapsed_s, nodes, tasks, node_list, largest_mib, _used_mib(total), out_of_memory)
 
     def job(self, job_id: str, cells: list[str], place: str) -> Job:
         cluster, user, account, partition, qos, name, comment, admin_comment = self._words(cells)
@@ -198,6 +194,12 @@ class CellReader:
             memory_mib=memory_mib,
             steps=[],
         )
+
+
+@lru_cache(maxsize=4096)
+def _step_kind(cells: tuple[str, ...]) -> tuple[int, int | None, bool]:
+    state, nodes, tasks = cells
+    return _count(nodes) or 1, _count(tasks), _state(state) == "OUT_OF_MEMORY"
 
 
 @lru_cache(maxsize=4096)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from feature_store.errors import SlurmfitError
-from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S, to_run
+from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S, to_runs
+from feature_store.readers.chunks import read_in_chunks
 from feature_store.readers.columns import EXPORT_COMMAND
+from feature_store.readers.layout import find_layout
+from feature_store.readers.rows import numbered_lines
 from feature_store.readers.sacct_json import read_sacct_json
-from feature_store.readers.sacct_text import read_sacct_text
 from feature_store.readers.swf import looks_like_swf, read_swf
 from feature_store.readers.tally import Tally
 from feature_store.records import Run
@@ -55,9 +57,7 @@ class Export:
             yield from read_swf(stream, self.tally, self.swf_header)
             return
         if head.lstrip().startswith("{"):
-            jobs = read_sacct_json(stream, self.tally)
+            yield from to_runs(read_sacct_json(stream, self.tally), self.tally, self.sample_interval_s)
         else:
-            jobs = read_sacct_text(stream, self.tally, self.columns)
-        for job in jobs:
-            if run := to_run(job, self.tally, self.sample_interval_s):
-                yield run
+            layout, lines = find_layout(numbered_lines(stream), self.columns)
+            yield from read_in_chunks(layout, lines, self.tally, self.sample_interval_s)

@@ -25,6 +25,13 @@ class Layout:
         self.id_index = self.columns.index("jobid" if "jobid" in self.columns else "jobidraw")
         self._padded = padded
 
+    def plain_row(self, line: str) -> list[str] | None:
+        """A short cut to `row`, for a whole line with nothing odd about it."""
+        if self._padded or '"' in line or line[-1:] != "\n":
+            return None
+        cells = line[:-1].split(self.delimiter)
+        return cells if len(cells) == len(self.columns) and JOB_ID.fullmatch(cells[self.id_index]) else None
+
     def split(self, text: str) -> list[str]:
         cells = text.split(self.delimiter)
         # Spreadsheets quote cells. sacct never does, so elsewhere a quote is part of a name.
@@ -81,7 +88,7 @@ class FixedWidthLayout(Layout):
 
     def __init__(self, header: str, ruler: str) -> None:
         self._spans = [match.span() for match in re.finditer("-+", ruler)]
-        super().__init__([header[start:end] for start, end in self._spans], " ")
+        super().__init__([header[start:end] for start, end in self._spans], " ", padded=True)
 
     def split(self, text: str) -> list[str]:
         # sacct pads to a width in bytes. A name that was not UTF-8 has become one character for each bad byte.

@@ -44,6 +44,10 @@ def read_rows(layout: Layout, lines: Iterator[Line]) -> Iterator[tuple[int, Item
     strays: list[Line] = []
     ended_cleanly = True
     for number, line in lines:
+        if held and not strays and (cells := layout.plain_row(line)):
+            yield held
+            held = (number, cells)
+            continue
         ended_cleanly = line.endswith("\n")
         text = line[:-1] if ended_cleanly else line
         cells = layout.row(text) if ended_cleanly or not _lost_its_unit(layout, text) else None

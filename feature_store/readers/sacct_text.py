@@ -1,14 +1,13 @@
 """Reads sacct's text formats: delimited and fixed width."""
 
-from collections.abc import Iterator, Sequence
-from typing import TextIO
+from collections.abc import Iterator
 
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import Job
 from feature_store.readers.cells import CellReader, UnreadableCell
-from feature_store.readers.layout import Layout, Line, find_layout
+from feature_store.readers.layout import Layout, Line
 from feature_store.readers.peaks import LIFELONG_STEPS
-from feature_store.readers.rows import Damaged, numbered_lines, read_rows
+from feature_store.readers.rows import Damaged, read_rows
 from feature_store.readers.tally import Tally
 
 # With this many unreadable jobs and no good one, the fault is the export's and not a row's.
@@ -16,18 +15,16 @@ HOPELESS_AFTER_JOBS = 1000
 _TIME_FIX = "Unset SLURM_TIME_FORMAT and export it again; in a spreadsheet, keep times as text."
 
 
-def read_sacct_text(stream: TextIO, tally: Tally, columns: Sequence[str] = ()) -> Iterator[Job]:
-    return read_jobs(*find_layout(numbered_lines(stream), columns), tally)
-
-
 def read_jobs(layout: Layout, lines: Iterator[Line], tally: Tally) -> Iterator[Job]:
     reader = CellReader(layout.columns)
     job: Job | None = None
     first_fault = ""
-    good = bad = 0
+    # Runs from an earlier part of the export show that it is sound.
+    good, bad = tally.runs, 0
     for number, cells in read_rows(layout, lines):
         if isinstance(cells, Layout):
             layout, reader = cells, CellReader(cells.columns)
+            tally.new_headers += 1
             continue
         tally.rows += 1
         if isinstance(cells, Damaged):
@@ -70,6 +67,15 @@ def read_jobs(layout: Layout, lines: Iterator[Line], tally: Tally) -> Iterator[J
         yield job
     if bad and not good:
         raise SlurmfitError(first_fault)
+
+
+def starts_a_job(layout: Layout, previous: str, line: str) -> bool:
+    """Whether the line surely does, whatever came before and comes after."""
+    before, cells = layout.plain_row(previous), layout.plain_row(line)
+    if not (before and cells and layout.makes_sense(before) and layout.makes_sense(cells)):
+        return False
+    job_id, step_name = _split_id(cells[layout.id_index])
+    return step_name is None and job_id != _split_id(before[layout.id_index])[0]
 
 
 def _split_id(text: str) -> tuple[str, str | None]:

@@ -19,7 +19,7 @@ from job_submit.server.protocol import PROTOCOL, HookRequest, parse_request
 from job_submit.server.resolve import resolve
 from trainer.adviser import load_adviser
 from trainer.forecast import Precedent, forecast
-from trainer.habits import CLUSTER_RUNS, USER_RUNS, habits_of
+from trainer.habits import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, habits_of
 from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S, Floats
 from trainer.model import Model, StoredModel
 from trainer.outlook import Outlook, quantile
@@ -78,7 +78,10 @@ def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> 
 
     used_cpus = failure_chance = None
     if adviser := load_adviser(lookups):
-        used_cpus, failure_chance = adviser.advise(job, habits_of(job, own, lookups.latest_runs(CLUSTER_RUNS), now))
+        family = lookups.latest_runs(FAMILY_RUNS, 'AND "user" = ? AND family = ?', job.user, job.family)
+        used_cpus, failure_chance = adviser.advise(
+            job, habits_of(job, family, own, lookups.latest_runs(CLUSTER_RUNS), now)
+        )
     lines = sbatch_lines(
         memory and memory.safe / request.units_per_node,
         run_time and run_time.safe,

@@ -84,7 +84,9 @@ class PriceList:
         self._memory = _memory_offers(measured, settings) if len(measured) else []
         self._time = _time_offers(trials, settings) if len(trials) else []
         peaks_mib = measured["peak"] * measured["request_mib"]
-        self._size_classes = learn_size_classes(peaks_mib, settings.memory.size_classes, node_mib)
+        self._size_classes = learn_size_classes(
+            peaks_mib, measured["elapsed_s"], settings.memory.size_classes, node_mib
+        )
 
     def prices(self, spent: Spending) -> Prices:
         if spent.passes_memory_budget(self._settings):

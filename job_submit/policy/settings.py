@@ -115,7 +115,9 @@ class Replay(Section, frozen=True):
     max_time: Annotated[Seconds | None, _doc("Longest raise. Unset: the longest request so far.")] = None
     cpus: Annotated[Count | None, _doc("CPUs of the simulated cluster. Unset: the most seen in use.")] = None
     memory: Annotated[Mib | None, _doc("Memory of the simulated cluster. Unset: the most seen in use.")] = None
-    nodes: Annotated[Count | None, _doc("Nodes that share those evenly. Unset: one pool, with no fragmentation.")] = None
+    nodes: Annotated[Count | None, _doc("Nodes that share those evenly. Unset: one pool, with no fragmentation.")] = (
+        None
+    )
 
 
 class Advice(Section, frozen=True):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feature_store.errors import SlurmfitError
-from feature_store.readers import accounting
+from feature_store.readers import accounting, chunks
 from feature_store.readers.rows import MAX_LINE_LENGTH
 from feature_store.units import format_mib, format_seconds, parse_mib, parse_seconds
 from tests.support.exports import SACCT, read
@@ -207,3 +207,24 @@ def test_sizes_and_durations_survive_printing(seconds, mib):
 )
 def test_every_spelling_of_a_duration(text, seconds):
     assert parse_seconds(text) == seconds
+
+
+@pytest.mark.parametrize(
+    "ending", ["", "JobID|State|User|Submit|End\n900|FAILED|bo|1741000000|1741000060\n" * 40, "901|ada|cu"]
+)
+def test_an_export_read_in_chunks_equals_one_read_whole(monkeypatch, ending):
+    names = ["fit", "a|b", "two\nlines", 'say "x"']
+    rows = [
+        row
+        for number in range(1, 200)
+        for row in rows_of(number, names[number % 4], "?!" if number % 31 == 0 else "9K")
+    ]
+    lines = text_of([COLUMNS, *rows]).splitlines(keepends=True)
+    lines[300:300] = ["torn|row\n", "\n", lines[0]]
+    text = "".join(lines) + ending
+    whole = read(text)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 700)
+    parts = read(text)
+    assert len(whole.runs) > 190
+    assert whole.tally.skipped.total() > 5
+    assert parts == whole

@@ -12,7 +12,7 @@ def upgrade() -> None:
         "advisers",
         sa.Column("cluster", sa.Text(), nullable=False),
         sa.Column("format", sa.Integer(), nullable=False),
-        sa.Column("cpu_trees", sa.Text(), nullable=True),
+        sa.Column("cpu_trees", sa.Text(), nullable=False),
         sa.Column("failure_trees", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("cluster"),
     )

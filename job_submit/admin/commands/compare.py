@@ -3,8 +3,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from feature_store.errors import SlurmfitError
-from job_submit.admin.history_options import OUTPUT, export_options
+from job_submit.admin.history_options import export_options
 from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import format_options, print_records, progress_bar
 

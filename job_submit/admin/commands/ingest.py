@@ -5,7 +5,7 @@ import click
 
 from feature_store.errors import SlurmfitError
 from job_submit.admin.filters import Moment
-from job_submit.admin.history_options import OUTPUT, export_options
+from job_submit.admin.history_options import export_options
 from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import progress_bar, say
 

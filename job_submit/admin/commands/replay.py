@@ -9,7 +9,6 @@ from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import print_json, progress_bar, write_csv
 
 
-
 @click.command()
 @export_options(required=True)
 @click.option("--decisions", type=OUTPUT, help="Write each job's limits and reason as CSV.")

@@ -5,8 +5,8 @@ import click
 import msgspec
 
 from feature_store.errors import SlurmfitError
-from job_submit.admin.history_options import OUTPUT
 from job_submit.admin.filters import conditions, filter_options
+from job_submit.admin.history_options import OUTPUT
 from job_submit.admin.invocation import Invocation, pass_invocation
 from job_submit.admin.output import print_json, say
 

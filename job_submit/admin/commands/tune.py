@@ -28,7 +28,6 @@ def command(
     """Replay exports, or else the store, over a range of budgets. Trains once for all of them."""
     import msgspec
 
-    from feature_store.errors import SlurmfitError
     from job_submit.admin.history import load_one_history
     from job_submit.admin.reports.tables import budget_table
     from job_submit.admin.reports.text import print_scores
