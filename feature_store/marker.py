@@ -6,7 +6,7 @@
 the same for time, in minutes. That is enough to undo a change from the queue alone.
 """
 
-import os
+import random
 import re
 
 from msgspec import Struct
@@ -64,7 +64,7 @@ def find_marker(admin_comment: str) -> Marker | None:
 
 def new_token(now: float) -> str:
     """Tokens start with the time, which keeps the store's index compact and dates a rebuilt record."""
-    return f"{int(now):08x}{os.urandom(5).hex()}"
+    return f"{int(now):08x}{random.getrandbits(40):010x}"
 
 
 def token_time(token: str) -> int:

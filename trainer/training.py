@@ -29,7 +29,6 @@ DURATION_EMPHASIS = 0.3
 _PARAMETERS = {
     "objective": "binary",
     "num_leaves": 16,
-    "learning_rate": 0.12,
     "max_bin": 63,
     "feature_fraction": 0.4,
     "min_data_in_leaf": 60,

@@ -1,5 +1,6 @@
 """What every command starts from: the configuration and the store, each opened on first use."""
 
+import atexit
 import os
 from contextlib import suppress
 from functools import cached_property
@@ -33,7 +34,10 @@ class Invocation:
     def store(self) -> "Store":
         from feature_store.store import Store
 
-        return Store(self.config_with_store.database_url)
+        store = Store(self.config_with_store.database_url)
+        # Closing leaves SQLite's store whole in its one file.
+        atexit.register(store.close)
+        return store
 
     @cached_property
     def cluster_name(self) -> str | None:

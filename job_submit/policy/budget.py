@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from feature_store.features import MEMORY, TIME
 from feature_store.units import DAY
@@ -21,16 +22,19 @@ from trainer.trials import Trials
 
 # Spending is counted over this long, or over the latest runs if those reach further back.
 WINDOW_S, WINDOW_RUNS = 30 * DAY, 20_000
+# One family's caps in flight are held to the kills allowed in the window, or in this many jobs on a new site.
+LEAST_JOBS = 7500
 # As multiples of the mean job's memory-seconds, and of the cluster's memory per core.
-KILL_PRICES = (0.3, 1, 3, 10, 30, 100, 300, 1000, 10_000)
+KILL_PRICES = (0.3, 1, 2, 4, 8, 16, 32, 64, 128, 300, 1000, 10_000)
 CORE_PRICES = (1, 2, 4, 6, 9, 13, 20, 32, 64, 200)
 EXTENSION_PRICES = (0.1, 0.125, 0.15, 0.2, 0.3, 0.5, 1, 2, 5, 20)
 # Of prices that save about the same, the safest is taken.
 NEARLY_BEST = 0.985
-# Trials leave out the guards that act live, so an unspent budget is aimed at a little over its size.
-HEADROOM = 1.35
+# Passing the budget stops all caps, so spending is steered towards this share of it. Prices aim past that by GAIN
+# times the shortfall, within these shares of the budget.
+TARGET, GAIN, LEAST_AIM, MOST_AIM = 0.8, 1.5, 0.1, 1.2
 # Kills are rare and lumpy, so a trial's risk is this much what was expected of it, and the rest what happened.
-EXPECTED_WEIGHT = 0.7
+EXPECTED_WEIGHT = 0.85
 
 
 class Spending(Struct):
@@ -81,12 +85,15 @@ class PriceList:
     def __init__(self, trials: Trials, settings: JobSettings, node_mib: float | None = None) -> None:
         self._settings = settings
         measured = trials[~np.isnan(trials["peak"])]
-        self._memory = _memory_offers(measured, settings) if len(measured) else []
         self._time = _time_offers(trials, settings) if len(trials) else []
-        peaks_mib = measured["peak"] * measured["request_mib"]
-        self._size_classes = learn_size_classes(
-            peaks_mib, measured["elapsed_s"], settings.memory.size_classes, node_mib
-        )
+        self._memory: list[list[_MemoryOffer]] = []
+        self._size_classes: tuple[int, ...] = ()
+        if len(measured):
+            market, memory = _MemoryTrials(measured, settings), settings.memory
+            self._memory = [[market.offer(kill, core) for kill in KILL_PRICES] for core in CORE_PRICES]
+            shares, _ = market.caps(self._memory_prices(memory.max_killed, memory.max_core_hours_lost))
+            caps_mib, seconds = (shares * measured["request_mib"])[shares < 1], measured["elapsed_s"][shares < 1]
+            self._size_classes = learn_size_classes(caps_mib, seconds, memory.size_classes, node_mib)
 
     def prices(self, spent: Spending) -> Prices:
         if spent.passes_memory_budget(self._settings):
@@ -96,16 +103,14 @@ class PriceList:
         chosen = self._memory_prices(killed, lost)
         extended = min(time.max_extended, 3 * time.max_extended - 2 * spent.extended_share)
         of_time = next((offer.prices for offer in self._time if offer.extended < extended), Prices())
-        kills_left = int(memory.max_killed * spent.measured_jobs) - spent.killed
-        core_seconds_left = memory.max_core_hours_lost * spent.core_seconds - spent.core_seconds_lost
-        return Prices(
-            chosen.kill,
-            chosen.core_second,
-            of_time.extension,
-            of_time.overrun_second,
-            self._size_classes,
-            kills_left,
-            core_seconds_left,
+        return replace(
+            chosen,
+            extension=of_time.extension,
+            overrun_second=of_time.overrun_second,
+            size_classes_mib=self._size_classes,
+            kills_allowed=int(memory.max_killed * max(LEAST_JOBS, spent.measured_jobs)),
+            kills_left=int(memory.max_killed * spent.measured_jobs) - spent.killed,
+            core_seconds_left=memory.max_core_hours_lost * spent.core_seconds - spent.core_seconds_lost,
         )
 
     def _memory_prices(self, killed: float, lost: float) -> Prices:
@@ -121,7 +126,8 @@ class PriceList:
 
 
 def _aim(budget: float, spent: float) -> float:
-    return HEADROOM * budget - spent if budget else 0
+    target = TARGET * budget
+    return min(max(target + GAIN * (target - spent), LEAST_AIM * budget), MOST_AIM * budget)
 
 
 def _outlook(trials: Trials, resource: int) -> Outlook:
@@ -133,27 +139,29 @@ def _lowest(trials: Trials, resource: int, floor: Any, max_cut: float, settings:
     return np.where(eligible, np.maximum(floor, 1 - max_cut), 1)
 
 
-def _memory_offers(trials: Trials, settings: JobSettings) -> list[list[_MemoryOffer]]:
-    lowest = _lowest(trials, MEMORY, settings.memory.floor / trials["request_mib"], settings.memory.max_cut, settings)
-    outlook = _outlook(trials, MEMORY)
-    total_mib, elapsed_s = trials["request_mib"] * trials["nodes"], np.maximum(1, trials["elapsed_s"])
-    held, core_s = total_mib * elapsed_s, trials["cpus"] * elapsed_s
-    run_s = pricing.expected_share(_outlook(trials, TIME)) * trials["request_s"]
-    # A killed run may have needed anything up to its request.
-    need = np.where(trials["is_bound"][:, MEMORY], np.inf, trials["peak"])
-    # Where a few jobs hold most of the core-hours, the trials say little about the next such job.
-    lumpiness = float(np.linalg.norm(core_s) / core_s.sum())
+class _MemoryTrials:
+    def __init__(self, trials: Trials, settings: JobSettings) -> None:
+        floor, elapsed_s = settings.memory.floor / trials["request_mib"], np.maximum(1, trials["elapsed_s"])
+        self._outlook = _outlook(trials, MEMORY)
+        self._lowest = _lowest(trials, MEMORY, floor, settings.memory.max_cut, settings)
+        self._total_mib, self._cpus = trials["request_mib"] * trials["nodes"], trials["cpus"]
+        self._held, self._core_s = self._total_mib * elapsed_s, self._cpus * elapsed_s
+        self._run_s = pricing.expected_share(_outlook(trials, TIME)) * trials["request_s"]
+        # A killed run may have needed anything up to its request.
+        self._need = np.where(trials["is_bound"][:, MEMORY], np.inf, trials["peak"])
 
-    def offer(kill: float, core: float) -> _MemoryOffer:
+    def caps(self, prices: Prices) -> tuple[Any, Any]:
+        cost = pricing.kill_cost(prices, self._total_mib, self._cpus, self._run_s)
+        return pricing.best_memory_cap(self._outlook, self._lowest, cost)
+
+    def offer(self, kill: float, core: float) -> _MemoryOffer:
+        held, core_s = self._held, self._core_s
         prices = Prices(kill * float(held.mean()), core * float(held.sum() / core_s.sum()))
-        limit, chance = pricing.best_memory_cap(
-            outlook, lowest, pricing.kill_cost(prices, total_mib, trials["cpus"], run_s)
-        )
-        risk = EXPECTED_WEIGHT * chance + (1 - EXPECTED_WEIGHT) * ((limit < 1) & (need > limit * ROUNDING))
-        lost = float(risk @ core_s / core_s.sum()) + lumpiness / (1 + core)
+        limit, chance = self.caps(prices)
+        risk = EXPECTED_WEIGHT * chance + (1 - EXPECTED_WEIGHT) * ((limit < 1) & (self._need > limit * ROUNDING))
+        # Where a few jobs hold most of the core-hours, the trials say little about the next such job.
+        lost = float((risk @ core_s + np.linalg.norm(core_s) / (1 + core)) / core_s.sum())
         return _MemoryOffer(prices, float((1 - limit - risk) @ held), float(risk.mean()), lost)
-
-    return [[offer(kill, core) for kill in KILL_PRICES] for core in CORE_PRICES]
 
 
 def _time_offers(trials: Trials, settings: JobSettings) -> list[_TimeOffer]:

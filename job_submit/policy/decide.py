@@ -34,12 +34,9 @@ WHOLE_JOB_EXEMPTIONS = (
 SHORT_RUNS_FOR_RAISE = 2
 # The guardian needs time to see a job before it can restore it.
 MAINTENANCE_MARGIN_S = HOUR
-# A family's jobs share one mistake. Its caps in flight may grow with each run that fitted the cap, by up to this
-# many bursts, or as many kills as the budget has left.
-PROVEN_BURSTS = 8
-# A steady family's cap is this many times its largest run, with this many bursts in flight.
+# A steady family's cap is this many times its largest run, with up to this many bursts in flight.
 STEADY_MARGIN, STEADY_BURSTS = 2, 4
-# A new family's job is taken to stake this share of its time limit.
+# A job whose family has not shown that its cap will hold is taken to stake this share of its time limit.
 STAKE = 0.5
 _ROUNDING = 1.00001
 
@@ -179,23 +176,25 @@ def _memory_cap(
     least_mib = max(settings.memory.floor, allowance.min_mib_per_job / request.nodes)
     lowest = max(least_mib / node_mib, 1 - settings.memory.max_cut)
     run_s = time_limit_s * (pricing.expected_share(forecast.time) if forecast.time else 1)
-    cost = pricing.kill_cost(prices, node_mib * request.nodes, request.cpus, run_s)
+    at_once = policy.standing.memory_caps_in_flight + request.tasks
+    cost = pricing.kill_cost(prices, node_mib * request.nodes, request.cpus, run_s, at_once - 1)
     share, _ = pricing.best_memory_cap(outlook, lowest, cost)
     fitted_runs = precedent.family_runs if share >= precedent.family_max else 0
-    in_flight = settings.burst + max(PROVEN_BURSTS * settings.burst, prices.kills_left) * fitted_runs / WINDOW_RUNS
+    # A family's jobs share one mistake, so its caps in flight grow only with the runs that would have fitted.
+    in_flight = settings.burst + prices.kills_allowed * fitted_runs / WINDOW_RUNS
     # Prices pass over a short job, however safe its cap, because it saves little. It would still start sooner.
     steady = max(STEADY_MARGIN * precedent.steady_max, lowest)
     if share >= 1 and steady < pricing.LARGEST_CAP and outlook.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
-        share, in_flight = steady, STEADY_BURSTS * settings.burst
+        share, in_flight = steady, min(STEADY_BURSTS * settings.burst, settings.burst + prices.kills_left / 2)
     cap_mib = max(least_mib, share * node_mib / _ROUNDING)
     cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
     # Slurm reads a limit of 0 as "the whole node", so never round down to it.
     cap = max(1, ceil(cap_mib / request.units_per_node))
     if share >= 1 or cap >= asked:
         return Verdict(Reason.FITS)
-    if precedent.family_runs < settings.min_history and STAKE * request.cpus * time_limit_s > prices.core_seconds_left:
+    if fitted_runs < settings.min_history and STAKE * request.cpus * time_limit_s > prices.core_seconds_left:
         return Verdict(Reason.TOO_MUCH_AT_STAKE)
-    if policy.standing.memory_caps_in_flight + request.tasks > in_flight:
+    if at_once > in_flight:
         return Verdict(Reason.BURST)
     return Verdict(Reason.CAPPED, cap)
 

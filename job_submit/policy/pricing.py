@@ -17,7 +17,9 @@ from trainer.dataset import ROUNDING
 from trainer.outlook import Outlook
 
 # However cheap a kill may look, a cap that would fail this often is not offered.
-MAX_KILL_CHANCE = 0.1
+MAX_KILL_CHANCE = 0.2
+# How much the price of a kill grows when a family has as many caps in flight as the budget has kills left.
+CROWDING = 2
 # Saving a job from dying is worth this many times its request.
 RESCUE_WORTH = 6.0
 # Smaller cuts are not worth a changed job.
@@ -38,7 +40,8 @@ class Prices(Struct, frozen=True):
     extension: float | None = None
     overrun_second: float = 0
     size_classes_mib: tuple[int, ...] = ()
-    # What remains of the budget.
+    # The budget, and what remains of it.
+    kills_allowed: int = 0
     kills_left: int = 0
     core_seconds_left: float = 0
 
@@ -60,9 +63,13 @@ def expected_share(time: Outlook) -> Any:
     return _choose(_choice.means, time)[0]
 
 
-def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any) -> Any:
-    """What a kill costs, in multiples of the job's own request: the run itself, plus the two prices."""
-    return 1 + ((prices.kill or 0) / run_s + prices.core_second * cpus) / total_mib
+def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any, siblings: int = 0) -> Any:
+    """What a kill costs, in multiples of the job's own request: the run itself, plus the two prices.
+
+    `siblings` are the family's other capped jobs in the queue, which the same mistake would kill too.
+    """
+    crowding = 1 + CROWDING * siblings / max(1, prices.kills_left)
+    return 1 + (crowding * (prices.kill or 0) / run_s + prices.core_second * cpus) / total_mib
 
 
 def best_memory_cap(memory: Outlook, lowest: Any, cost: Any) -> tuple[Any, Any]:

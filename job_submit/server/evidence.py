@@ -26,7 +26,7 @@ def pack_evidence(expected: Forecast) -> bytes | None:
     if not (expected.memory or expected.time):
         return None
     chances = [outlook.chances if outlook else _NO_CHANCES for outlook in (expected.memory, expected.time)]
-    return np.concatenate([*chances, expected.inputs.ravel()]).astype("<f2").tobytes()
+    return np.frombuffer(b"".join([*chances, expected.inputs]), "f").astype("<f2").tobytes()  # type: ignore[list-item]
 
 
 def unpack_evidence(content: bytes) -> Evidence:

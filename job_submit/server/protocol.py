@@ -65,6 +65,8 @@ def parse_request(line: bytes) -> HookRequest:
 
 def text_of(value: str) -> str:
     """The module sends each byte as one character, since a job's name need not be UTF-8."""
+    if not value:
+        return value
     if not value.isascii():
         value = value.encode("latin-1", errors="replace").decode(errors="replace")
     return value[:255].replace("\0", "?")

@@ -15,7 +15,7 @@ def test_the_first_store_model_and_journal_open_whole(site):
     shutil.copytree(STORED / "journal", site.state.journal)
     assert len(site.json("jobs")) == 150
     delivered, journalled = site.json("log")
-    assert (delivered["memory_mib"], journalled["job_id"]) == (journalled["memory_mib"], "7")
+    assert (delivered["memory_mib"], journalled["memory_mib"], journalled["job_id"]) == (1393, 2048, "7")
     (story,) = site.json("explain", "7")
     assert (len(story["memory"]["drivers"]), len(story["events"]), story["model"]) == (3, 1, 1)
     assert site.json("predict", "--user", "user1", "-J", "align", "-c4", "--mem=8G", "-t120")[0]["used_cpus"] > 1

@@ -16,7 +16,7 @@ from trainer.forecast import Forecast, Precedent
 from trainer.outlook import Outlook
 
 REQUEST = Request("ada", "fit", 1, 1, 4, 8000, False, 7200)
-SITE = Site(Prices(kill=1000, core_second=1000, extension=0.1, core_seconds_left=1e9))
+SITE = Site(Prices(kill=1000, core_second=1000, extension=0.1, kills_allowed=30, core_seconds_left=1e9))
 PRECEDENT = Precedent(16, 16, 0.09, nan, False, False, 0, nan, False, False)
 
 
@@ -90,7 +90,10 @@ def test_each_exemption_has_a_reason_and_a_switch(reason):
         ({"standing": {"outgrows_memory": True}}, "retry"),
         ({"standing": {"backed_off": True}}, "backed_off"),
         ({"request": {"tasks": 500}}, "memory:burst time:capped"),
-        ({"request": {"tasks": 500}, "site": {"prices": replace(SITE.prices, kills_left=600)}}, "capped"),
+        (
+            {"request": {"tasks": 500}, "site": {"prices": replace(SITE.prices, kills_allowed=600, kills_left=600)}},
+            "capped",
+        ),
         ({"site": {"guardian_alive": False}}, "no_guardian"),
         ({"site": {"guardian_alive": False}, "require_guardian": False}, "capped"),
         ({"site": {"guardian_alive": False}, "mode": "shadow"}, "capped"),
@@ -117,6 +120,18 @@ def test_an_unproven_family_is_capped_a_few_at_a_time():
         decided(expected=new, site={"prices": replace(SITE.prices, core_seconds_left=1000)}).memory.reason
         == "too_much_at_stake"
     )
+
+
+def test_a_crowd_of_caps_must_be_worth_more_than_one():
+    dear = {"prices": replace(SITE.prices, kill=2e10, kills_left=10)}
+    assert [limits(site=dear, standing={"memory_caps_in_flight": count})[0] for count in (0, 10)] == [800, None]
+
+
+def test_a_time_cap_is_longer_where_overruns_cost_more():
+    ladder = outlook([1, 1, 1]).ladder
+    mostly_short = {"time": Outlook(ladder, np.select([ladder < 0.09, ladder < 0.45], [1, 0.3]).astype(np.float32))}
+    sites = [{"prices": replace(SITE.prices, overrun_second=price)} for price in (0, 0.001)]
+    assert [limits(expected=mostly_short, site=site)[1] for site in sites] == [720, 3600]
 
 
 def test_a_steady_family_is_capped_although_its_saving_is_small():
