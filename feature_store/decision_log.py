@@ -1,5 +1,6 @@
 """Writes the decision log. Every write can be repeated, and they can come in any order."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -33,13 +34,18 @@ def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = Fa
 
 def write_records(connection: sa.Connection, records: Sequence[LogRecord]) -> None:
     # Sorted, so that two writers lock rows in the same order.
-    decided = {record.token: astuple(record) for record in records if isinstance(record, DecisionRecord)}
-    rows = [decided[token] for token in sorted(decided)]
+    decided = {record.token: record for record in records if isinstance(record, DecisionRecord)}
+    rows = [astuple(_compressed(decided[token])) for token in sorted(decided)]
     upsert(connection, decisions, _DECIDED, rows, copy_of(_DECIDED[1:]), lambda _: decisions.c.reason == REBUILT)
     write_sightings(connection, (record for record in records if isinstance(record, Sighting)))
     for kind, table in ((Event, events), (PolicyRecord, policies)):
         rows = [astuple(record) for record in records if isinstance(record, kind)]
         upsert(connection, table, kind.__struct_fields__, rows)
+
+
+def _compressed(record: DecisionRecord) -> DecisionRecord:
+    """Done here, and not while a submission waits."""
+    return replace(record, evidence=zlib.compress(record.evidence, 1)) if record.evidence else record
 
 
 def write_sightings(connection: sa.Connection, sightings: Iterable[Sighting]) -> None:

@@ -28,6 +28,7 @@ def _digest(text: str) -> int:
 _common_digest = lru_cache(maxsize=2**14)(_digest)
 
 
+@lru_cache(maxsize=16)
 def _plain(name: str) -> str:
     return _ALTERED_BY_ACCOUNTING.sub("?", name)[:MAX_NAME_LENGTH]
 

@@ -90,7 +90,10 @@ class SiteLimits(Struct, frozen=True):
 
     @property
     def default_partition(self) -> str:
-        return next((name for name, partition in self.partitions.items() if partition.is_default), "")
+        for name, partition in self.partitions.items():
+            if partition.is_default:
+                return name
+        return ""
 
     @property
     def commonest_node_mib(self) -> int | None:
@@ -98,8 +101,10 @@ class SiteLimits(Struct, frozen=True):
         return max(kinds, key=lambda kind: kind.count).memory_mib if kinds else None
 
     def default_qos(self, user: str, account: str) -> str:
-        mine = self.associations.get(user, ())
-        return next((each.default_qos for each in mine if each.account == account and each.default_qos), "")
+        for each in self.associations.get(user, ()):
+            if each.account == account and each.default_qos:
+                return each.default_qos
+        return ""
 
     def allowance(self, job: Shape) -> Allowance | None:
         """None if the limits are unknown. Where Slurm lets one limit override another, the lower one counts here."""
@@ -121,19 +126,20 @@ class SiteLimits(Struct, frozen=True):
         for bounds in applying:
             if bounds is None:
                 return None
-            time_s = min(time_s, _or_inf(bounds.max_time_s), _or_inf(bounds.max_cpu_minutes) / job.cpus * MINUTE)
-            job_mib, each_node, each_cpu = map(
-                _or_inf, (bounds.max_mib_per_job, bounds.max_mib_per_node, bounds.max_mib_per_cpu)
-            )
-            node_mib = min(node_mib, job_mib / job.nodes, each_node, each_cpu * max(1, job.cpus // job.nodes))
-            cpu_mib = min(cpu_mib, job_mib / job.cpus, each_node / cpus_per_node, each_cpu)
-            least_mib = max(least_mib, bounds.min_mib_per_job or 0)
+            if (most := bounds.max_time_s) is not None:
+                time_s = min(time_s, most)
+            if (most := bounds.max_cpu_minutes) is not None:
+                time_s = min(time_s, most / job.cpus * MINUTE)
+            if (most := bounds.max_mib_per_job) is not None:
+                node_mib, cpu_mib = min(node_mib, most / job.nodes), min(cpu_mib, most / job.cpus)
+            if (most := bounds.max_mib_per_node) is not None:
+                node_mib, cpu_mib = min(node_mib, most), min(cpu_mib, most / cpus_per_node)
+            if (most := bounds.max_mib_per_cpu) is not None:
+                node_mib, cpu_mib = min(node_mib, most * max(1, job.cpus // job.nodes)), min(cpu_mib, most)
+            if bounds.min_mib_per_job:
+                least_mib = max(least_mib, bounds.min_mib_per_job)
             has_quota |= bounds.has_time_quota
         return Allowance(time_s, node_mib, cpu_mib, least_mib, has_quota)
-
-
-def _or_inf(limit: int | None) -> float:
-    return inf if limit is None else limit
 
 
 def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from functools import lru_cache
 
 MINUTE = 60
 HOUR = 3600
@@ -57,6 +58,7 @@ def parse_tres(text: str) -> dict[str, str]:
     return dict(item.split("=", 1) for item in text.split(",") if "=" in item)
 
 
+@lru_cache(maxsize=4096)
 def format_mib(mib: float | None) -> str:
     if mib is None:
         return ""
@@ -66,6 +68,7 @@ def format_mib(mib: float | None) -> str:
     return f"{whole}M"
 
 
+@lru_cache(maxsize=4096)
 def format_seconds(seconds: float | None) -> str:
     if seconds is None:
         return ""

@@ -8,6 +8,12 @@ enum { MARGINS = 2, RISING = DISTANCES + MARGINS + KEYS, COLUMNS = RISING + CONT
 enum { TERMS = 2 * (DISTANCES + MARGINS) + KEYS + 1 };
 enum { NEAREST_MAX = 2 };                               // among the distances
 enum { UPPER_SPREAD, SPREAD, NEAREST_COUNT, KEY_COUNTS };  // in the context
+// Also built for wider vectors, which are used where the processor has them. The results are the same.
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE
+#endif
 static const float RECENCY = 0.85f;
 
 typedef struct { float ladder[RUNGS], levels[DISTANCES], context[CONTEXT], windows[KEYS][WINDOW_RUNS]; } Inputs;
@@ -17,7 +23,7 @@ typedef float Column[RUNGS];
 typedef struct { int16_t column, missing_goes_left; float threshold; int32_t left, right; } Node;
 typedef struct { const Node *nodes; const float *leaves; const int32_t *roots; Py_ssize_t count; } Forest;
 
-static void fill_columns(Column *restrict columns, const Inputs *restrict job, const float *restrict x) {
+WIDE static void fill_columns(Column *restrict columns, const Inputs *restrict job, const float *restrict x) {
     for (int level = 0; level < DISTANCES; level++)
         for (int rung = 0; rung < RUNGS; rung++) columns[level][rung] = x[rung] - job->levels[level];
     float upper_spread = job->context[UPPER_SPREAD] + 0.02f;
@@ -49,7 +55,7 @@ static inline float squashed(float x) {
 }
 
 // The baseline's terms: each distance on a fine and on a coarse scale, half the log odds of each share, and 1.
-static void fill_terms(Column *restrict terms, const Column *restrict columns) {
+WIDE static void fill_terms(Column *restrict terms, const Column *restrict columns) {
     enum { SCALED = DISTANCES + MARGINS };
     for (int column = 0; column < SCALED; column++)
         for (int rung = 0; rung < RUNGS; rung++) {
@@ -114,7 +120,7 @@ static PyObject *rows_and_terms(PyObject *self, PyObject *args) {
     return Py_BuildValue("NN", row_bytes, term_bytes);
 }
 
-static PyObject *outlooks(PyObject *self, PyObject *args) {
+WIDE static PyObject *outlooks(PyObject *self, PyObject *args) {
     BUFFER(inputs);
     BUFFER(weights);
     BUFFER(nodes);

@@ -56,7 +56,7 @@ def forecast(job: Submission, summaries: Summaries, model: Model | None, now: fl
     memory = of_memory.outlook(inputs[MEMORY]) if of_memory else None
     time = of_time.outlook(inputs[TIME]) if of_time else None
     values = memoryview(features).cast("f")
-    precedents = _precedent(*_OF_MEMORY(values)), _precedent(*_OF_TIME(values))
+    precedents = _precedent(_OF_MEMORY(values)), _precedent(_OF_TIME(values))
     return Forecast(memory, time, *precedents, bool(values[_CAPS_FAILING_AT]), -values[_NAME_END_AT], inputs)
 
 
@@ -71,19 +71,18 @@ _OF_MEMORY, _OF_TIME = (itemgetter(*(place(each, *pair) for pair in _PRECEDENT_F
 _CAPS_FAILING_AT, _NAME_END_AT = place(MEMORY, FAMILY, Field.CAPS_FAILING), place(TIME, EXACT_NAME, Field.LAST_END)
 
 
-def _precedent(*values: float) -> Precedent:
-    user_runs, *overused = values[:4]
-    family_runs, family_max, long_max, failed_share, raise_failed = values[4:9]
-    request_runs, spread, proven_short, short_need, last_failed, last_end, last_request = values[9:]
+def _precedent(values: tuple[float, ...]) -> Precedent:
+    user_runs, by_user, by_family, by_request, family_runs, family_max, long_max, failed_share = values[:8]
+    raise_failed, request_runs, spread, proven_short, short_need, last_failed, last_end, last_request = values[8:]
     return Precedent(
         user_runs=int(user_runs),
         family_runs=int(family_runs),
         family_max=exp(family_max),
         steady_max=exp(long_max) if request_runs >= STEADY_RUNS and spread <= STEADY_SPREAD else nan,
         unmeasured=not family_runs and failed_share < 1,
-        overused=any(overused),
+        overused=by_user + by_family + by_request > 0,
         proven_short=int(proven_short),
         short_need=exp(short_need),
-        raise_failed=bool(raise_failed),
-        retry=bool(last_failed) and last_end > -RETRY_WITHIN_S and last_request < -_RISING_FROM,
+        raise_failed=raise_failed > 0,
+        retry=last_failed > 0 and last_end > -RETRY_WITHIN_S and last_request < -_RISING_FROM,
     )

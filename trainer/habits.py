@@ -59,7 +59,7 @@ def _mean(values: list[float]) -> float:
 def habits_of(
     job: Submission, family: Sequence[Run], own: Sequence[Run], everyone: Sequence[Run], now: float
 ) -> list[float]:
-    """One value for each of HABIT_NAMES. The family's runs, the user's and the cluster's are the latest, newest first."""
+    """One value for each of HABIT_NAMES. The runs of the family, user and cluster come newest first."""
     limited = [(run, run.time_limit_s) for run in own if run.time_limit_s]
     values = [
         _mean([min(1, run.elapsed_s / limit) for run, limit in limited]),

@@ -85,8 +85,8 @@ class Decision(Struct, frozen=True, gc=False):
     @property
     def reason(self) -> str:
         if self.memory.reason is self.time.reason:
-            return self.memory.reason.value
-        return f"memory:{self.memory.reason} time:{self.time.reason}"
+            return str(self.memory.reason)
+        return "memory:" + self.memory.reason + " time:" + self.time.reason
 
 
 def decide(request: Request, forecast: Forecast, policy: Policy) -> Decision:
@@ -187,7 +187,8 @@ def _memory_cap(
     if share >= 1 and steady < pricing.LARGEST_CAP and outlook.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
         share, in_flight = steady, min(STEADY_BURSTS * settings.burst, settings.burst + prices.kills_left / 2)
     cap_mib = max(least_mib, share * node_mib / _ROUNDING)
-    cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
+    if prices.size_classes_mib:
+        cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
     # Slurm reads a limit of 0 as "the whole node", so never round down to it.
     cap = max(1, ceil(cap_mib / request.units_per_node))
     if share >= 1 or cap >= asked:

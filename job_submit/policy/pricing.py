@@ -4,6 +4,7 @@ Limits are multiples of the request. Arguments other than outlooks are scalars, 
 """
 
 import struct
+from array import array
 from collections.abc import Callable
 from math import inf
 from typing import Any
@@ -49,7 +50,7 @@ class Prices(Struct, frozen=True):
 def _choose(chooser: Callable[..., bytes], outlook: Outlook, *terms: Any) -> tuple[Any, Any]:
     ladder, chances = outlook.ladder, outlook.chances
     if ladder.ndim == 1:
-        return struct.unpack("2f", chooser(ladder, chances, len(ladder), struct.pack(f"{len(terms)}f", *terms)))
+        return struct.unpack("2f", chooser(ladder, chances, len(ladder), array("f", terms)))
     table = np.empty((len(ladder), len(terms)), np.float32)
     for column, term in enumerate(terms):
         table[:, column] = term

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import translate
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from job_submit.policy.settings import JobSettings, Match
 
 
-class Subject(NamedTuple):
+class Subject(Struct, frozen=True, gc=False):
     cluster: str
     partition: str
     account: str
@@ -22,13 +24,13 @@ class Rule:
         self.overrides = overrides
         self.patterns = {
             field: [value] if isinstance(value, str) else value
-            for field in Subject._fields
+            for field in Subject.__struct_fields__
             if (value := getattr(match, field)) is not None
         }
-        self._tests = [(Subject._fields.index(field), matcher(field, globs)) for field, globs in self.patterns.items()]
+        self._tests = [(field, matcher(field, globs)) for field, globs in self.patterns.items()]
 
     def matches(self, job: Subject) -> bool:
-        return all(test(job[index]) for index, test in self._tests)
+        return all(test(getattr(job, field)) for field, test in self._tests)
 
 
 def matcher(field: str, globs: Sequence[str]) -> Callable[[str], object]:
@@ -59,7 +61,10 @@ class Rulebook:
 
     def resolve(self, job: Subject) -> tuple[JobSettings, tuple[int, ...]]:
         """The job's settings, and the numbers of the rules that matched, counted from 1."""
-        numbers = tuple(number for number, rule in enumerate(self.rules, start=1) if rule.matches(job))
+        numbers: tuple[int, ...] = ()
+        for number, rule in enumerate(self.rules, start=1):
+            if rule.matches(job):
+                numbers += (number,)
         if numbers not in self._resolved:
             values = self._base
             for number in numbers:

@@ -87,7 +87,9 @@ class Server:
             self._tick()
             while self._knowledge.features.follow():
                 pass
+            # Few objects to look through at a time, so that no collection holds up a request.
             gc.freeze()
+            gc.set_threshold(1000)
             listener = Listener(Path(settings.socket), settings.socket_group, self._desk.answer)
             log.info("listening on %s in %s mode", settings.socket, settings.mode)
             self._loop(listener)
@@ -102,6 +104,7 @@ class Server:
         next_tick, loading = 0.0, False
         while not self._stopping:
             listener.serve(0 if loading else TICK_S)
+            self._desk.settle()
             if time.monotonic() >= next_tick:
                 next_tick, loading = time.monotonic() + TICK_S, True
                 listener.drop_idle()

@@ -9,6 +9,7 @@ from feature_store.families import size_hints_in
 from feature_store.journal import Journal
 from feature_store.log_records import DecisionRecord, PolicyRecord
 from feature_store.marker import Change, Marker, new_token
+from feature_store.records import Submission
 from feature_store.units import MINUTE
 from job_submit.bulletins import LATENCY_BOUNDS_S, ServerStatus
 from job_submit.complaints import Complaints
@@ -26,10 +27,11 @@ from trainer.forecast import forecast
 class Desk:
     def __init__(self, config: Config, knowledge: Knowledge, journal: Journal, complaints: Complaints) -> None:
         self._knowledge, self._journal, self._complaints = knowledge, journal, complaints
-        self._counts: Counter[tuple[str, Reason, Reason]] = Counter()
+        self._counts: Counter[tuple[str, str, str]] = Counter()
         self._latency_counts = [0] * (len(LATENCY_BOUNDS_S) + 1)
         self._latency_sum_s = 0.0
         self._bad_requests = 0
+        self._unsettled: tuple[DecisionRecord, Submission, Marker] | None = None
         self.adopt(config)
 
     def adopt(self, config: Config) -> None:
@@ -45,6 +47,7 @@ class Desk:
     def answer(self, line: bytes, now: float) -> bytes:
         """An empty reply, like any other that the module cannot read, leaves the job unchanged."""
         started = perf_counter()
+        self.settle()
         try:
             reply = self._decide(parse_request(line), now)
         except Exception as error:
@@ -88,8 +91,8 @@ class Desk:
             request.tasks,
             settings.mode,
             decision.reason,
-            decision.memory.reason.value,
-            decision.time.reason.value,
+            decision.memory.reason,
+            decision.time.reason,
             asked_mib,
             round(decision.memory.limit * request.units_per_node) if decision.memory.limit else asked_mib,
             job.time_limit_s,
@@ -109,14 +112,19 @@ class Desk:
             return encode_reply(hook.id)
         self._complaints.clear("journal")
 
-        self._counts[settings.mode, decision.memory.reason, decision.time.reason] += 1
-        known.ledger.note_attempt(job, now)
-        if marker.memory_cap or marker.time_cap:
-            known.note_caps(
-                job.family, request.tasks * bool(marker.memory_cap), request.tasks * bool(marker.time_cap), now
-            )
+        self._unsettled = (record, job, marker)
         tell = (marker.memory_mib or marker.minutes) and settings.notice and "workflow" not in request.traits
         return encode_reply(hook.id, marker, marker_text, notice_of(marker) if tell else "")
+
+    def settle(self) -> None:
+        """Count the last decision. This can wait until its reply has gone, but not for the next request."""
+        if self._unsettled:
+            (record, job, marker), self._unsettled = self._unsettled, None
+            self._counts[record.mode, record.memory_reason, record.time_reason] += 1
+            self._knowledge.ledger.note_attempt(job, record.time)
+            memory_caps, time_caps = (record.tasks if cap else 0 for cap in (marker.memory_cap, marker.time_cap))
+            if memory_caps or time_caps:
+                self._knowledge.note_caps(job.family, memory_caps, time_caps, record.time)
 
     def report_journal(self, error: OSError) -> None:
         self._complaints.report(

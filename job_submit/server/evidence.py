@@ -1,6 +1,7 @@
-"""The forecast behind a decision, kept small for the log and read back by explain."""
+"""The forecast behind a decision, kept in the log and read back by explain."""
 
-from typing import NamedTuple
+import zlib
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,19 +19,24 @@ class Evidence(NamedTuple):
 
     def chance_above(self, resource: int, share: float) -> float | None:
         outlook = (self.memory, self.time)[resource]
-        # Half precision may have moved the rung that the limit came from to just above it.
-        return outlook.chance_above(share * 1.005) if outlook else None
+        return outlook.chance_above(share) if outlook else None
 
 
 def pack_evidence(expected: Forecast) -> bytes | None:
-    if not (expected.memory or expected.time):
+    memory, time = expected.memory, expected.time
+    if not (memory or time):
         return None
-    chances = [outlook.chances if outlook else _NO_CHANCES for outlook in (expected.memory, expected.time)]
-    return np.frombuffer(b"".join([*chances, expected.inputs]), "f").astype("<f2").tobytes()  # type: ignore[list-item]
+    parts: list[Any] = [
+        memory.chances if memory else _NO_CHANCES,
+        time.chances if time else _NO_CHANCES,
+        expected.inputs,
+    ]
+    return b"".join(parts)
 
 
-def unpack_evidence(content: bytes) -> Evidence:
-    values = np.frombuffer(content, "<f2").astype(np.float32)
+def unpack_evidence(stored: bytes) -> Evidence:
+    """The store holds it compressed."""
+    values = np.frombuffer(zlib.decompress(stored), np.float32)
     chances, inputs = values[: 2 * RUNGS].reshape(2, -1), values[2 * RUNGS :].reshape(2, -1)
     memory, time = (
         None if np.isnan(row[0]) else Outlook(np.exp(ladder), row)

@@ -1,5 +1,6 @@
 """The server's view of the site, kept in memory and refreshed from the state directory between requests."""
 
+import os
 from collections import Counter, deque
 from contextlib import suppress
 from math import inf
@@ -20,6 +21,8 @@ from trainer.model import Model, StoredModel
 UNWATCHED_FLIGHT_S = 10 * MINUTE
 # A job may reach the queue a moment after its decision.
 _QUEUE_LAG_S = 1
+# Two changes within this time may leave a directory with the same stamp.
+_FILE_CLOCK_STEP_S = 0.02
 
 
 class Knowledge:
@@ -34,6 +37,9 @@ class Knowledge:
         self._limits = Watched(state.limits, SiteLimits)
         self._pause = Watched(state.pause, Pause)
         self._heartbeat = Watched(state.heartbeat, Heartbeat)
+        self._directory = os.open(state.root, os.O_PATH)
+        self._changed_at = 0.0
+        self._site: Site | None = None
         self._harm_stamp = 0
         self._recent_caps: deque[tuple[float, int, int, int]] = deque()
         self._counted: Heartbeat | None = None
@@ -43,7 +49,13 @@ class Knowledge:
         return limits if limits and now - limits.taken_at < LIMITS_VALID_S else None
 
     def site(self, settings: Settings, now: float) -> Site:
-        # These two act on the very next submission.
+        # A pause or a guardian's stop acts on the very next submission. Publishing either touches the directory.
+        changed_at = os.fstat(self._directory).st_mtime
+        if self._site is None or changed_at != self._changed_at or now - changed_at < _FILE_CLOCK_STEP_S:
+            self._changed_at, self._site = changed_at, self._read_site(settings, now)
+        return self._site
+
+    def _read_site(self, settings: Settings, now: float) -> Site:
         self._pause.refresh()
         self._heartbeat.refresh()
         briefing, limits, heartbeat, pause = self.briefing, self._limits.value, self._heartbeat.value, self._pause.value
@@ -64,6 +76,7 @@ class Knowledge:
         self._recent_caps.append((now, family, memory_caps, time_caps))
 
     def refresh(self, settings: Settings, now: float) -> None:
+        self._site = None
         self.features.look_for_rewrite()
         self._limits.refresh()
         if self._model_file.refresh():
@@ -74,6 +87,7 @@ class Knowledge:
             harmed = [*self.briefing.harmed_at.items(), *harm_times(self._state).items()]
             self.ledger.backed_off_until = {family: at + settings.guardian.backoff for family, at in sorted(harmed)}
         self._recount_caps(now)
+        self._site = self._read_site(settings, now)
 
     def _load_model(self) -> None:
         stored = self._model_file.value

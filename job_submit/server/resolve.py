@@ -2,7 +2,6 @@
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
 
 from feature_store.families import family_of
 from feature_store.limits import Allowance, Shape, SiteLimits
@@ -18,14 +17,10 @@ _LONGEST_TEXT = 255
 _MOST_TASKS = 4_000_001
 
 
-class Resolved(NamedTuple):
-    request: Request
-    subject: Subject
-    allowance: Allowance | None
-    comment: str
-
-
-def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> Resolved:
+def resolve(
+    hook: HookRequest, limits: SiteLimits | None, cluster: str
+) -> tuple[Request, Subject, Allowance | None, str]:
+    """Also gives the job's comment."""
     user, name, comment = text_of(hook.user), text_of(hook.name).strip(), text_of(hook.comment)
     account = text_of(hook.account or hook.default_account).lower()
     partition, qos = text_of(hook.partition), text_of(hook.qos).lower()
@@ -59,8 +54,9 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> Resol
     if limits and allowance:
         partitions = [limits.partitions[each] for each in partition.split(",")]
         first = partitions[0]
-        if any(each.exclusive for each in partitions):
-            traits.add(Reason.EXCLUSIVE)
+        for each in partitions:
+            if each.exclusive:
+                traits.add(Reason.EXCLUSIVE)
         # Which default applies depends on the partition that Slurm picks, unless they agree.
         if hook.minutes == UNSET and all(each.default_time_s == first.default_time_s for each in partitions):
             time_limit_s = first.default_time_s
@@ -85,7 +81,7 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> Resol
         _array_tasks(hook.array) if hook.array else 1,
         frozenset(traits),
     )
-    return Resolved(request, Subject(cluster, partition, account, qos, user, name), allowance, comment)
+    return request, Subject(cluster, partition, account, qos, user, name), allowance, comment
 
 
 @lru_cache(maxsize=256)
