@@ -21,7 +21,7 @@ from tests.support.cluster import Cluster
 from tests.support.postgres import Postgres
 from tests.support.site import Site
 
-FAMILIES, RUNS, ROUNDS = 100_000, 300_000, 5
+FAMILIES, RUNS, ROUNDS = 100_000, 300_000, 24
 SETTINGS = {"mode": "enforce", "require_guardian": False, "cluster": "lab", "hook": {"deadline_ms": 20}}
 
 
@@ -89,7 +89,7 @@ class Churn(threading.Thread):
                 write_state(connection, "lab", revision=revision, features_revision=revision, model=1 + revision % 2)
 
 
-def submissions_per_second(cluster, count=150):
+def submissions_per_second(cluster, count=100):
     started = time.perf_counter()
     for number in range(count):
         family = 1000 * (number % 100)
@@ -114,14 +114,17 @@ def on_slurm(database, echo_socket):
         for name, module in (("real", "renamed"), ("echo", "renamed_echo")):
             hooks[name] = hooks["empty"] + TIMED_HOOK.format(site=cluster.site.directory, module=module, name=name)
         rates = {name: [] for name in hooks}
-        for _ in range(ROUNDS):
-            for name, text in hooks.items():
-                time.sleep(1.1)
-                hook.write_text(text)
-                rates[name].append(submissions_per_second(cluster))
+        # Many short turns, because the machine's speed drifts.
+        for name in [*["slurmfit", "empty"] * ROUNDS, *["real", "echo"] * (ROUNDS // 4)]:
+            # slurmctld reloads a script by its time of change, in whole seconds.
+            time.sleep(1.1)
+            hook.write_text(hooks[name])
+            rates[name].append(submissions_per_second(cluster))
         with_ours, empty = (statistics.median(rates[name]) for name in ("slurmfit", "empty"))
+        low, share, high = statistics.quantiles(np.divide(rates["slurmfit"], rates["empty"]))
         changed = len(cluster.site.json("log", "--changed", "-A", "root"))
-        print(f"sbatch: {with_ours:.0f} a second against {empty:.0f} ({with_ours / empty:.0%}); {changed} changed")
+        print(f"sbatch: {with_ours:.0f} a second against {empty:.0f}; {changed} changed")
+        print(f"  by pair of turns, {share:.0%} (quartiles {low:.0%} and {high:.0%})")
         times = [(cluster.site.directory / f"{name}.us").read_text() for name in ("echo", "real")]
         print(f"inside slurmctld, with swaps and refreshes: {compared(*times)}")
 
