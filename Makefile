@@ -8,7 +8,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml setup.py requirements.lock $(wildcard */*.[ch] job_submit/policy/*.c)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements.lock
-	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/pip install --quiet --no-deps --config-settings editable_mode=compat --editable .
 	touch $@
 
 demo: install

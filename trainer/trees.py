@@ -4,7 +4,7 @@ The Python package takes a second to import and scores a ladder one row at a tim
 """
 
 import os
-import re
+from collections import defaultdict
 from types import ModuleType
 from typing import Any
 
@@ -61,8 +61,12 @@ class Trees:
 def _laid_out(text: str, columns: int) -> tuple[bytes, bytes, bytes]:
     """The nodes, leaves and roots of all trees, with every index checked, since C follows them blindly."""
 
+    lines: defaultdict[str, list[str]] = defaultdict(list)
+    for name, _, values in (line.partition("=") for line in text.splitlines()):
+        lines[name].append(values)
+
     def numbers(name: str) -> NDArray[np.float64]:
-        return np.array(" ".join(re.findall(f"\n{name}=(.*)", text)).split(), float)
+        return np.array(" ".join(lines[name]).split(), float)
 
     sizes, leaves = numbers("num_leaves").astype(int), numbers("leaf_value")
     splits = [numbers(name) for name in ("split_feature", "threshold", "decision_type", "left_child", "right_child")]
@@ -75,7 +79,8 @@ def _laid_out(text: str, columns: int) -> tuple[bytes, bytes, bytes]:
     first_node, tree = first_leaf - np.arange(len(sizes)), np.arange(len(sizes)).repeat(sizes - 1)
     children = np.where(children < 0, children - first_leaf[tree, None], children + first_node[tree, None])
     leads_on = (children > np.arange(len(tree))[:, None]) & (children < len(tree))
-    if not (np.where(children < 0, ~children < len(leaves), leads_on).all() and np.isin(column, range(columns)).all()):
+    known = (column >= 0) & (column < columns)
+    if not (np.where(children < 0, ~children < len(leaves), leads_on).all() and known.all()):
         raise ValueError("its trees are damaged")
 
     nodes = np.zeros(len(tree), _NODE)

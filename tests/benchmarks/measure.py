@@ -21,6 +21,10 @@ def cost_of(command, **options):
     return Cost(time.perf_counter() - started, usage.ru_maxrss / 1024)
 
 
+def median_cost(command, **options):
+    return sorted(cost_of(command, **options) for _ in range(9))[4]
+
+
 def resident_mib(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 

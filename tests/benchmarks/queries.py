@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks.queries [RECORDS]: log among ten million decisions in Postgres, and predict."""
+"""python -m tests.benchmarks.queries [RECORDS]: log among ten million decisions in Postgres."""
 
 import sys
 import time
@@ -6,7 +6,7 @@ import time
 import sqlalchemy as sa
 
 from feature_store.store import Store
-from tests.benchmarks.measure import cost_of
+from tests.benchmarks.measure import median_cost
 from tests.support.postgres import Postgres
 from tests.support.site import Site
 
@@ -31,9 +31,8 @@ def main():
             ["log", "-j", count // 2],
             ["log", "-u", "user7", "-S", "now-2days", "-E", "now-1day"],
             ["explain", count // 2],
-            ["predict", "--user", "user1", "-J", "sort", "--mem=16G", "-t", "12:00:00"],
         ):
-            print(*arguments, sorted(cost_of(site.command(*arguments)) for _ in range(5))[2], flush=True)
+            print(*arguments, median_cost(site.command(*arguments)), flush=True)
 
 
 if __name__ == "__main__":
