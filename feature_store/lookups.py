@@ -1,8 +1,8 @@
 """The few reads behind `predict`, in plain SQL, since importing SQLAlchemy would take longer than all the rest."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import import_module
 from typing import Any
 from urllib.parse import quote
@@ -46,19 +46,26 @@ def open_lookups(url: str, known_name: str | None) -> Iterator[Lookups]:
             return driver.connect(address, connect_timeout=CONNECT_TIMEOUT_S, client_encoding="utf8")
         return driver.connect(f"file:{quote(url.partition(':///')[2])}?mode=rw", uri=True)
 
-    def is_ready() -> bool:
-        with suppress(driver.Error), closing(connect()) as connection:
-            return list(connection.execute("SELECT version_num FROM alembic_version")) == [(REVISION,)]
-        return False
-
-    if not is_ready():
-        from feature_store.store import Store
-
-        # This migrates the store, or says what is wrong with it.
-        with closing(Store(url)) as store, store.transaction():
-            pass
     try:
-        with closing(connect()) as connection:
+        with closing(_if_current(connect, driver.Error) or _migrated(connect, url)) as connection:
             yield Lookups(connection, "%s" if on_postgres else "?", known_name)
     except driver.Error as error:
         raise unusable("the store", error) from None
+
+
+def _if_current(connect: Callable[[], Any], failure: type[Exception]) -> Any:
+    with suppress(failure), ExitStack() as unless_current:
+        connection = unless_current.enter_context(closing(connect()))
+        if list(connection.execute("SELECT version_num FROM alembic_version")) == [(REVISION,)]:
+            unless_current.pop_all()
+            return connection
+    return None
+
+
+def _migrated(connect: Callable[[], Any], url: str) -> Any:
+    from feature_store.store import Store
+
+    # This migrates the store, or says what is wrong with it.
+    with closing(Store(url)) as store, store.transaction():
+        pass
+    return connect()
