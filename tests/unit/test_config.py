@@ -3,6 +3,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from job_submit.admin import config_text
 from job_submit.admin.config_lint import warnings
@@ -42,8 +43,8 @@ def test_every_matching_rule_applies_and_a_later_one_wins(load):
     rulebook, job = load(RULES).rulebook, Subject("north", "main", "chem", "normal", "bo", "nf-x")
     settings, numbers = rulebook.resolve(job)
     assert (settings.mode, settings.memory.cap, settings.memory.floor, numbers) == ("enforce", False, 1024, (2,))
-    assert rulebook.resolve(job._replace(partition="main,debug"))[0].mode == "off"
-    assert rulebook.resolve(job._replace(partition="debug", user="ada"))[0].mode == "shadow"
+    assert rulebook.resolve(replace(job, partition="main,debug"))[0].mode == "off"
+    assert rulebook.resolve(replace(job, partition="debug", user="ada"))[0].mode == "shadow"
 
 
 @pytest.mark.parametrize(

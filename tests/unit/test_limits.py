@@ -24,7 +24,7 @@ def allowance(**changes):
 
 
 def request(limits=LIMITS, **fields):
-    return resolve(HookRequest(1, "1", "bo", **fields), limits, "north").request
+    return resolve(HookRequest(1, "1", "bo", **fields), limits, "north")[0]
 
 
 def test_the_tightest_limit_counts():
