@@ -59,7 +59,8 @@ static PyObject *inputs(PyObject *self, PyObject *args) {
     const Source *source = sources.buf;
     const Rung *rung = rungs.buf;
     for (int resource = MEMORY; row && resource <= TIME; resource++, row += width) {
-        for (Py_ssize_t column = steps; column < width; column++) row[column] = gathered(&features, *source++, &narrow_first);
+        for (Py_ssize_t column = steps; column < width; column++)
+            row[column] = gathered(&features, *source++, &narrow_first);
         for (int step = 0; step < steps; step++, rung++) {
             float level = rung->column >= steps && rung->column < width ? row[(int)rung->column] : NAN;
             float x = level + rung->step;

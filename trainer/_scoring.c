@@ -136,7 +136,8 @@ WIDE static PyObject *outlooks(PyObject *self, PyObject *args) {
         fill_columns(columns, job, job->ladder);
         fill_terms(terms, columns);
         for (int term = 0; term < TERMS; term++)
-            for (int rung = 0; rung < RUNGS; rung++) log_odds[rung] += ((const float *)weights.buf)[term] * terms[term][rung];
+            for (int rung = 0; rung < RUNGS; rung++)
+                log_odds[rung] += ((const float *)weights.buf)[term] * terms[term][rung];
         for (Py_ssize_t tree = 0; tree < forest.count; tree++)
             walk(&forest, forest.roots[tree], columns[0], RUNGS, 0, RUNGS, log_odds);
         // A higher limit is never likelier to be exceeded. Where the baseline says so, the higher chance counts.

@@ -7,7 +7,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -63,16 +63,18 @@ def read_in_chunks(layout: Layout, lines: Iterator[Line], tally: Tally, sample_i
     unread = deque(islice(chunks, CHUNKS_AHEAD))
     if len(unread) == CHUNKS_AHEAD and workers > 1:
         # Not forked, since a worker would share the store's connections and their locks.
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+        # If a worker is killed, this process reads the rest.
+        with suppress(BrokenExecutor), pool:
             read = partial(_read_chunk, layout, sample_interval_s)
             reading = deque(pool.submit(read, chunk) for chunk in unread)
             while reading and (result := reading.popleft().result()):
                 unread.popleft()
+                tally.include(result[1])
+                yield from result[0]
                 if chunk := next(chunks, None):
                     unread.append(chunk)
                     reading.append(pool.submit(read, chunk))
-                tally.include(result[1])
-                yield from result[0]
     rest = chain(*(chunk.lines() for chunk in unread), cutter.rest())
     yield from to_runs(read_jobs(layout, rest, tally), tally, sample_interval_s)
 

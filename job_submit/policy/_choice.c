@@ -52,7 +52,8 @@ static void choose_time(Outlook outlook, const TimeTerms *terms, Choice *best) {
         float worth = -terms->extension_cost * option.chance - terms->haste * brevity * logf(option.limit);
         for (int interval = 0; interval <= outlook.rungs; interval++) {
             float size = sizes[interval], over = size - option.limit;
-            worth += chances[interval] * (over > 0 ? option.limit / size - terms->overrun_cost * over : size / option.limit);
+            float outcome = over > 0 ? option.limit / size - terms->overrun_cost * over : size / option.limit;
+            worth += chances[interval] * outcome;
         }
         if (worth > most_worth) most_worth = worth, *best = option;
         if (option.limit == 1) break;

@@ -51,8 +51,9 @@ class Knowledge:
     def site(self, settings: Settings, now: float) -> Site:
         # A pause or a guardian's stop acts on the very next submission. Publishing either touches the directory.
         changed_at = os.fstat(self._directory).st_mtime
-        if self._site is None or changed_at != self._changed_at or now - changed_at < _FILE_CLOCK_STEP_S:
-            self._changed_at, self._site = changed_at, self._read_site(settings, now)
+        if self._site is None or changed_at != self._changed_at:
+            self._site = self._read_site(settings, now)
+            self._changed_at = changed_at if now - changed_at > _FILE_CLOCK_STEP_S else 0
         return self._site
 
     def _read_site(self, settings: Settings, now: float) -> Site:

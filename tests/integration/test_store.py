@@ -18,6 +18,7 @@ from feature_store.families import keys_of
 from feature_store.features import History
 from feature_store.ingest import refresh_all_features, store_runs
 from feature_store.log_records import DecisionRecord, Event, EventKind, Sighting
+from feature_store.lookups import open_lookups
 from feature_store.marker import Change, Marker, new_token
 from feature_store.originals import with_original_request
 from feature_store.run_table import read_runs
@@ -180,3 +181,23 @@ def test_models_are_versioned_as_text_and_can_be_rolled_back(store):
         assert [row.withdrawn for row in list_models(connection, "north")] == [False, True]
         with pytest.raises(SlurmfitError, match="no earlier model"):
             roll_back(connection, "north", None)
+
+
+def test_plain_lookups_migrate_a_new_store_and_read_what_was_stored(database_url, store):
+    with open_lookups(database_url, "north") as lookups:
+        assert lookups.latest_runs(5) == []
+    add(store, RUNS[:50], cluster=None)
+    runs, features = contents(store, "default")
+    last = max(runs, key=lambda each: each.end_time)
+    with open_lookups(database_url, "north") as lookups:
+        assert lookups.latest_runs(1, 'AND "user" = ?', last.user) == [replace(last, cluster="default")]
+        assert lookups.latest_runs(1, 'AND "user" = ?', "' OR ''='") == []
+        assert lookups.summaries(list(features)) == features
+
+
+def test_plain_lookups_say_why_the_store_cannot_be_used():
+    with (
+        pytest.raises(SlurmfitError, match=r"cannot use the store .* Check that it is running"),
+        open_lookups("postgresql+psycopg:///gone?host=/nonexistent", None),
+    ):
+        pass

@@ -1,8 +1,16 @@
+from unittest.mock import Mock
+
+import pytest
 from msgspec.structs import replace
 
+from feature_store import slurm
+from feature_store.journal import Journal
 from feature_store.limits import Bounds
+from feature_store.log_records import EventKind
 from feature_store.marker import Change, Marker
+from feature_store.slurm import SlurmError, SlurmTimeout
 from job_submit.admin.demo.history import generated_limits
+from job_submit.guardian.actions import apply_remedies
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import Remedy, extension, has_our_time_limit, needs_extension, restoration
 
@@ -41,3 +49,12 @@ def test_a_restoration_keeps_to_what_slurm_allows():
 def test_a_raise_is_not_taken_back():
     raised = Marker("0" * 18, 1, Change(200, 300), False, Change(3, 5))
     assert not restoration(replace(PENDING, marker=raised), None)
+
+
+@pytest.mark.parametrize(("error", "commands"), [(SlurmError, 15), (SlurmTimeout, 1)])
+def test_a_refused_batch_is_halved_but_a_hung_controller_is_asked_once(monkeypatch, tmp_path, error, commands):
+    update = Mock(side_effect=error("no"))
+    monkeypatch.setattr(slurm, "update_job", update)
+    due = [(replace(PENDING, job_id=str(number)), Remedy(120)) for number in range(8)]
+    done, refusals = apply_remedies(due, EventKind.RESTORED, "", Journal(tmp_path))
+    assert (done, bool(refusals), update.call_count) == (0, True, commands)
