@@ -17,8 +17,8 @@ from job_submit.server.feature_copy import FeatureCopy
 from job_submit.state_dir import StateDir, Watched
 from trainer.model import Model, StoredModel
 
-# With no guardian to report on the queue, a cap counts as in flight for this long.
-UNWATCHED_FLIGHT_S = 10 * MINUTE
+# With no guardian to report on the queue, a cap counts as in flight for this long, or until so many follow.
+UNWATCHED_FLIGHT_S, UNWATCHED_CAPS = 10 * MINUTE, 20_000
 # A job may reach the queue a moment after its decision.
 _QUEUE_LAG_S = 1
 # Two changes within this time may leave a directory with the same stamp.
@@ -110,8 +110,9 @@ class Knowledge:
         if heartbeat and now - heartbeat.time > UNWATCHED_FLIGHT_S:
             heartbeat = None
         counted_through = heartbeat.time - _QUEUE_LAG_S if heartbeat else now - UNWATCHED_FLIGHT_S
-        while self._recent_caps and self._recent_caps[0][0] < counted_through:
-            _, family, memory_caps, time_caps = self._recent_caps.popleft()
+        recent = self._recent_caps
+        while recent and (recent[0][0] < counted_through or len(recent) > UNWATCHED_CAPS):
+            _, family, memory_caps, time_caps = recent.popleft()
             self.ledger.count_caps(family, -memory_caps, -time_caps)
         if heartbeat is not self._counted:
             self._counted = heartbeat

@@ -150,8 +150,8 @@ def main():
         round_trips(site, "back to back", 10_000, 0)
         with Churn(site):
             round_trips(site, "5 ms apart, with swaps and refreshes", 2000, 0.005)
-            for _ in range(2):
-                round_trips(site, "back to back, with swaps and refreshes", arguments.requests // 2, 0)
+            for _ in range(4):
+                round_trips(site, "back to back, with swaps and refreshes", arguments.requests // 4, 0)
                 print(f"  the server holds {resident_mib(server.process.pid):.0f} MiB", flush=True)
         server.stop()
         if arguments.slurm:
