@@ -30,7 +30,7 @@ class Marker(Struct, frozen=True, gc=False):
     minutes: Change | None = None
 
     def __str__(self) -> str:
-        text = f"slurmfit:{self.token}:{self.family:016x}"
+        text = f"slurmfit:{self.token}:{self.family.to_bytes(8).hex()}"
         if self.memory_mib:
             text += f":m{self.memory_mib.requested}{'c' if self.per_cpu else 'n'}-{self.memory_mib.applied}"
         if self.minutes:
@@ -64,7 +64,7 @@ def find_marker(admin_comment: str) -> Marker | None:
 
 def new_token(now: float) -> str:
     """Tokens start with the time, which keeps the store's index compact and dates a rebuilt record."""
-    return f"{int(now):08x}{random.getrandbits(40):010x}"
+    return (int(now) << 40 | random.getrandbits(40)).to_bytes(9).hex()
 
 
 def token_time(token: str) -> int:
