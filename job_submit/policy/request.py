@@ -1,5 +1,7 @@
 """A job's request as the policy sees it, with Slurm's defaults resolved."""
 
+from collections.abc import Set
+
 from msgspec import Struct
 
 from feature_store.records import Submission
@@ -18,7 +20,7 @@ class Request(Struct, frozen=True, gc=False):
     time_min_s: int = 0
     # The tasks of an array.
     tasks: int = 1
-    traits: frozenset[str] = frozenset()
+    traits: Set[str] = frozenset()
 
     @property
     def units_per_node(self) -> float:
@@ -30,8 +32,8 @@ class Request(Struct, frozen=True, gc=False):
         return Submission(self.user, self.name, self.family, self.nodes, self.cpus, per_node, self.time_limit_s)
 
 
-def traits_of_name(name: str) -> frozenset[str]:
+def traits_of_name(name: str) -> set[str]:
     """What a job's name tells, which a replay can see as well."""
     if name.lower().startswith(("sys/dashboard/", "ondemand/", "ood-", "ood_")):
-        return frozenset({"ondemand"})
-    return frozenset({"workflow"} if name.startswith(("nf-", "snakejob.", "cromwell_", "toil_", "parsl.")) else ())
+        return {"ondemand"}
+    return {"workflow"} if name.startswith(("nf-", "snakejob.", "cromwell_", "toil_", "parsl.")) else set()

@@ -1,6 +1,7 @@
 """The hook's request and the server's reply. docs/interfaces.md is the specification."""
 
-import re
+from string import ascii_letters, digits
+from typing import Annotated
 
 import msgspec
 
@@ -10,14 +11,16 @@ from feature_store.units import format_mib, format_seconds
 PROTOCOL = 1
 MAX_REQUEST_BYTES = 32 * 1024
 UNSET = -1
-_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
+_ID_CHARACTERS = digits + "-._" + ascii_letters
+_Id = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+_Count = Annotated[int, msgspec.Meta(ge=UNSET, lt=2**32)]
 
 
 class HookRequest(msgspec.Struct, frozen=True, gc=False):
     """Unknown fields are ignored and new ones get defaults, so that modules and servers can differ in age."""
 
     protocol: int
-    id: str
+    id: _Id
     user: str
     account: str = ""
     default_account: str = ""
@@ -28,14 +31,14 @@ class HookRequest(msgspec.Struct, frozen=True, gc=False):
     comment: str = ""
     array: str = ""
     traits: str = ""
-    nodes: int = UNSET
-    cpus: int = UNSET
+    nodes: _Count = UNSET
+    cpus: _Count = UNSET
     tasks: int = UNSET
-    mib_per_node: int = UNSET
-    mib_per_cpu: int = UNSET
+    mib_per_node: _Count = UNSET
+    mib_per_cpu: _Count = UNSET
     # 0 is unlimited.
-    minutes: int = UNSET
-    min_minutes: int = UNSET
+    minutes: _Count = UNSET
+    min_minutes: _Count = UNSET
     requeue: int = UNSET
 
 
@@ -50,16 +53,8 @@ def parse_request(line: bytes) -> HookRequest:
         raise ValueError(str(error)) from None
     if request.protocol != PROTOCOL:
         raise ValueError(f"protocol {request.protocol} is from a newer module; upgrade and restart the server")
-    counts = (
-        request.nodes,
-        request.cpus,
-        request.mib_per_node,
-        request.mib_per_cpu,
-        request.minutes,
-        request.min_minutes,
-    )
-    if not _ID.fullmatch(request.id) or min(counts) < UNSET or max(counts) >= 2**32:
-        raise ValueError("its id or a number is out of range")
+    if request.id.strip(_ID_CHARACTERS):
+        raise ValueError("its id has more than letters, digits, `_`, `.` and `-`")
     return request
 
 
@@ -79,10 +74,10 @@ def encode_reply(request_id: str, marker: Marker | None = None, marker_text: str
 
 
 def notice_of(marker: Marker) -> str:
-    changes = []
+    memory = time = ""
     if change := marker.memory_mib:
         form = " per CPU" if marker.per_cpu else ""
-        changes.append(f"memory{form} {format_mib(change.requested or None) or 'all'} -> {format_mib(change.applied)}")
+        memory = f"memory{form} {format_mib(change.requested or None) or 'all'} -> {format_mib(change.applied)}, "
     if change := marker.minutes:
-        changes.append(f"time {format_seconds(change.requested * 60)} -> {format_seconds(change.applied * 60)}")
-    return f"slurmfit: {', '.join(changes)}, going by your past jobs. To opt out, add the script line # slurmfit: off"
+        time = f"time {format_seconds(change.requested * 60)} -> {format_seconds(change.applied * 60)}, "
+    return f"slurmfit: {memory}{time}going by your past jobs. To opt out, add the script line # slurmfit: off"

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from feature_store.families import family_of
-from feature_store.limits import Allowance, Shape, SiteLimits
+from feature_store.limits import Allowance, Partition, Shape, SiteLimits
 from feature_store.units import MINUTE
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request, traits_of_name
@@ -21,27 +21,17 @@ def resolve(
     hook: HookRequest, limits: SiteLimits | None, cluster: str
 ) -> tuple[Request, Subject, Allowance | None, str]:
     """Also gives the job's comment."""
-    user, name, comment = text_of(hook.user), text_of(hook.name).strip(), text_of(hook.comment)
+    user, name, comment = text_of(hook.user), text_of(hook.name).strip(), hook.comment and text_of(hook.comment)
     account = text_of(hook.account or hook.default_account).lower()
-    partition, qos = text_of(hook.partition), text_of(hook.qos).lower()
-    nodes = max(1, hook.nodes)
-    cpus = max(nodes, hook.cpus)
-    traits = {*hook.traits.split(), *traits_of_name(name)}
+    partition, qos = hook.partition and text_of(hook.partition), hook.qos and text_of(hook.qos).lower()
+    nodes = hook.nodes if hook.nodes > 1 else 1
+    cpus = hook.cpus if hook.cpus > nodes else nodes
     per_cpu = hook.mib_per_cpu != UNSET
-    memory_mib: int | None = hook.mib_per_cpu if per_cpu else hook.mib_per_node
-    time_limit_s: int | None = hook.minutes * MINUTE
-    if comment and _OPT_OUT.search(comment):
-        traits.add(Reason.OPT_OUT)
-    if comment.startswith(("rule_", "group_")):
-        traits.add("workflow")
+    memory_mib = hook.mib_per_cpu if per_cpu else hook.mib_per_node
+    time_limit_s = hook.minutes * MINUTE
+    traits = _traits(hook, name, comment, limits is None or limits.requeue_by_default)
     if memory_mib == 0:
         traits.add(Reason.WHOLE_NODE_MEMORY)
-    if (
-        hook.requeue == 0
-        or Reason.INTERACTIVE in traits
-        or (hook.requeue == UNSET and limits and not limits.requeue_by_default)
-    ):
-        traits.add(Reason.NO_REQUEUE)
 
     allowance = None
     if limits:
@@ -52,36 +42,58 @@ def resolve(
             Shape(user, account, partition, qos, nodes, cpus, "constrained" in traits, may_spread)
         )
     if limits and allowance:
-        partitions = [limits.partitions[each] for each in partition.split(",")]
-        first = partitions[0]
-        for each in partitions:
-            if each.exclusive:
-                traits.add(Reason.EXCLUSIVE)
-        # Which default applies depends on the partition that Slurm picks, unless they agree.
-        if hook.minutes == UNSET and all(each.default_time_s == first.default_time_s for each in partitions):
-            time_limit_s = first.default_time_s
-        if memory_mib == UNSET and "gres" in traits and any(each.has_gpu_default for each in partitions):
-            traits.add(Reason.MEMORY_PER_GPU)
-        elif memory_mib == UNSET and len({(each.default_mib, each.default_is_per_cpu) for each in partitions}) == 1:
-            memory_mib, per_cpu = first.default_mib, first.default_is_per_cpu
+        if allowance.whole_nodes:
+            traits.add(Reason.EXCLUSIVE)
+        if hook.minutes == UNSET:
+            time_limit_s = _default_time_s(limits.listed(partition))
+        if memory_mib == UNSET:
+            memory_mib, per_cpu = _default_memory(limits.listed(partition), traits)
         elif memory_mib == 0 and not per_cpu:
-            memory_mib = min(kind.memory_mib for each in partitions for kind in each.nodes)
-    if Reason.MEMORY_PER_GPU in traits or not memory_mib or memory_mib < 0:
-        memory_mib = None
+            memory_mib = min(kind.memory_mib for each in limits.listed(partition) for kind in each.nodes)
     request = Request(
         user,
         name,
         family_of(user, name, comment),
         nodes,
         cpus,
-        memory_mib,
+        memory_mib if memory_mib > 0 and not (traits and Reason.MEMORY_PER_GPU in traits) else None,
         per_cpu,
-        time_limit_s if time_limit_s and time_limit_s > 0 else None,
-        max(0, hook.min_minutes) * MINUTE,
+        time_limit_s if time_limit_s > 0 else None,
+        hook.min_minutes * MINUTE if hook.min_minutes > 0 else 0,
         _array_tasks(hook.array) if hook.array else 1,
-        frozenset(traits),
+        traits,
     )
     return request, Subject(cluster, partition, account, qos, user, name), allowance, comment
+
+
+def _traits(hook: HookRequest, name: str, comment: str, requeue_by_default: bool) -> set[str]:
+    traits = traits_of_name(name)
+    if hook.traits:
+        traits.update(hook.traits.split())
+    if comment:
+        if _OPT_OUT.search(comment):
+            traits.add(Reason.OPT_OUT)
+        if comment.startswith(("rule_", "group_")):
+            traits.add("workflow")
+    requeued = requeue_by_default if hook.requeue == UNSET else hook.requeue
+    if not requeued or "interactive" in traits:
+        traits.add(Reason.NO_REQUEUE)
+    return traits
+
+
+def _default_time_s(partitions: list[Partition]) -> int:
+    """Which default applies depends on the partition that Slurm picks, so it is unknown unless they agree."""
+    default, *others = {each.default_time_s for each in partitions}
+    return UNSET if others else default or UNSET
+
+
+def _default_memory(partitions: list[Partition], traits: set[str]) -> tuple[int, bool]:
+    """In MiB, and whether that is per CPU. A default per GPU becomes a trait."""
+    if "gres" in traits and any(each.has_gpu_default for each in partitions):
+        traits.add(Reason.MEMORY_PER_GPU)
+        return UNSET, False
+    (mib, per_cpu), *others = {(each.default_mib, each.default_is_per_cpu) for each in partitions}
+    return (UNSET, False) if others else (mib or UNSET, per_cpu)
 
 
 @lru_cache(maxsize=256)
