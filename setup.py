@@ -2,7 +2,8 @@
 
 from setuptools import Extension, setup
 
-MODULES = ["feature_store._windows", "trainer._describe", "trainer._scoring", "job_submit.policy._choice"]
+MODULES = ["feature_store._files", "feature_store._windows", "trainer._describe", "trainer._scoring"]
+MODULES += ["job_submit.policy._choice", "job_submit.server._table"]
 # The first three let loops vectorise. The last keeps results alike on processors that would fuse a multiply and an add.
 FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"]
 

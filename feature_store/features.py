@@ -6,7 +6,7 @@ _windows.c does the merging and summarising, and shares the layouts below.
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from math import log, nan
 from zlib import crc32
@@ -122,8 +122,10 @@ class History:
         for key in keys:
             self._waiting.setdefault(key, []).append(entry)
 
-    def get(self, key: int, default: bytes, /) -> bytes:
-        if entries := self._waiting.pop(key, None):
-            window = self._windows[key] = merged(self._windows.get(key, b""), b"".join(entries))
-            self._summaries[key] = summarise(window)
-        return self._summaries.get(key, default)
+    def summaries(self, keys: Sequence[int]) -> bytes:
+        """Joined, in the order of the keys."""
+        for key in keys:
+            if entries := self._waiting.pop(key, None):
+                window = self._windows[key] = merged(self._windows.get(key, b""), b"".join(entries))
+                self._summaries[key] = summarise(window)
+        return b"".join([self._summaries.get(key, NO_SUMMARY) for key in keys])

@@ -15,10 +15,11 @@ from pathlib import Path
 
 import msgspec
 
+from feature_store._files import is_deleted
 from feature_store.log_records import LogRecord
 
 RECORDS_AT_ONCE = 5000
-_encode = msgspec.json.Encoder().encode
+_encode_into = msgspec.json.Encoder().encode_into
 _decode = msgspec.json.Decoder(LogRecord).decode
 _log = logging.getLogger(__name__)
 
@@ -28,13 +29,16 @@ class Journal:
         self._directory = directory
         self._descriptor: int | None = None
         self._has_records = False
+        # The first newline ends whatever a full disk left of the record before.
+        self._line = bytearray(b"\n")
 
     def append(self, record: LogRecord) -> None:
         """Raises OSError if the record was not written."""
-        # The first newline ends whatever a full disk left of the record before.
-        line = b"\n" + _encode(record) + b"\n"
+        line = self._line
+        _encode_into(record, line, 1)
+        line += b"\n"
         descriptor = self._descriptor
-        if descriptor is None or not os.fstat(descriptor).st_nlink:
+        if descriptor is None or is_deleted(descriptor):
             self.switch_to(descriptor := self.open_segment())
         self._has_records = True
         if os.write(descriptor, line) != len(line):

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import quote
 
+from feature_store.features import NO_SUMMARY
 from feature_store.records import Run
 from feature_store.store_terms import CONNECT_TIMEOUT_S, REVISION, cluster_among, unusable
 
@@ -31,8 +32,9 @@ class Lookups:
         rest = f"{conditions} ORDER BY end_time DESC, job_id DESC LIMIT ?"
         return [Run(*row) for row in self.rows("runs", Run.__struct_fields__, rest, *values, limit)]
 
-    def summaries(self, keys: Sequence[int]) -> dict[int, bytes]:
-        return dict(self.rows("features", ("key", "summary"), f"AND key IN ({', '.join('?' * len(keys))})", *keys))
+    def summaries(self, keys: Sequence[int]) -> bytes:
+        found = dict(self.rows("features", ("key", "summary"), f"AND key IN ({', '.join('?' * len(keys))})", *keys))
+        return b"".join(found.get(key, NO_SUMMARY) for key in keys)
 
 
 @contextmanager

@@ -1,4 +1,12 @@
-def relative(stored: bytes, origins: bytes, memory: float, time: float, now: float, /) -> bytes: ...
-def inputs(
-    features: bytes, sources: bytes, narrow_first: bytes, rungs: bytes, minutes: float, top_of_memory: float, /
-) -> bytes: ...
+def describe(
+    summaries: bytes,
+    origins: bytes,
+    sources: bytes,
+    narrow_first: bytes,
+    rungs: bytes,
+    mib: float,
+    seconds: float,
+    cpus: float,
+    now: float,
+    /,
+) -> tuple[bytes, bytes, bytes]: ...

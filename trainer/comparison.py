@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from feature_store.errors import SlurmfitError
 from feature_store.features import MEMORY, TIME
@@ -95,7 +94,7 @@ def _sizes(split: _Split, regressors: Factories, for_memory: Factories) -> Itera
         if not scored.any() or (split.train & ~np.isnan(shares)).sum() < MIN_RUNS // 5:
             continue
         inputs = data.inputs[:, resource]
-        outlooks = map(Outlook, *astuple(model.outlooks(inputs, resource)))
+        outlooks = (Outlook.of(*each) for each in model.outlooks(inputs, resource))
         predictions = {
             OURS: np.log([quantile(outlook, row, 0.5) for outlook, row in zip(outlooks, inputs, strict=True)]),
             "as_requested": np.zeros(len(shares)),

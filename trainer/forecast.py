@@ -1,15 +1,17 @@
 """What is expected of one job."""
 
+import struct
+from collections.abc import Callable
+from itertools import pairwise
 from math import exp, log, nan
-from operator import itemgetter
 
 from msgspec import Struct
 
-from feature_store.families import EXACT_NAME, FAMILY, FAMILY_REQUEST, USER, USER_REQUEST
+from feature_store.families import EXACT_NAME, FAMILY, FAMILY_REQUEST, USER, USER_REQUEST, keys_of
 from feature_store.features import MEMORY, TIME, Field
 from feature_store.records import Submission
 from feature_store.units import DAY
-from trainer.inputs import Floats, Summaries, model_inputs, place, relative_features
+from trainer.inputs import describe, place
 from trainer.model import Model
 from trainer.outlook import Outlook
 
@@ -21,8 +23,8 @@ _RISING_FROM = 0.05
 class Precedent(Struct, frozen=True, gc=False):
     """What the owner's earlier runs show of one resource, apart from any model."""
 
-    user_runs: int
-    family_runs: int
+    user_runs: float
+    family_runs: float
     # The largest recent use by the family, as a multiple of this request; NaN with no runs.
     family_max: float
     # The same over two months, if enough runs with this name and request all used much the same; else NaN.
@@ -31,7 +33,7 @@ class Precedent(Struct, frozen=True, gc=False):
     unmeasured: bool
     overused: bool
     # How many of the latest runs with this name and request Slurm proved short, and what they need.
-    proven_short: int
+    proven_short: float
     short_need: float
     raise_failed: bool
     # The last run of this name failed, and this request is larger.
@@ -44,45 +46,74 @@ class Forecast(Struct, frozen=True, gc=False):
     memory_precedent: Precedent
     time_precedent: Precedent
     caps_failing: bool
-    # Since the last known run of this exact name ended; NaN if there is none.
+    # The key of this exact name, and the time since its last known run ended; NaN if there is none.
+    name_key: int
     name_idle_s: float
-    inputs: Floats
+    # What the model read, for `inputs_of`.
+    rows: bytes
 
 
-def forecast(job: Submission, summaries: Summaries, model: Model | None, now: float) -> Forecast:
-    features = relative_features(job, summaries, now)
-    inputs = model_inputs(features, job.time_limit_s)
+def forecast(
+    job: Submission, summaries_of: Callable[[tuple[int, ...]], bytes], model: Model | None, now: float
+) -> Forecast:
+    keys = keys_of(job)
+    features, memory_row, time_row = describe(job, summaries_of(keys), now)
     of_memory, of_time = model.classifiers if model else (None, None)
-    memory = of_memory.outlook(inputs[MEMORY]) if of_memory else None
-    time = of_time.outlook(inputs[TIME]) if of_time else None
-    values = memoryview(features).cast("f")
-    precedents = _precedent(_OF_MEMORY(values)), _precedent(_OF_TIME(values))
-    return Forecast(memory, time, *precedents, bool(values[_CAPS_FAILING_AT]), -values[_NAME_END_AT], inputs)
+    caps_failing, name_end = _read_job_facts(features)
+    return Forecast(
+        of_memory.outlook(memory_row) if of_memory else None,
+        of_time.outlook(time_row) if of_time else None,
+        _precedent(_read_memory_facts(features)),
+        _precedent(_read_time_facts(features)),
+        caps_failing != 0,
+        keys[EXACT_NAME],
+        -name_end,
+        memory_row + time_row,
+    )
 
 
-_PRECEDENT_FIELDS = [
-    (USER, Field.COUNT),
-    *((key, Field.OVERUSED) for key in (USER, FAMILY, USER_REQUEST)),
-    *((FAMILY, field) for field in (Field.COUNT, Field.MAX, Field.LONG_MAX, Field.FAILED_SHARE, Field.RAISE_FAILED)),
-    *((FAMILY_REQUEST, field) for field in (Field.COUNT, Field.SPREAD, Field.PROVEN_SHORT, Field.SHORT_NEED)),
-    *((EXACT_NAME, field) for field in (Field.LAST_FAILED, Field.LAST_END, Field.LAST_REQUEST)),
-]
-_OF_MEMORY, _OF_TIME = (itemgetter(*(place(each, *pair) for pair in _PRECEDENT_FIELDS)) for each in (MEMORY, TIME))
-_CAPS_FAILING_AT, _NAME_END_AT = place(MEMORY, FAMILY, Field.CAPS_FAILING), place(TIME, EXACT_NAME, Field.LAST_END)
+def _reader(places: list[int]) -> Callable[[bytes], tuple[float, ...]]:
+    """Picks the features at these places, which must rise."""
+    gaps = (4 * (later - earlier - 1) for earlier, later in pairwise([-1, *places]))
+    return struct.Struct("".join(f"{gap}xf" for gap in gaps)).unpack_from
 
 
-def _precedent(values: tuple[float, ...]) -> Precedent:
-    user_runs, by_user, by_family, by_request, family_runs, family_max, long_max, failed_share = values[:8]
-    raise_failed, request_runs, spread, proven_short, short_need, last_failed, last_end, last_request = values[8:]
+# The arguments of _precedent.
+_FACTS = {
+    USER: (Field.COUNT, Field.OVERUSED),
+    USER_REQUEST: (Field.OVERUSED,),
+    FAMILY: (Field.MAX, Field.LONG_MAX, Field.COUNT, Field.FAILED_SHARE, Field.OVERUSED, Field.RAISE_FAILED),
+    EXACT_NAME: (Field.LAST_REQUEST, Field.LAST_END, Field.LAST_FAILED),
+    FAMILY_REQUEST: (Field.SHORT_NEED, Field.SPREAD, Field.COUNT, Field.PROVEN_SHORT),
+}
+_read_memory_facts, _read_time_facts = (
+    _reader([place(resource, key, field) for key, fields in _FACTS.items() for field in fields])
+    for resource in (MEMORY, TIME)
+)
+_read_job_facts = _reader([place(MEMORY, FAMILY, Field.CAPS_FAILING), place(TIME, EXACT_NAME, Field.LAST_END)])
+
+
+def _precedent(facts: tuple[float, ...]) -> Precedent:
+    (
+        user_runs, overused_by_user,
+        overused_by_request,
+        family_max, long_max, family_runs, failed_share, overused_by_family, raise_failed,
+        last_request, last_end, last_failed,
+        short_need, spread, request_runs, proven_short,
+    ) = facts  # fmt: skip
+    steady_max = exp(long_max) if request_runs >= STEADY_RUNS and spread <= STEADY_SPREAD else nan
+    unmeasured = not family_runs and failed_share < 1
+    overused = overused_by_user + overused_by_family + overused_by_request > 0
+    retry = last_failed > 0 and last_end > -RETRY_WITHIN_S and last_request < -_RISING_FROM
     return Precedent(
-        user_runs=int(user_runs),
-        family_runs=int(family_runs),
-        family_max=exp(family_max),
-        steady_max=exp(long_max) if request_runs >= STEADY_RUNS and spread <= STEADY_SPREAD else nan,
-        unmeasured=not family_runs and failed_share < 1,
-        overused=by_user + by_family + by_request > 0,
-        proven_short=int(proven_short),
-        short_need=exp(short_need),
-        raise_failed=raise_failed > 0,
-        retry=last_failed > 0 and last_end > -RETRY_WITHIN_S and last_request < -_RISING_FROM,
+        user_runs,
+        family_runs,
+        exp(family_max),
+        steady_max,
+        unmeasured,
+        overused,
+        proven_short,
+        exp(short_need),
+        raise_failed > 0,
+        retry,
     )

@@ -5,10 +5,8 @@ values of a ladder: some fixed, some just above what similar jobs used. The tabl
 and _describe.c follows them.
 """
 
-import struct
 from array import array
 from math import log
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +19,10 @@ from feature_store.families import (
     USER,
     USER_CPUS,
     USER_REQUEST,
-    keys_of,
 )
-from feature_store.features import MEMORY, NO_SUMMARY, SUMMARY_WIDTH, TIME, WINDOW_RUNS, Field
+from feature_store.features import MEMORY, SUMMARY_WIDTH, TIME, WINDOW_RUNS, Field
 from feature_store.records import Submission
-from feature_store.units import DAY, MINUTE
+from feature_store.units import DAY
 from trainer import _describe
 
 Floats = NDArray[np.float32]
@@ -115,9 +112,6 @@ def place(resource: int, key: int, field: int) -> int:
     return (2 * key + resource) * SUMMARY_WIDTH + field
 
 
-_JOB_NUMBERS = struct.Struct(f"<{_VECTOR - _STORED}f")
-
-
 def _sources(resource: int) -> list[int]:
     """For each column after the ladder: its place, the runs that its key must have, and where those are counted."""
 
@@ -148,13 +142,12 @@ def _origin(resource: int, field: int) -> int:
 _SOURCES = array("i", _sources(MEMORY) + _sources(TIME)).tobytes()
 _KEY_OFFSETS = array("i", [place(0, key, 0) for key in _NARROW_FIRST]).tobytes()
 _ORIGINS = bytes(_origin(resource, field) for resource in (MEMORY, TIME) for field in range(SUMMARY_WIDTH))
-_ORIGINS = _ORIGINS * len(KEY_NAMES) + bytes(_VECTOR - _STORED)
+_ORIGINS *= len(KEY_NAMES)
 
 _USER_LONG_MAX = _LEVELS.start + _DISTANCE_NAMES.index(_words([(USER, Field.LONG_MAX)])[0])
 _MAX, _LAST, _MEDIAN, _STEADY_MAX, _HIGH, _BEFORE_LAST = range(_NEAREST_MAX, _NEAREST_MAX + _NEAREST_LEVELS)
 USUAL_USE = _MEDIAN
 _REQUEST = _LEVELS.start
-_LARGEST_RAISE = log(2)
 _MEMORY_SHARES = (0.025, 0.06, 0.11, 0.17, 0.25, 0.35, 0.46, 0.58, 0.7, 0.84, 1, 1.12, 1.28, 1.5, 1.75, 2)
 _MEMORY_MARGINS = [(_MAX, 1.05), (_MAX, 1.2), (_MAX, 1.5), (_MAX, 2.2), (_HIGH, 1.05), (_LAST, 1.05)]
 _MEMORY_MARGINS += [(_STEADY_MAX, 1.15), (_USER_LONG_MAX, 1.15)]
@@ -175,25 +168,12 @@ _RUNGS = np.array(
 ).tobytes()
 
 
-class Summaries(Protocol):
-    def get(self, key: int, default: bytes, /) -> bytes: ...
+def describe(job: Submission, summaries: bytes, now: float) -> tuple[bytes, bytes, bytes]:
+    """As float32: the job's features, where `place` says, then its row of inputs for memory, and that for time."""
+    mib, seconds = (job.memory_mib or UNKNOWN_MIB) * job.nodes, job.time_limit_s or UNLIMITED_S
+    return _describe.describe(summaries, _ORIGINS, _SOURCES, _KEY_OFFSETS, _RUNGS, mib, seconds, job.cpus or 1, now)
 
 
-def relative_features(job: Submission, summaries: Summaries, now: float) -> bytes:
-    """The job's features as one vector of float32. `place` says where each is."""
-    memory, time, cpus = log(reference_mib(job)), log(job.time_limit_s or UNLIMITED_S), log(job.cpus or 1)
-    parts = [summaries.get(key, NO_SUMMARY) for key in keys_of(job)]
-    parts.append(_JOB_NUMBERS.pack(0, -memory, -time, memory, time, cpus, memory - cpus))
-    return _describe.relative(b"".join(parts), _ORIGINS, memory, time, now)
-
-
-def reference_mib(job: Submission) -> float:
-    return (job.memory_mib or UNKNOWN_MIB) * job.nodes
-
-
-def model_inputs(features: bytes, time_limit_s: int | None) -> Floats:
-    """One row for memory and one for time."""
-    minutes = (time_limit_s or UNLIMITED_S) / MINUTE
-    return np.ndarray(
-        (2, WIDTH), "f", _describe.inputs(features, _SOURCES, _KEY_OFFSETS, _RUNGS, minutes, _LARGEST_RAISE)
-    )
+def inputs_of(rows: bytes) -> Floats:
+    """A job's two rows, joined, as an array."""
+    return np.ndarray((2, WIDTH), np.float32, rows)

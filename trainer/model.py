@@ -7,7 +7,7 @@ from feature_store.errors import SlurmfitError
 from trainer import _scoring
 from trainer.baseline import TERM_COLUMNS, rows_and_terms
 from trainer.inputs import COLUMN_NAMES, LADDER, RUNGS, Floats
-from trainer.outlook import Outlook
+from trainer.outlook import Outlook, Outlooks
 from trainer.trees import Trees
 
 # Goes up with any change to inputs.py or _scoring.c, and the old format must then stay readable.
@@ -34,14 +34,13 @@ class Classifier:
         if len(weights) != 4 * (len(TERM_COLUMNS) + 1) or not np.isfinite(np.frombuffer(weights, "f")).all():
             raise ValueError("its coefficients are damaged")
 
-    def outlook(self, inputs: Floats) -> Outlook:
+    def outlook(self, row: bytes) -> Outlook:
         """Of one job's inputs for this resource."""
-        values = np.ndarray((2, RUNGS), "f", _scoring.outlooks(inputs, self._weights, *self.trees.layout))
-        return Outlook(values[0], values[1])
+        return Outlook(_scoring.outlooks(row, self._weights, *self.trees.layout))
 
-    def outlooks(self, inputs: Floats) -> Outlook:
-        values = _scoring.outlooks(np.ascontiguousarray(inputs), self._weights, *self.trees.layout)
-        return Outlook(*np.frombuffer(values, "f").reshape(-1, 2, RUNGS).swapaxes(0, 1))
+    def outlooks(self, inputs: Floats) -> Outlooks:
+        packed = _scoring.outlooks(inputs.tobytes(), self._weights, *self.trees.layout)
+        return np.frombuffer(packed, np.float32).reshape(-1, 2, RUNGS)
 
     def contributions(self, inputs: Floats, share: float) -> dict[str, float]:
         """How far each feature moved the log odds of exceeding this multiple of the request."""
@@ -67,8 +66,8 @@ class Model:
                 f"model {stored.version} does not load: {error}. Run `slurmfit train` or `slurmfit model rollback`."
             ) from None
 
-    def outlooks(self, inputs: Floats, resource: int) -> Outlook:
+    def outlooks(self, inputs: Floats, resource: int) -> Outlooks:
         """Of one resource's inputs for many jobs. Without a classifier, every rung is sure to be exceeded."""
         if classifier := self.classifiers[resource]:
             return classifier.outlooks(inputs)
-        return Outlook(np.exp(inputs[:, LADDER]), np.ones_like(inputs[:, LADDER]))
+        return np.stack([np.exp(inputs[:, LADDER]), np.ones_like(inputs[:, LADDER])], axis=1)

@@ -6,14 +6,33 @@ from math import exp
 import numpy as np
 from msgspec import Struct
 
-from trainer.inputs import USUAL_USE, Floats
+from trainer.inputs import RUNGS, USUAL_USE, Floats
+
+# Of many jobs: for each, its ladder and then its chances.
+Outlooks = Floats
 
 
 class Outlook(Struct, frozen=True, gc=False):
-    """One resource. Sizes are multiples of the request, and the same ladder serves for arrays of jobs."""
+    """One resource of one job. Sizes are multiples of the request."""
 
-    ladder: Floats
-    chances: Floats
+    # The ladder, then the chances, as float32. Making arrays would take longer than scoring the trees.
+    packed: bytes
+
+    @classmethod
+    def of(cls, ladder: Floats, chances: Floats) -> "Outlook":
+        return cls(np.array([ladder, chances], np.float32).tobytes())
+
+    @property
+    def packed_chances(self) -> bytes:
+        return self.packed[4 * RUNGS :]
+
+    @property
+    def ladder(self) -> Floats:
+        return np.frombuffer(self.packed, np.float32, RUNGS)
+
+    @property
+    def chances(self) -> Floats:
+        return np.frombuffer(self.packed_chances, np.float32)
 
     def chance_above(self, share: float) -> float:
         """The chance of exceeding the highest rung that is not above this multiple of the request."""

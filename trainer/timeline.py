@@ -9,7 +9,7 @@ from feature_store.ending import Unfinished
 from feature_store.families import keys_of
 from feature_store.features import History
 from feature_store.records import Run
-from trainer.inputs import Floats, model_inputs, relative_features
+from trainer.inputs import Floats, describe, inputs_of
 
 MAX_EXAMPLES = 30_000
 
@@ -56,9 +56,9 @@ def examples_of(runs: Iterable[Run], ending_from: int = 0) -> list[Example]:
         deque(timeline.advance(run.submit_time), maxlen=0)
         inputs = None
         if run.end_time >= ending_from:
-            inputs = model_inputs(
-                relative_features(run.submission, timeline.history, run.submit_time), run.time_limit_s
-            )
+            job = run.submission
+            _, memory, time = describe(job, timeline.history.summaries(keys_of(job)), run.submit_time)
+            inputs = inputs_of(memory + time)
         timeline.start(run, inputs)
     deque(timeline.advance(float("inf")), maxlen=0)
     return list(timeline.examples)

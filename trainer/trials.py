@@ -30,7 +30,7 @@ def run_trials(model: Model, data: Dataset, part: slice) -> Trials:
     trials["user_runs"] = inputs[:, :, USER_HISTORY]
     for resource in (MEMORY, TIME):
         outlooks = model.outlooks(inputs[:, resource], resource)
-        trials["ladder"][:, resource], trials["chances"][:, resource] = outlooks.ladder, outlooks.chances
+        trials["ladder"][:, resource], trials["chances"][:, resource] = outlooks.swapaxes(0, 1)
     return trials
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from feature_store.errors import SlurmfitError
-from feature_store.families import keys_of, size_hints_in
+from feature_store.families import size_hints_in
 from feature_store.features import MEMORY, TIME
 from feature_store.limits import SiteLimits
 from feature_store.lookups import Lookups, open_lookups
@@ -20,7 +20,7 @@ from job_submit.server.resolve import resolve
 from trainer.adviser import load_adviser
 from trainer.forecast import Precedent, forecast
 from trainer.habits import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, habits_of
-from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S, Floats
+from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S, Floats, inputs_of
 from trainer.model import Model, StoredModel
 from trainer.outlook import Outlook, quantile
 from trainer.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
@@ -61,11 +61,10 @@ def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> 
         )
 
     (stored,) = lookups.rows("models", StoredModel.__struct_fields__, "AND version = ?", version)
-    expected = forecast(job, lookups.summaries(keys_of(job)), Model(StoredModel(*stored)), now)
-    run_time = _estimate(expected.time, expected.inputs[TIME], expected.time_precedent, job.time_limit_s or UNLIMITED_S)
-    memory = _estimate(
-        expected.memory, expected.inputs[MEMORY], expected.memory_precedent, job.memory_mib or UNKNOWN_MIB
-    )
+    expected = forecast(job, lookups.summaries, Model(StoredModel(*stored)), now)
+    inputs = inputs_of(expected.rows)
+    run_time = _estimate(expected.time, inputs[TIME], expected.time_precedent, job.time_limit_s or UNLIMITED_S)
+    memory = _estimate(expected.memory, inputs[MEMORY], expected.memory_precedent, job.memory_mib or UNKNOWN_MIB)
     hinted_time = hinted_memory = None
     if hints := size_hints_in(comment):
         hinted_family = 'AND "user" = ? AND family = ? AND size_hints IS NOT NULL'
@@ -93,7 +92,7 @@ def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> 
     return Prediction(
         job.user,
         job.name,
-        expected.time_precedent.family_runs,
+        int(expected.time_precedent.family_runs),
         round(run_time.likely) if run_time else None,
         ceil(run_time.safe) if run_time else None,
         round(memory.likely) if memory else None,

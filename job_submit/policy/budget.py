@@ -17,7 +17,7 @@ from job_submit.policy.pricing import Prices
 from job_submit.policy.settings import JobSettings
 from job_submit.policy.size_classes import learn_size_classes
 from trainer.dataset import ROUNDING
-from trainer.outlook import Outlook
+from trainer.outlook import Outlooks
 from trainer.trials import Trials
 
 # Spending is counted over this long, or over the latest runs if those reach further back.
@@ -91,9 +91,10 @@ class PriceList:
         if len(measured):
             market, memory = _MemoryTrials(measured, settings), settings.memory
             self._memory = [[market.offer(kill, core) for kill in KILL_PRICES] for core in CORE_PRICES]
-            shares, _ = market.caps(self._memory_prices(memory.max_killed, memory.max_core_hours_lost))
-            caps_mib, seconds = (shares * measured["request_mib"])[shares < 1], measured["elapsed_s"][shares < 1]
-            self._size_classes = learn_size_classes(caps_mib, seconds, memory.size_classes, node_mib)
+            if memory.size_classes:
+                shares, _ = market.caps(self._memory_prices(memory.max_killed, memory.max_core_hours_lost))
+                caps_mib, seconds = (shares * measured["request_mib"])[shares < 1], measured["elapsed_s"][shares < 1]
+                self._size_classes = learn_size_classes(caps_mib, seconds, memory.size_classes, node_mib)
 
     def prices(self, spent: Spending) -> Prices:
         if spent.passes_memory_budget(self._settings):
@@ -130,8 +131,8 @@ def _aim(budget: float, spent: float) -> float:
     return min(max(target + GAIN * (target - spent), LEAST_AIM * budget), MOST_AIM * budget)
 
 
-def _outlook(trials: Trials, resource: int) -> Outlook:
-    return Outlook(*(np.ascontiguousarray(trials[field][:, resource]) for field in ("ladder", "chances")))
+def _outlooks(trials: Trials, resource: int) -> Outlooks:
+    return np.stack([trials[field][:, resource] for field in ("ladder", "chances")], axis=1)
 
 
 def _lowest(trials: Trials, resource: int, floor: Any, max_cut: float, settings: JobSettings) -> Any:
@@ -142,17 +143,17 @@ def _lowest(trials: Trials, resource: int, floor: Any, max_cut: float, settings:
 class _MemoryTrials:
     def __init__(self, trials: Trials, settings: JobSettings) -> None:
         floor, elapsed_s = settings.memory.floor / trials["request_mib"], np.maximum(1, trials["elapsed_s"])
-        self._outlook = _outlook(trials, MEMORY)
+        self._outlooks = _outlooks(trials, MEMORY)
         self._lowest = _lowest(trials, MEMORY, floor, settings.memory.max_cut, settings)
         self._total_mib, self._cpus = trials["request_mib"] * trials["nodes"], trials["cpus"]
         self._held, self._core_s = self._total_mib * elapsed_s, self._cpus * elapsed_s
-        self._run_s = pricing.expected_share(_outlook(trials, TIME)) * trials["request_s"]
+        self._run_s = pricing.expected_share(_outlooks(trials, TIME)) * trials["request_s"]
         # A killed run may have needed anything up to its request.
         self._need = np.where(trials["is_bound"][:, MEMORY], np.inf, trials["peak"])
 
-    def caps(self, prices: Prices) -> tuple[Any, Any]:
+    def caps(self, prices: Prices) -> Any:
         cost = pricing.kill_cost(prices, self._total_mib, self._cpus, self._run_s)
-        return pricing.best_memory_cap(self._outlook, self._lowest, cost)
+        return pricing.best_memory_cap(self._outlooks, self._lowest, cost)
 
     def offer(self, kill: float, core: float) -> _MemoryOffer:
         held, core_s = self._held, self._core_s
@@ -166,9 +167,9 @@ class _MemoryTrials:
 
 def _time_offers(trials: Trials, settings: JobSettings) -> list[_TimeOffer]:
     lowest = _lowest(trials, TIME, settings.time.floor / trials["request_s"], settings.time.max_cut, settings)
-    outlook, overrun = _outlook(trials, TIME), pricing.OVERRUN_PRICE / max(1, float(trials["elapsed_s"].mean()))
+    outlooks, overrun = _outlooks(trials, TIME), pricing.OVERRUN_PRICE / max(1, float(trials["elapsed_s"].mean()))
     offers = []
     for prices in (Prices(extension=price, overrun_second=overrun) for price in EXTENSION_PRICES):
-        limit, _ = pricing.best_time_cap(outlook, lowest, trials["request_s"], prices)
+        limit, _ = pricing.best_time_cap(outlooks, lowest, trials["request_s"], prices)
         offers.append(_TimeOffer(prices, float((np.minimum(trials["need"][:, TIME], 1) > limit * ROUNDING).mean())))
     return offers

@@ -4,10 +4,9 @@ from collections import Counter, OrderedDict
 
 from msgspec import Struct
 
-from feature_store.families import EXACT_NAME, keys_of
 from feature_store.features import FAILURES_TO_BLAME_CAPS
 from feature_store.records import Submission
-from trainer.forecast import RETRY_WITHIN_S
+from trainer.forecast import RETRY_WITHIN_S, Forecast
 
 ATTEMPTS_KEPT = 50_000
 RETRY_GROWTH = 1.1
@@ -44,12 +43,11 @@ class Ledger:
         self.backed_off_until: dict[int, float] = {}
         self._attempts: OrderedDict[int, tuple[float, float, int]] = OrderedDict()
 
-    def standing(self, job: Submission, now: float, name_idle_s: float) -> Standing:
-        """`name_idle_s` is the time since the last run of this name that the features know of."""
+    def standing(self, job: Submission, expected: Forecast, now: float) -> Standing:
         more_memory = more_time = False
-        if attempt := self._attempts.get(keys_of(job)[EXACT_NAME]):
+        if attempt := self._attempts.get(expected.name_key):
             submitted, memory_mib, time_limit_s = attempt
-            if now - submitted < RETRY_WITHIN_S and not name_idle_s <= now - submitted:
+            if now - submitted < RETRY_WITHIN_S and not expected.name_idle_s <= now - submitted:
                 more_memory = (job.memory_mib or 0) > RETRY_GROWTH * memory_mib > 0
                 more_time = (job.time_limit_s or 0) > RETRY_GROWTH * time_limit_s > 0
         family = job.family
@@ -58,10 +56,10 @@ class Ledger:
             self.memory_caps.get(family, 0), self.time_caps.get(family, 0), backed_off, more_memory, more_time
         )
 
-    def note_attempt(self, job: Submission, now: float) -> None:
+    def note_attempt(self, job: Submission, expected: Forecast, now: float) -> None:
         # With no name, nothing says that two jobs are the same work.
         if job.name:
-            key = keys_of(job)[EXACT_NAME]
+            key = expected.name_key
             self._attempts[key] = (now, job.memory_mib or 0, job.time_limit_s or 0)
             self._attempts.move_to_end(key)
             if len(self._attempts) > ATTEMPTS_KEPT:

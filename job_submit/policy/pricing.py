@@ -3,8 +3,6 @@
 Limits are multiples of the request. Arguments other than outlooks are scalars, or arrays with a value a job.
 """
 
-import struct
-from array import array
 from collections.abc import Callable
 from math import inf
 from typing import Any
@@ -15,7 +13,7 @@ from msgspec import Struct
 from feature_store.units import MINUTE
 from job_submit.policy import _choice
 from trainer.dataset import ROUNDING
-from trainer.outlook import Outlook
+from trainer.outlook import Outlook, Outlooks
 
 # However cheap a kill may look, a cap that would fail this often is not offered.
 MAX_KILL_CHANCE = 0.2
@@ -47,21 +45,18 @@ class Prices(Struct, frozen=True):
     core_seconds_left: float = 0
 
 
-def _choose(chooser: Callable[..., bytes], outlook: Outlook, *terms: Any) -> tuple[Any, Any]:
-    ladder, chances = outlook.ladder, outlook.chances
-    if ladder.ndim == 1:
-        return struct.unpack("2f", chooser(ladder, chances, len(ladder), array("f", terms)))
-    table = np.empty((len(ladder), len(terms)), np.float32)
+def _choose(chooser: Callable[[Any, Any], Any], outlook: Outlook | Outlooks, terms: tuple[Any, ...]) -> Any:
+    if isinstance(outlook, Outlook):
+        return chooser(outlook.packed, terms)
+    table = np.empty((len(outlook), len(terms)), np.float32)
     for column, term in enumerate(terms):
         table[:, column] = term
-    chosen = chooser(np.ascontiguousarray(ladder), np.ascontiguousarray(chances), ladder.shape[1], table)
-    pairs = np.frombuffer(chosen, np.float32)
-    return pairs[::2], pairs[1::2]
+    return np.frombuffer(chooser(outlook, table), np.float32).reshape(-1, 2).T
 
 
-def expected_share(time: Outlook) -> Any:
+def expected_share(time: Outlook | Outlooks) -> Any:
     """The expected run time as a share of the time limit."""
-    return _choose(_choice.means, time)[0]
+    return _choose(_choice.means, time, ())[0]
 
 
 def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any, siblings: int = 0) -> Any:
@@ -73,15 +68,15 @@ def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any, siblings: i
     return 1 + (crowding * (prices.kill or 0) / run_s + prices.core_second * cpus) / total_mib
 
 
-def best_memory_cap(memory: Outlook, lowest: Any, cost: Any) -> tuple[Any, Any]:
+def best_memory_cap(memory: Outlook | Outlooks, lowest: Any, cost: Any) -> Any:
     """The limit with the best expected saving, and the chance that it kills the job. 1 and 0 if there is none."""
-    return _choose(_choice.memory_caps, memory, lowest, LARGEST_CAP, MAX_KILL_CHANCE, cost)
+    return _choose(_choice.memory_caps, memory, (lowest, LARGEST_CAP, MAX_KILL_CHANCE, cost))
 
 
-def best_time_cap(time: Outlook, lowest: Any, request_s: Any, prices: Prices) -> tuple[Any, Any]:
+def best_time_cap(time: Outlook | Outlooks, lowest: Any, request_s: Any, prices: Prices) -> Any:
     """The limit with the best expected accuracy after the prices, and the chance that it needs extending."""
-    costs = (prices.extension, prices.overrun_second * request_s, HASTE, MINUTE / request_s)
-    return _choose(_choice.time_caps, time, lowest, LARGEST_CAP, *costs)
+    terms = (lowest, LARGEST_CAP, prices.extension, prices.overrun_second * request_s, HASTE, MINUTE / request_s)
+    return _choose(_choice.time_caps, time, terms)
 
 
 def best_raise(memory: Outlook, highest: float) -> float:

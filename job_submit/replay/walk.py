@@ -17,6 +17,7 @@ from job_submit.policy.request import Request, traits_of_name
 from job_submit.policy.rules import Subject
 from job_submit.replay.scores import Fitted
 from trainer.forecast import Forecast, forecast
+from trainer.inputs import inputs_of
 from trainer.timeline import Timeline
 from trainer.training import MIN_RUNS, Champion, is_due, train
 from trainer.trials import Trials
@@ -59,7 +60,7 @@ class Enforcer:
         request = Request(
             job.user, job.name, job.family, job.nodes, job.cpus, job.memory_mib, False, job.time_limit_s, traits=traits
         )
-        standing = self._ledger.standing(job, now, expected.name_idle_s)
+        standing = self._ledger.standing(job, expected, now)
         decision = decide(request, expected, Policy(settings, self._site, self._allowance(run), standing))
         result = Fitted(
             run,
@@ -68,7 +69,7 @@ class Enforcer:
             decision.reason,
             _kill_chance(request, expected, decision),
         )
-        self._ledger.note_attempt(job, now)
+        self._ledger.note_attempt(job, expected, now)
         self._ledger.count_caps(job.family, result.memory_capped, result.time_capped)
         self._in_flight[index] = result
         self.results.append(result)
@@ -140,10 +141,11 @@ def replay(
             champion = train(timeline.examples, champion, 0, trained_at).winner
             for enforcer in enforcers:
                 enforcer.calibrate(champion.trials)
-        expected = forecast(run.submission, timeline.history, champion.model if champion else None, run.submit_time)
+        model = champion.model if champion else None
+        expected = forecast(run.submission, timeline.history.summaries, model, run.submit_time)
         first, *_ = [enforcer.submit(index, run, expected) for enforcer in enforcers]
         for position, accounted in enumerate(_as_accounted(first, str(index))):
-            timeline.start(accounted, None if position else expected.inputs)
+            timeline.start(accounted, None if position else inputs_of(expected.rows))
         progress(1)
     return [enforcer.results for enforcer in enforcers]
 

@@ -35,7 +35,7 @@ from job_submit.policy.spending import (
     with_reported_kills,
 )
 from job_submit.server.briefing import Briefing
-from job_submit.server.feature_copy import MAX_KEYS, append_to_copy, write_copy
+from job_submit.server.feature_copy import APPENDED_BEFORE_REWRITE, MAX_KEYS, append_to_copy, write_copy
 from job_submit.server.metrics import serve_metrics
 from job_submit.state_dir import publish, read_published
 from trainer.registry import checked_at, load_champion
@@ -124,7 +124,7 @@ class Courier:
             state.features_generation,
         )
         # Writing the copy afresh also drops the old keys that would otherwise pile up in the server.
-        overgrown = self._keys_appended > min(self._keys_in_copy + 10_000, MAX_KEYS // 4)
+        overgrown = self._keys_appended > min(self._keys_in_copy + 10_000, APPENDED_BEFORE_REWRITE)
         if (
             not copied
             or not same_source
@@ -135,7 +135,7 @@ class Courier:
             self._keys_in_copy = write_copy(path, read_summaries(connection, state.cluster, -1, MAX_KEYS))
             self._keys_appended = 0
         elif state.features_revision != copied.features_revision:
-            changed = read_summaries(connection, state.cluster, copied.features_revision, MAX_KEYS // 4 + 1)
+            changed = read_summaries(connection, state.cluster, copied.features_revision, APPENDED_BEFORE_REWRITE + 1)
             self._keys_appended += append_to_copy(path, changed)
         self._copied = state
 

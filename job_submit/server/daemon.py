@@ -104,7 +104,6 @@ class Server:
         next_tick, loading = 0.0, False
         while not self._stopping:
             listener.serve(0 if loading else TICK_S)
-            self._desk.settle()
             if time.monotonic() >= next_tick:
                 next_tick, loading = time.monotonic() + TICK_S, True
                 listener.drop_idle()

@@ -3,13 +3,13 @@
 import random
 from bisect import bisect_left
 from collections import Counter
-from time import perf_counter
+from collections.abc import Iterator
+from time import perf_counter, time
 
 from feature_store.families import size_hints_in
 from feature_store.journal import Journal
 from feature_store.log_records import DecisionRecord, PolicyRecord
 from feature_store.marker import Change, Marker, new_token
-from feature_store.records import Submission
 from feature_store.units import MINUTE
 from job_submit.bulletins import LATENCY_BOUNDS_S, ServerStatus
 from job_submit.complaints import Complaints
@@ -19,7 +19,8 @@ from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.server.evidence import pack_evidence
 from job_submit.server.knowledge import Knowledge
-from job_submit.server.protocol import HookRequest, encode_reply, notice_of, parse_request
+from job_submit.server.listener import Send
+from job_submit.server.protocol import encode_reply, notice_of, parse_request
 from job_submit.server.resolve import resolve
 from trainer.forecast import forecast
 
@@ -31,7 +32,6 @@ class Desk:
         self._latency_counts = [0] * (len(LATENCY_BOUNDS_S) + 1)
         self._latency_sum_s = 0.0
         self._bad_requests = 0
-        self._unsettled: tuple[DecisionRecord, Submission, Marker] | None = None
         self.adopt(config)
 
     def adopt(self, config: Config) -> None:
@@ -44,31 +44,33 @@ class Desk:
             self._journal.append(PolicyRecord(cluster, now, self._policy_version, self.config.policy_text))
             self._policy_recorded = True
 
-    def answer(self, line: bytes, now: float) -> bytes:
+    def answer(self, line: bytes, send: Send) -> None:
         """An empty reply, like any other that the module cannot read, leaves the job unchanged."""
-        started = perf_counter()
-        self.settle()
+        started, replies = perf_counter(), self._replies(line, time())
         try:
-            reply = self._decide(parse_request(line), now)
+            reply = next(replies)
         except Exception as error:
             self._bad_requests += 1
             # The request itself is not logged: it holds users' text.
             self._complaints.report(
                 "request", f"could not answer a request: {type(error).__name__}: {str(error)[:100]!r}"
             )
-            return b""
+            return send(b"")
+        send(reply)
         took_s = perf_counter() - started
+        next(replies, None)
         self._latency_counts[bisect_left(LATENCY_BOUNDS_S, took_s)] += 1
         self._latency_sum_s += took_s
-        return reply
 
-    def _decide(self, hook: HookRequest, now: float) -> bytes:
+    def _replies(self, line: bytes, now: float) -> Iterator[bytes]:
+        """Yields the one reply. What follows it can wait until the reply has gone."""
+        hook = parse_request(line)
         known = self._knowledge
         request, subject, allowance, comment = resolve(hook, known.limits(now), known.briefing.cluster)
         settings, rule_numbers = self.config.rulebook.resolve(subject)
         job = request.submission
-        expected = forecast(job, known.features, known.model, now)
-        standing = known.ledger.standing(job, now, expected.name_idle_s)
+        expected = forecast(job, known.features.summaries, known.model, now)
+        standing = known.ledger.standing(job, expected, now)
         site = known.site(self.config.settings, now)
         decision = decide(
             request, expected, Policy(settings, site, allowance, standing, random.random() < settings.control_share)
@@ -98,7 +100,7 @@ class Desk:
             job.time_limit_s,
             decision.time.limit or job.time_limit_s,
             marker_text,
-            ",".join(map(str, rule_numbers)),
+            ",".join(map(str, rule_numbers)) if rule_numbers else "",
             known.model.stored.version if known.model else None,
             self._policy_version,
             size_hints_in(comment),
@@ -109,22 +111,17 @@ class Desk:
             self._journal.append(record)
         except OSError as error:
             self.report_journal(error)
-            return encode_reply(hook.id)
-        self._complaints.clear("journal")
-
-        self._unsettled = (record, job, marker)
+            yield encode_reply(hook.id)
+            return
         tell = (marker.memory_mib or marker.minutes) and settings.notice and "workflow" not in request.traits
-        return encode_reply(hook.id, marker, marker_text, notice_of(marker) if tell else "")
+        yield encode_reply(hook.id, marker, marker_text, notice_of(marker) if tell else "")
 
-    def settle(self) -> None:
-        """Count the last decision. This can wait until its reply has gone, but not for the next request."""
-        if self._unsettled:
-            (record, job, marker), self._unsettled = self._unsettled, None
-            self._counts[record.mode, record.memory_reason, record.time_reason] += 1
-            self._knowledge.ledger.note_attempt(job, record.time)
-            memory_caps, time_caps = (record.tasks if cap else 0 for cap in (marker.memory_cap, marker.time_cap))
-            if memory_caps or time_caps:
-                self._knowledge.note_caps(job.family, memory_caps, time_caps, record.time)
+        self._complaints.clear("journal")
+        self._counts[record.mode, record.memory_reason, record.time_reason] += 1
+        known.ledger.note_attempt(job, expected, now)
+        memory_caps, time_caps = request.tasks * bool(marker.memory_cap), request.tasks * bool(marker.time_cap)
+        if memory_caps or time_caps:
+            known.note_caps(job.family, memory_caps, time_caps, now)
 
     def report_journal(self, error: OSError) -> None:
         self._complaints.report(
@@ -135,8 +132,8 @@ class Desk:
 
     def status(self, now: float) -> ServerStatus:
         decisions: Counter[str] = Counter()
-        for (mode, memory, time), count in self._counts.items():
-            decisions.update({f"{mode} memory {memory}": count, f"{mode} time {time}": count})
+        for (mode, of_memory, of_time), count in self._counts.items():
+            decisions.update({f"{mode} memory {of_memory}": count, f"{mode} time {of_time}": count})
         model = self._knowledge.model
         return ServerStatus(
             time=now,

@@ -1,7 +1,7 @@
 """The forecast behind a decision, kept in the log and read back by explain."""
 
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from trainer.forecast import Forecast
 from trainer.inputs import LADDER, RUNGS, Floats
 from trainer.outlook import Outlook
 
-_NO_CHANCES = np.full(RUNGS, np.nan, np.float32)
+_NO_CHANCES = np.full(RUNGS, np.nan, np.float32).tobytes()
 
 
 class Evidence(NamedTuple):
@@ -26,12 +26,11 @@ def pack_evidence(expected: Forecast) -> bytes | None:
     memory, time = expected.memory, expected.time
     if not (memory or time):
         return None
-    parts: list[Any] = [
-        memory.chances if memory else _NO_CHANCES,
-        time.chances if time else _NO_CHANCES,
-        expected.inputs,
-    ]
-    return b"".join(parts)
+    return (
+        (memory.packed_chances if memory else _NO_CHANCES)
+        + (time.packed_chances if time else _NO_CHANCES)
+        + expected.rows
+    )
 
 
 def unpack_evidence(stored: bytes) -> Evidence:
@@ -39,7 +38,7 @@ def unpack_evidence(stored: bytes) -> Evidence:
     values = np.frombuffer(zlib.decompress(stored), np.float32)
     chances, inputs = values[: 2 * RUNGS].reshape(2, -1), values[2 * RUNGS :].reshape(2, -1)
     memory, time = (
-        None if np.isnan(row[0]) else Outlook(np.exp(ladder), row)
+        None if np.isnan(row[0]) else Outlook.of(np.exp(ladder), row)
         for ladder, row in zip(inputs[:, LADDER], chances, strict=True)
     )
     return Evidence(memory, time, inputs)

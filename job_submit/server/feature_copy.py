@@ -3,17 +3,22 @@
 import os
 import struct
 from collections.abc import Iterable
+from mmap import MADV_DONTNEED, MAP_PRIVATE, PAGESIZE, mmap
 from pathlib import Path
 from typing import BinaryIO
 
 from feature_store.features import NO_SUMMARY
+from job_submit.server import _table
 
-# About 550 MiB in memory. Past it, the keys of the oldest jobs are left out.
+# About 380 MiB in memory. Past it, the keys of the oldest jobs are left out.
 MAX_KEYS = 1_200_000
+# The courier writes the copy afresh once it has appended this many, and appends no more than that at once.
+APPENDED_BEFORE_REWRITE = MAX_KEYS // 4
 _RECORD = struct.Struct(f"<q{len(NO_SUMMARY)}s")
-# Small slices and many small tables, so that neither loading nor resizing holds up a request.
+_SLOT_BYTES_A_KEY = 6
+# Small slices, so that neither loading nor freeing holds up a request.
 _SLICE_BYTES = 64 * _RECORD.size
-_SHARDS = 1024
+_RECORDS_FREED_AT_ONCE = 512
 
 
 def write_copy(path: Path, summaries: Iterable[tuple[int, bytes]]) -> int:
@@ -34,8 +39,22 @@ def _write(file: BinaryIO, summaries: Iterable[tuple[int, bytes]]) -> int:
     return sum(bool(file.write(_RECORD.pack(key, summary))) for key, summary in summaries)
 
 
-def _empty_shards() -> list[dict[int, bytes]]:
-    return [{} for _ in range(_SHARDS)]
+class Table:
+    """Summaries by key. Its memory is only taken as it fills."""
+
+    def __init__(self, capacity: int) -> None:
+        self.records = mmap(-1, capacity * _RECORD.size, MAP_PRIVATE)
+        self.slots = mmap(-1, capacity * _SLOT_BYTES_A_KEY, MAP_PRIVATE)
+        self.count = 0
+
+    def put(self, records: bytes) -> None:
+        self.count = _table.put(self.records, self.slots, self.count, records)
+
+    def shrink(self) -> bool:
+        """Give back a slice of a table that is no longer used. Returns whether there is more."""
+        self.count = max(0, self.count - _RECORDS_FREED_AT_ONCE)
+        self.records.madvise(MADV_DONTNEED, self.count * _RECORD.size // PAGESIZE * PAGESIZE)
+        return self.count > 0
 
 
 class FeatureCopy:
@@ -43,15 +62,15 @@ class FeatureCopy:
         self._path = path
         self._descriptor: int | None = None
         self._offset = 0
-        # While a rewritten file loads, requests are answered from the old tables.
-        self._shards = self._loading = _empty_shards()
-        self._retired: list[dict[int, bytes]] = []
+        # While a rewritten file loads, requests are answered from the old table.
+        self._table = self._loading = Table(1)
+        self._retired: list[Table] = []
 
-    def get(self, key: int, default: bytes, /) -> bytes:
-        return self._shards[key % _SHARDS].get(key, default)
+    def summaries(self, keys: tuple[int, ...]) -> bytes:
+        return _table.summaries(self._table.records, self._table.slots, keys, NO_SUMMARY)
 
     def __len__(self) -> int:
-        return sum(map(len, self._shards))
+        return self._table.count
 
     def look_for_rewrite(self) -> None:
         try:
@@ -62,23 +81,24 @@ class FeatureCopy:
             return
         if self._descriptor is not None:
             os.close(self._descriptor)
-        if self._loading is not self._shards:
-            self._retired += self._loading
-        self._descriptor, self._offset, self._loading = descriptor, 0, _empty_shards()
+        if self._loading is not self._table:
+            self._retired.append(self._loading)
+        capacity = os.fstat(descriptor).st_size // _RECORD.size + 2 * APPENDED_BEFORE_REWRITE + 1
+        self._descriptor, self._offset, self._loading = descriptor, 0, Table(capacity)
 
     def follow(self) -> bool:
         """Do one slice of work. Returns whether there is more."""
         if self._retired:
-            self._retired.pop()
+            if not self._retired[-1].shrink():
+                self._retired.pop()
             return True
         if self._descriptor is None:
             return False
         chunk = os.pread(self._descriptor, _SLICE_BYTES, self._offset)
         whole = len(chunk) - len(chunk) % _RECORD.size
         self._offset += whole
-        loading = self._loading
-        for key, summary in _RECORD.iter_unpack(chunk[:whole]):
-            loading[key % _SHARDS][key] = summary
-        if whole < _SLICE_BYTES and loading is not self._shards:
-            self._retired, self._shards = self._shards, loading
+        self._loading.put(chunk[:whole])
+        if whole < _SLICE_BYTES and self._loading is not self._table:
+            self._retired.append(self._table)
+            self._table = self._loading
         return whole == _SLICE_BYTES or bool(self._retired)

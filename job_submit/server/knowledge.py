@@ -5,6 +5,7 @@ from collections import Counter, deque
 from contextlib import suppress
 from math import inf
 
+from feature_store._files import modified_at
 from feature_store.limits import SiteLimits
 from feature_store.units import MINUTE
 from job_submit.bulletins import LIMITS_VALID_S, Heartbeat, Pause, harm_times
@@ -50,7 +51,7 @@ class Knowledge:
 
     def site(self, settings: Settings, now: float) -> Site:
         # A pause or a guardian's stop acts on the very next submission. Publishing either touches the directory.
-        changed_at = os.fstat(self._directory).st_mtime
+        changed_at = modified_at(self._directory)
         if self._site is None or changed_at != self._changed_at:
             self._site = self._read_site(settings, now)
             self._changed_at = changed_at if now - changed_at > _FILE_CLOCK_STEP_S else 0
@@ -77,6 +78,7 @@ class Knowledge:
         self._recent_caps.append((now, family, memory_caps, time_caps))
 
     def refresh(self, settings: Settings, now: float) -> None:
+        # If a step below fails, the next request reads the site for itself.
         self._site = None
         self.features.look_for_rewrite()
         self._limits.refresh()

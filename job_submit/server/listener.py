@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from feature_store.errors import SlurmfitError
@@ -15,10 +16,13 @@ from job_submit.server.protocol import MAX_REQUEST_BYTES
 MAX_CONNECTIONS = 256
 IDLE_LIMIT_S = 2
 BACKLOG = 1024
+# Sends the reply and ends the connection.
+Send = Callable[[bytes], None]
 
 
 class Listener:
-    def __init__(self, path: Path, group: str | None, answer: Callable[[bytes, float], bytes]) -> None:
+    def __init__(self, path: Path, group: str | None, answer: Callable[[bytes, Send], None]) -> None:
+        """`answer` gets each request's line, and must call its second argument once."""
         self._path, self._answer = path, answer
         self._socket = _bind(path, group)
         self._poll = select.epoll()
@@ -41,16 +45,26 @@ class Listener:
     def _read(self, descriptor: int, began: float, received: bytes) -> None:
         try:
             chunk = os.read(descriptor, MAX_REQUEST_BYTES)
-            line, newline, _ = (received := received + chunk).partition(b"\n")
-            if newline:
-                os.write(descriptor, self._answer(line, time.time()))
-            elif chunk and len(received) < MAX_REQUEST_BYTES:
-                return self._wait(descriptor, began, received)
         except BlockingIOError:
             return self._wait(descriptor, began, received)
         except OSError:
-            pass
-        self._close(descriptor)
+            chunk = b""
+        line, newline, _ = (received := received + chunk).partition(b"\n")
+        if newline:
+            self._answer(line, partial(self._reply, descriptor))
+        elif chunk and len(received) < MAX_REQUEST_BYTES:
+            self._wait(descriptor, began, received)
+        else:
+            self._close(descriptor)
+
+    def _reply(self, descriptor: int, reply: bytes) -> None:
+        try:
+            os.write(descriptor, reply)
+        except OSError:
+            # The module has given up, and left the job unchanged.
+            return
+        finally:
+            self._close(descriptor)
 
     def _wait(self, descriptor: int, began: float, received: bytes) -> None:
         if descriptor not in self._waiting:

@@ -15,7 +15,7 @@ from feature_store.decision_queries import read_log
 from feature_store.erasure import remove_expired, remove_user
 from feature_store.errors import SlurmfitError
 from feature_store.families import keys_of
-from feature_store.features import History
+from feature_store.features import NO_SUMMARY, History
 from feature_store.ingest import refresh_all_features, store_runs
 from feature_store.log_records import DecisionRecord, Event, EventKind, Sighting
 from feature_store.lookups import open_lookups
@@ -53,7 +53,7 @@ def clean_pass(runs):
     history = History()
     for each in runs:
         history.add(each, keys_of(each.submission))
-    return runs, {key: history.get(key, b"") for each in runs for key in keys_of(each.submission)}
+    return runs, {key: history.summaries([key]) for each in runs for key in keys_of(each.submission)}
 
 
 def write(store, *records):
@@ -192,7 +192,7 @@ def test_plain_lookups_migrate_a_new_store_and_read_what_was_stored(database_url
     with open_lookups(database_url, "north") as lookups:
         assert lookups.latest_runs(1, 'AND "user" = ?', last.user) == [replace(last, cluster="default")]
         assert lookups.latest_runs(1, 'AND "user" = ?', "' OR ''='") == []
-        assert lookups.summaries(list(features)) == features
+        assert lookups.summaries([*features, 1]) == b"".join([*features.values(), NO_SUMMARY])
 
 
 def test_plain_lookups_say_why_the_store_cannot_be_used():

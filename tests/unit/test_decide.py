@@ -13,6 +13,7 @@ from job_submit.policy.ledger import Ledger, Standing
 from job_submit.policy.pricing import Prices
 from job_submit.policy.request import Request
 from trainer.forecast import Forecast, Precedent
+from trainer.inputs import RUNGS
 from trainer.outlook import Outlook
 
 REQUEST = Request("ada", "fit", 1, 1, 4, 8000, False, 7200)
@@ -21,11 +22,12 @@ PRECEDENT = Precedent(16, 16, 0.09, nan, False, False, 0, nan, False, False)
 
 
 def outlook(top, needs=0.1):
-    ladder = np.array([0.001, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1, *top], np.float32)
-    return Outlook(ladder, np.where(ladder < needs * 0.999, 0.999, 0.0001).astype(np.float32))
+    shares = [0.001, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1, *top]
+    ladder = np.pad(np.array(shares, np.float32), (0, RUNGS - len(shares)), "edge")
+    return Outlook.of(ladder, np.where(ladder < needs * 0.999, 0.999, 0.0001))
 
 
-FORECAST = Forecast(outlook([1.25, 1.6, 2]), outlook([1, 1, 1]), PRECEDENT, PRECEDENT, False, nan, np.zeros(0))
+FORECAST = Forecast(outlook([1.25, 1.6, 2]), outlook([1, 1, 1]), PRECEDENT, PRECEDENT, False, 7, nan, b"")
 SHORT = replace(PRECEDENT, proven_short=3, short_need=1.5)
 
 
@@ -129,7 +131,7 @@ def test_a_crowd_of_caps_must_be_worth_more_than_one():
 
 def test_a_time_cap_is_longer_where_overruns_cost_more():
     ladder = outlook([1, 1, 1]).ladder
-    mostly_short = {"time": Outlook(ladder, np.select([ladder < 0.09, ladder < 0.45], [1, 0.3]).astype(np.float32))}
+    mostly_short = {"time": Outlook.of(ladder, np.select([ladder < 0.09, ladder < 0.45], [1, 0.3]))}
     sites = [{"prices": replace(SITE.prices, overrun_second=price)} for price in (0, 0.001)]
     assert [limits(expected=mostly_short, site=site)[1] for site in sites] == [720, 3600]
 
@@ -161,10 +163,12 @@ def test_a_high_peak_raises_only_where_memory_is_not_enforced():
 
 def test_a_resubmission_with_more_memory_is_a_retry_until_accounting_says_otherwise():
     ledger, bigger = Ledger(), replace(REQUEST, memory_mib=16000).submission
-    ledger.note_attempt(REQUEST.submission, 1000)
-    assert ledger.standing(bigger, 1060, name_idle_s=5000).outgrows_memory
-    assert not ledger.standing(bigger, 1060, name_idle_s=10).outgrows_memory
-    assert not ledger.standing(REQUEST.submission, 1060, name_idle_s=5000).outgrows_memory
+    unreported = replace(FORECAST, name_idle_s=5000)
+    ledger.note_attempt(REQUEST.submission, unreported, 1000)
+    assert ledger.standing(bigger, unreported, 1060).outgrows_memory
+    assert not ledger.standing(bigger, replace(FORECAST, name_idle_s=10), 1060).outgrows_memory
+    assert not ledger.standing(bigger, replace(unreported, name_key=8), 1060).outgrows_memory
+    assert not ledger.standing(REQUEST.submission, unreported, 1060).outgrows_memory
 
 
 @given(

@@ -22,7 +22,7 @@ def precedent(runs, job=None):
     history = History()
     for each in runs:
         history.add(each, keys_of(each.submission))
-    return forecast((job or run()).submission, history, None, runs[-1].end_time + 60)
+    return forecast((job or run()).submission, history.summaries, None, runs[-1].end_time + 60)
 
 
 @given(

@@ -46,7 +46,7 @@ def test_one_walk_of_a_ladder_equals_lightgbm_on_each_rung():
     chances = sigmoid(corrections + terms @ np.frombuffer(model.stored.memory_weights, "f"))
     falling = np.maximum.accumulate(chances[:, ::-1], axis=1)[:, ::-1]
     assert np.ptp(corrections) > 1
-    np.testing.assert_allclose(model.outlooks(inputs, 0).chances, falling, atol=1e-5)
+    np.testing.assert_allclose(model.outlooks(inputs, 0)[:, 1], falling, atol=1e-5)
 
 
 @pytest.mark.parametrize(
