@@ -15,7 +15,7 @@ MAX_KEYS = 1_200_000
 # The courier writes the copy afresh once it has appended this many, and appends no more than that at once.
 APPENDED_BEFORE_REWRITE = MAX_KEYS // 4
 _RECORD = struct.Struct(f"<q{len(NO_SUMMARY)}s")
-_SLOT_BYTES_A_KEY = 6
+_SLOT_BYTES = 4
 # Small slices, so that neither loading nor freeing holds up a request.
 _SLICE_BYTES = 64 * _RECORD.size
 _RECORDS_FREED_AT_ONCE = 512
@@ -43,17 +43,21 @@ class Table:
     """Summaries by key. Its memory is only taken as it fills."""
 
     def __init__(self, capacity: int) -> None:
-        self.records = mmap(-1, capacity * _RECORD.size, MAP_PRIVATE)
-        self.slots = mmap(-1, capacity * _SLOT_BYTES_A_KEY, MAP_PRIVATE)
+        self._records = mmap(-1, capacity * _RECORD.size, MAP_PRIVATE)
+        # Spare slots keep a search short.
+        self._slots = mmap(-1, 2 * capacity * _SLOT_BYTES, MAP_PRIVATE)
         self.count = 0
 
     def put(self, records: bytes) -> None:
-        self.count = _table.put(self.records, self.slots, self.count, records)
+        self.count = _table.put(self._records, self._slots, self.count, records)
+
+    def summaries(self, keys: tuple[int, ...]) -> bytes:
+        return _table.summaries(self._records, self._slots, keys, NO_SUMMARY)
 
     def shrink(self) -> bool:
         """Give back a slice of a table that is no longer used. Returns whether there is more."""
         self.count = max(0, self.count - _RECORDS_FREED_AT_ONCE)
-        self.records.madvise(MADV_DONTNEED, self.count * _RECORD.size // PAGESIZE * PAGESIZE)
+        self._records.madvise(MADV_DONTNEED, self.count * _RECORD.size // PAGESIZE * PAGESIZE)
         return self.count > 0
 
 
@@ -67,7 +71,7 @@ class FeatureCopy:
         self._retired: list[Table] = []
 
     def summaries(self, keys: tuple[int, ...]) -> bytes:
-        return _table.summaries(self._table.records, self._table.slots, keys, NO_SUMMARY)
+        return self._table.summaries(keys)
 
     def __len__(self) -> int:
         return self._table.count

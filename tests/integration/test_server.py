@@ -123,6 +123,15 @@ def test_while_postgres_is_down_decisions_go_on_and_every_record_arrives_once():
         assert tokens(site)[:-1] == [marker.token for marker in made]
 
 
+def test_a_first_start_without_postgres_changes_nothing_and_still_keeps_records():
+    with Postgres() as postgres, Site(database=postgres.new_database(), **ENFORCING) as site:
+        postgres.stop()
+        site.pretend_slurm().serve()
+        marker = find_marker(site.ask())
+        postgres.start()
+        assert [(entry["token"], entry["reason"]) for entry in site.json("log")] == [(marker.token, "no_model")]
+
+
 def test_after_a_kill_in_a_burst_every_changed_job_has_its_record(site):
     server, changed = site.serve(), []
 
@@ -212,7 +221,7 @@ def test_bad_and_idle_clients_never_hold_up_a_good_request(site):
             idle[-1].sendall(b'{"protocol":1,')
     for content in (b"\n", b"\xff\n", b"[" * 20_000 + b"\n", b'{"protocol":1,"id":"a b","user":"x"}\n', b"x" * 32768):
         assert site.exchange(content) == ""
-    for fields in ({"cpus": -5}, {"minutes": 10**30}, {"name": 5}):
+    for fields in ({"cpus": -5}, {"minutes": 10**30}, {"nodes": 2**32}, {"name": 5}, {"id": ""}, {"id": "1" * 65}):
         assert site.ask(**fields) == ""
     assert is_capped(site)
     assert site.ask(name="a\0\n'\xff%s", cpus=2**32 - 1, minutes=2**32 - 1, array="9-1").startswith("1 m t slurmfit:")
