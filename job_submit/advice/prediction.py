@@ -140,8 +140,8 @@ def predict_job(config: Config, cluster_name: str | None, user: str, fields: dic
     }
     try:
         hook = parse_request(msgspec.json.encode(as_sent))
-    except (ValueError, OverflowError) as error:
-        raise SlurmfitError(f"that is not a request that Slurm would take: {error}. Check its numbers.") from None
+    except (ValueError, OverflowError):
+        raise SlurmfitError("Slurm would not take that request. Check its memory, time, nodes and CPUs.") from None
     with open_lookups(config.database_url, cluster_name) as lookups:
         prediction = predict(lookups, config, hook, time.time())
     return {"result": msgspec.to_builtins(prediction), "lines": list(prediction_lines(prediction))}

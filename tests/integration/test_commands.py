@@ -47,6 +47,7 @@ def test_the_demonstration_runs_the_main_job(site):
         (["tune"], "Run `slurmfit ingest`"),
         (["explain", "7"], "no decision is on record for job 7"),
         (["predict", "-J", "x"], "no model yet"),
+        (["predict", "--mem=99999999G"], "Check its memory"),
         (["model", "rollback"], "no earlier model"),
         (["ingest", "missing.psv"], "does not exist"),
         (["ingest"], "cannot run scontrol"),
