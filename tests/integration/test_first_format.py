@@ -2,9 +2,17 @@
 
 import gzip
 import shutil
+import zlib
 from pathlib import Path
 
+import numpy as np
+
+from feature_store.lookups import open_lookups
 from feature_store.marker import find_marker
+from feature_store.records import Submission
+from job_submit.server.evidence import pack_evidence
+from trainer.forecast import forecast
+from trainer.model import Model, StoredModel
 
 STORED = Path(__file__).parents[1] / "data/format-1"
 
@@ -21,3 +29,14 @@ def test_the_first_store_model_and_journal_open_whole(site):
     assert site.json("predict", "--user", "user1", "-J", "align", "-c4", "--mem=8G", "-t120")[0]["used_cpus"] > 1
     site.serve()
     assert find_marker(site.ask()).memory_cap
+
+
+def test_the_first_model_and_features_give_the_forecast_that_was_recorded(tmp_path):
+    (tmp_path / "store.db").write_bytes(gzip.decompress((STORED / "store.db.gz").read_bytes()))
+    with open_lookups(f"sqlite:///{tmp_path}/store.db", "demo") as lookups:
+        (stored,) = lookups.rows("models", StoredModel.__struct_fields__)
+        ((now, family, evidence),) = lookups.rows("decisions", ("time", "family", "evidence"))
+        job = Submission("user1", "align", family, 1, 4, 8192, 7200)
+        expected = forecast(job, lookups.summaries, Model(StoredModel(*stored)), now)
+    recorded = np.frombuffer(zlib.decompress(evidence), np.float32)
+    np.testing.assert_allclose(np.frombuffer(pack_evidence(expected), np.float32), recorded, atol=1e-5)

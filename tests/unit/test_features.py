@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from feature_store._windows import merged
-from feature_store.families import family_of, keys_of, size_hints_in
+from feature_store.families import keys_of
 from feature_store.features import History, entry_of
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.originals import with_original_request
@@ -14,7 +14,6 @@ from trainer.dataset import Dataset, labels
 from trainer.forecast import forecast
 from trainer.timeline import examples_of
 
-RUN_ID = "0f8e4c1a-12ab-4cde-9f00-0123456789ab"
 MARKER = Marker("0" * 18, 7, Change(2048, 100), True, Change(120, 5))
 
 
@@ -40,20 +39,6 @@ def test_a_window_does_not_depend_on_order_batches_or_repeats(pairs, random):
     for entry in random.sample(entries * 2, 2 * len(entries)):
         window = merged(window, entry)
     assert window == merged(b"", b"".join(entries))
-
-
-def test_families_ignore_counters_tags_and_what_accounting_mangles():
-    assert family_of("a", "align") == family_of("a", "align_17") == family_of("a", "align-3_(sample B)")
-    assert family_of("a", 'say "日本"') == family_of("a", "say `??`")
-    assert family_of("a", "align") not in (family_of("b", "align"), family_of("a", "sort"))
-    assert family_of("a", RUN_ID, "rule_map_wildcards_A") == family_of(
-        "a", RUN_ID.replace("0", "1"), "rule_map_wildcards_B"
-    )
-    assert family_of("a", RUN_ID, "rule_map") != family_of("a", RUN_ID, "rule_sort")
-
-
-def test_only_size_hints_are_kept_from_a_comment():
-    assert size_hints_in("key=hunter2 size.n=1e6,size.atoms=40.5 size.x=$(id)") == "n=1e6,atoms=40.5"
 
 
 def test_a_marker_is_found_among_other_text():

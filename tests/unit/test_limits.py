@@ -53,6 +53,14 @@ def test_unset_values_take_the_partitions_defaults_if_those_agree():
     assert (request(partition="main,debug").memory_mib, request(partition="main,debug").time_limit_s) == (None, None)
 
 
+def test_one_partition_with_whole_nodes_or_a_default_per_gpu_is_enough():
+    special = replace(LIMITS.partitions["main"], exclusive=True, has_gpu_default=True)
+    limits = replace(LIMITS, partitions=LIMITS.partitions | {"gpu": special})
+    assert request(limits, traits="gres").traits == {"gres"}
+    either = request(limits, partition="gpu,main", traits="gres")
+    assert (either.traits, either.memory_mib) == ({"gres", "exclusive", "memory_per_gpu"}, None)
+
+
 def test_a_site_that_does_not_requeue_makes_jobs_no_requeue_unless_they_ask():
     limits = replace(LIMITS, requeue_by_default=False)
     assert "no_requeue" in request(limits).traits
