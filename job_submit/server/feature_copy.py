@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterable
 from mmap import MADV_DONTNEED, MAP_PRIVATE, PAGESIZE, mmap
 from pathlib import Path
+from threading import Thread
 from typing import BinaryIO
 
 from feature_store.features import NO_SUMMARY
@@ -84,7 +85,8 @@ class FeatureCopy:
         except FileNotFoundError:
             return
         if self._descriptor is not None:
-            os.close(self._descriptor)
+            # This frees the replaced file, which takes several times the hook's deadline.
+            Thread(target=os.close, args=[self._descriptor]).start()
         if self._loading is not self._table:
             self._retired.append(self._loading)
         capacity = os.fstat(descriptor).st_size // _RECORD.size + 2 * APPENDED_BEFORE_REWRITE + 1

@@ -25,7 +25,9 @@ for call = 1, 2 * count do
   end
   local started = socket.gettime()
   modules[side].adjust(job)
-  table.insert(times[side], (socket.gettime() - started) * 1e6)
+  local took_s = socket.gettime() - started
+  -- An open breaker returns at once, which must not count as a fast answer.
+  table.insert(times[side], (job.admin_comment and took_s or 1) * 1e6)
   failures = failures + (job.admin_comment and 0 or 1)
 end
 print(table.concat(times[1], " "))

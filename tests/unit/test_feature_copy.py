@@ -1,4 +1,6 @@
+import os
 import struct
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 from feature_store.features import NO_SUMMARY
 from job_submit.server.feature_copy import FeatureCopy, Table, append_to_copy, write_copy
+from tests.support.waiting import until
 
 
 def summary(number):
@@ -69,3 +72,15 @@ def test_the_old_features_answer_until_a_rewritten_file_has_loaded(path):
         seen.add(copy.summaries((0, 999, 1999)))
     assert seen == {summary(1) * 3, summary(3) * 2 + NO_SUMMARY}
     assert len(copy) == 1000
+
+
+def test_a_replaced_file_gives_back_its_disk_space(path):
+    def is_held(name):
+        return name in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+
+    write_copy(path, [(1, summary(1))])
+    copy = catch_up(FeatureCopy(path))
+    write_copy(path, [(1, summary(2))])
+    assert is_held(f"{path} (deleted)")
+    catch_up(copy)
+    until(lambda: not is_held(f"{path} (deleted)"))
