@@ -1,6 +1,6 @@
 """What is known of each family since its features were last stored: caps in flight, harm, and fresh attempts."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 
 from msgspec import Struct
 
@@ -41,11 +41,13 @@ class Ledger:
         self.memory_caps: Counter[int] = Counter()
         self.time_caps: Counter[int] = Counter()
         self.backed_off_until: dict[int, float] = {}
-        self._attempts: OrderedDict[int, tuple[float, float, int]] = OrderedDict()
+        # Two generations, because an OrderedDict of this size now and then takes 10 ms to rebuild itself.
+        self._attempts: dict[int, tuple[float, float, int]] = {}
+        self._older_attempts = self._attempts.copy()
 
     def standing(self, job: Submission, expected: Forecast, now: float) -> Standing:
         more_memory = more_time = False
-        if attempt := self._attempts.get(expected.name_key):
+        if attempt := self._attempts.get(expected.name_key) or self._older_attempts.get(expected.name_key):
             submitted, memory_mib, time_limit_s = attempt
             if now - submitted < RETRY_WITHIN_S and not expected.name_idle_s <= now - submitted:
                 more_memory = (job.memory_mib or 0) > RETRY_GROWTH * memory_mib > 0
@@ -59,11 +61,9 @@ class Ledger:
     def note_attempt(self, job: Submission, expected: Forecast, now: float) -> None:
         # With no name, nothing says that two jobs are the same work.
         if job.name:
-            key = expected.name_key
-            self._attempts[key] = (now, job.memory_mib or 0, job.time_limit_s or 0)
-            self._attempts.move_to_end(key)
-            if len(self._attempts) > ATTEMPTS_KEPT:
-                self._attempts.popitem(last=False)
+            self._attempts[expected.name_key] = (now, job.memory_mib or 0, job.time_limit_s or 0)
+            if len(self._attempts) >= ATTEMPTS_KEPT:
+                self._older_attempts, self._attempts = self._attempts, {}
 
     def count_caps(self, family: int, memory_caps: int, time_caps: int) -> None:
         """Negative counts take caps out of flight."""

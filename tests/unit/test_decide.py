@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from feature_store.limits import Allowance
 from job_submit.policy.config import parse_config
 from job_submit.policy.decide import WHOLE_JOB_EXEMPTIONS, Policy, Site, decide
-from job_submit.policy.ledger import Ledger, Standing
+from job_submit.policy.ledger import ATTEMPTS_KEPT, Ledger, Standing
 from job_submit.policy.pricing import Prices
 from job_submit.policy.request import Request
 from trainer.forecast import Forecast, Precedent
@@ -169,6 +169,16 @@ def test_a_resubmission_with_more_memory_is_a_retry_until_accounting_says_otherw
     assert not ledger.standing(bigger, replace(FORECAST, name_idle_s=10), 1060).outgrows_memory
     assert not ledger.standing(bigger, replace(unreported, name_key=8), 1060).outgrows_memory
     assert not ledger.standing(REQUEST.submission, unreported, 1060).outgrows_memory
+
+
+def test_the_ledger_keeps_recent_attempts_and_forgets_old_ones():
+    ledger, job, bigger = Ledger(), REQUEST.submission, replace(REQUEST, memory_mib=16000).submission
+    for key in range(2 * ATTEMPTS_KEPT + 1):
+        ledger.note_attempt(job, replace(FORECAST, name_key=key), 1000)
+    oldest, recent, latest = (
+        ledger.standing(bigger, replace(FORECAST, name_key=step * ATTEMPTS_KEPT), 1060) for step in range(3)
+    )
+    assert (oldest.outgrows_memory, recent.outgrows_memory, latest.outgrows_memory) == (False, True, True)
 
 
 @given(
