@@ -2,7 +2,8 @@
 
 import argparse
 import multiprocessing
-import statistics
+import os
+import random
 import subprocess
 import threading
 import time
@@ -21,12 +22,12 @@ from tests.support.cluster import Cluster
 from tests.support.postgres import Postgres
 from tests.support.site import Site
 
-FAMILIES, RUNS, ROUNDS = 100_000, 300_000, 24
+FAMILIES, RUNS, ROUNDS, JOBS_A_TURN = 100_000, 300_000, 400, 25
 SETTINGS = {"mode": "enforce", "require_guardian": False, "cluster": "lab", "hook": {"deadline_ms": 20}}
 
 
 TIMED_HOOK = """
-local module, clock, times = dofile("{site}/{module}.lua"), require("socket").gettime, io.open("{site}/{name}.us", "a")
+local module, clock, times = dofile("{site}/{name}.lua"), require("socket").gettime, io.open("{site}/{name}.us", "a")
 function slurm_job_submit(job)
   local started = clock()
   module.adjust(job)
@@ -89,43 +90,60 @@ class Churn(threading.Thread):
                 write_state(connection, "lab", revision=revision, features_revision=revision, model=1 + revision % 2)
 
 
-def submissions_per_second(cluster, count=100):
+def seconds_for_turn(cluster, hook_text):
+    hook = cluster.etc / "job_submit.lua"
+    # slurmctld reloads a script by its time of change, in whole seconds.
+    later = max(time.time(), hook.stat().st_mtime) + 1
+    hook.write_text(hook_text)
+    os.utime(hook, (later, later))
+
+    def submit(family):
+        request = [f"--mem={2 ** (family % 7)}G", "-t", random.randint(200, 300)]
+        cluster.run("sbatch", "-H", "-J", word(family), *request, "--wrap", "true")
+
+    loads_the_script, *families = random.sample(range(0, FAMILIES, 1000), 1 + JOBS_A_TURN)
+    submit(loads_the_script)
     started = time.perf_counter()
-    for number in range(count):
-        family = 1000 * (number % 100)
-        cluster.run(
-            "sbatch", "-H", "-J", word(family), f"--mem={2 ** (family % 7)}G", "-t", 200 + number, "--wrap", "true"
-        )
-    rate = count / (time.perf_counter() - started)
+    for family in families:
+        submit(family)
+    took_s = time.perf_counter() - started
     cluster.run("scancel", "-u", "root")
-    return rate
+    return took_s
+
+
+def take_turns(cluster, hooks, rounds):
+    """Each hook's seconds in each round. Turns are short and shuffled, because the machine's speed drifts."""
+    seconds = np.zeros((len(hooks), rounds))
+    for number in range(rounds):
+        for side in random.sample(range(len(hooks)), len(hooks)):
+            seconds[side, number] = seconds_for_turn(cluster, hooks[side])
+    return seconds
 
 
 def on_slurm(database, echo_socket):
-    with Cluster(database=database, **SETTINGS) as cluster, Churn(cluster.site):
-        cluster.site.serve()
-        hook = cluster.etc / "job_submit.lua"
-        # The history's users do not exist on this host.
-        ours = hook.read_text().replace("/slurmfit.lua", "/renamed.lua")
-        renamed = module_text(cluster.site.config).replace("text(job.user_name)", '"user0"')
-        cluster.site.write("renamed.lua", renamed)
-        cluster.site.write("renamed_echo.lua", renamed.replace(str(cluster.site.socket), str(echo_socket)))
-        hooks = {"slurmfit": ours, "empty": ours.partition("-- Keep")[0]}
-        for name, module in (("real", "renamed"), ("echo", "renamed_echo")):
-            hooks[name] = hooks["empty"] + TIMED_HOOK.format(site=cluster.site.directory, module=module, name=name)
-        rates = {name: [] for name in hooks}
-        # Many short turns, because the machine's speed drifts.
-        for name in [*["slurmfit", "empty"] * ROUNDS, *["real", "echo"] * (ROUNDS // 4)]:
-            # slurmctld reloads a script by its time of change, in whole seconds.
-            time.sleep(1.1)
-            hook.write_text(hooks[name])
-            rates[name].append(submissions_per_second(cluster))
-        with_ours, empty = (statistics.median(rates[name]) for name in ("slurmfit", "empty"))
-        low, share, high = statistics.quantiles(np.divide(rates["slurmfit"], rates["empty"]))
-        changed = len(cluster.site.json("log", "--changed", "-A", "root"))
-        print(f"sbatch: {with_ours:.0f} a second against {empty:.0f}; {changed} changed")
-        print(f"  by pair of turns, {share:.0%} (quartiles {low:.0%} and {high:.0%})")
-        times = [(cluster.site.directory / f"{name}.us").read_text() for name in ("echo", "real")]
+    # With no guardian to see them leave the queue, a hundred families would soon reach the limit on bursts.
+    values = SETTINGS | {"database": database, "burst": 100_000}
+    with Cluster("MaxJobCount=100000\nMinJobAge=5", **values) as cluster, Churn(cluster.site):
+        site = cluster.site
+        site.serve()
+        ours = (cluster.etc / "job_submit.lua").read_text().replace("/slurmfit.lua", "/real.lua")
+        empty = ours.partition("-- Keep")[0]
+        # The history's users do not exist on this host. The name is still looked up, as that takes time.
+        module = module_text(site.config).replace("text(job.user_name)", '(text(job.user_name) and "user0")')
+        site.write("real.lua", module)
+        site.write("echo.lua", module.replace(str(site.socket), str(echo_socket)))
+
+        ours_s, empty_s = take_turns(cluster, [ours, empty], ROUNDS)
+        share = empty_s.sum() / ours_s.sum()
+        error = 2 * np.std(empty_s - share * ours_s) / ours_s.mean() / ROUNDS**0.5
+        changed = len(site.json("log", "--changed", "-A", "root"))
+        print(
+            f"sbatch: {JOBS_A_TURN / ours_s.mean():.0f} a second against {JOBS_A_TURN / empty_s.mean():.0f} "
+            f"({share:.1%}, give or take {error:.1%}); {changed} of {ROUNDS * (1 + JOBS_A_TURN)} changed"
+        )
+        sides = ("echo", "real")
+        take_turns(cluster, [empty + TIMED_HOOK.format(site=site.directory, name=name) for name in sides], ROUNDS // 5)
+        times = [(site.directory / f"{name}.us").read_text() for name in sides]
         print(f"inside slurmctld, with swaps and refreshes: {compared(*times)}")
 
 
@@ -134,6 +152,7 @@ def main():
     parser.add_argument("--requests", type=int, default=20_000, help="of the longest run, for the server's growth")
     parser.add_argument("--slurm", action="store_true", help="also measure sbatch on a real cluster")
     arguments = parser.parse_args()
+    random.seed(0)
     with Postgres() as postgres, Site(database=postgres.new_database(), **SETTINGS) as site:
         site.run("ingest", site.write("export.psv", "".join(export(RUNS, FAMILIES))))
         site.run("train")
