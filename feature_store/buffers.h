@@ -1,4 +1,4 @@
-// What slurmfit's C modules share. They read bytes-like objects, return bytes, and keep no state.
+// What slurmfit's C modules share. They keep no state: all of it is in their arguments.
 #pragma once
 
 #define Py_LIMITED_API 0x030B0000

@@ -69,8 +69,6 @@ class Allowance(Struct, frozen=True, gc=False):
     max_mib_per_cpu: float = inf
     min_mib_per_job: float = 0
     has_time_quota: bool = False
-    # One of its partitions gives each job whole nodes.
-    whole_nodes: bool = False
 
     def max_mib(self, per_cpu: bool) -> float:
         return self.max_mib_per_cpu if per_cpu else self.max_mib_per_node
@@ -102,9 +100,6 @@ class SiteLimits(Struct, frozen=True):
         kinds = [kind for partition in self.partitions.values() for kind in partition.nodes]
         return max(kinds, key=lambda kind: kind.count).memory_mib if kinds else None
 
-    def listed(self, names: str) -> list[Partition]:
-        return [self.partitions[name] for name in names.split(",")]
-
     def default_qos(self, user: str, account: str) -> str:
         for each in self.associations.get(user, ()):
             if each.account == account and each.default_qos:
@@ -115,20 +110,19 @@ class SiteLimits(Struct, frozen=True):
         """None if the limits are unknown. Where Slurm lets one limit override another, the lower one counts here."""
         applying = [self.qos.get(name) for name in job.qos.lower().split(",")] if self.qos else []
         node_mib = cpu_mib = inf
-        cpus_per_node = ceil(job.cpus / job.nodes)
-        names, whole_nodes = job.partition.split(","), False
+        names = job.partition.split(",")
         for name in names:
             partition = self.partitions.get(name)
             if not partition or not partition.nodes:
                 return None
             applying += [partition.bounds, self.qos.get(partition.qos)] if partition.qos else [partition.bounds]
-            whole_nodes |= partition.exclusive
-            per_node, per_cpu = _room_on_nodes(partition.nodes, job, cpus_per_node)
+            per_node, per_cpu = _room_on_nodes(partition.nodes, job)
             node_mib, cpu_mib = min(node_mib, per_node), min(cpu_mib, per_cpu)
         for association in self.associations.get(job.user, ()):
             if association.account == job.account.lower() and association.partition in ("", *names):
                 applying.append(association.bounds)
         time_s, least_mib, has_quota = inf, 0, False
+        cpus_per_node = ceil(job.cpus / job.nodes)
         for bounds in applying:
             if bounds is None:
                 return None
@@ -145,23 +139,24 @@ class SiteLimits(Struct, frozen=True):
             if bounds.min_mib_per_job:
                 least_mib = max(least_mib, bounds.min_mib_per_job)
             has_quota |= bounds.has_time_quota
-        return Allowance(time_s, node_mib, cpu_mib, least_mib, has_quota, whole_nodes)
+        return Allowance(time_s, node_mib, cpu_mib, least_mib, has_quota)
 
 
-def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape, cpus_per_node: int) -> tuple[float, float]:
+def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape) -> tuple[float, float]:
     """The most memory, per node and per CPU, with which the job still fits on enough of these nodes."""
+    cpus_per_node = ceil(job.cpus / job.nodes)
     rooms = []
     for kind in kinds:
         if job.may_spread or kind.cpus >= cpus_per_node:
             # Slurm hands out whole cores, and charges memory for each of their threads.
-            cpus = cpus_per_node + -cpus_per_node % kind.threads_per_core
-            rooms.append((kind.memory_mib, kind.memory_mib / (cpus if cpus < kind.cpus else kind.cpus), kind.count))
+            cpus = min(kind.cpus, ceil(cpus_per_node / kind.threads_per_core) * kind.threads_per_core)
+            rooms.append((kind.memory_mib, kind.memory_mib / cpus, kind.count))
     rooms.sort(reverse=True)
     needed = sum(count for *_, count in rooms) if job.constrained else job.nodes
     per_cpu = inf
     for node_mib, cpu_mib, count in rooms:
         needed -= count
-        per_cpu = cpu_mib if cpu_mib < per_cpu else per_cpu
+        per_cpu = min(per_cpu, cpu_mib)
         if needed <= 0:
             return node_mib, per_cpu
     return 0, 0

@@ -172,8 +172,7 @@ def _memory_cap(
     request: Request, asked: float, outlook: Outlook, forecast: Forecast, policy: Policy, allowance: Allowance
 ) -> Verdict:
     settings, prices, precedent = policy.settings, policy.site.prices, forecast.memory_precedent
-    units, time_limit_s = request.units_per_node, request.time_limit_s or UNLIMITED_S
-    node_mib = asked * units
+    node_mib, time_limit_s = asked * request.units_per_node, request.time_limit_s or UNLIMITED_S
     least_mib = max(settings.memory.floor, allowance.min_mib_per_job / request.nodes)
     lowest = max(least_mib / node_mib, 1 - settings.memory.max_cut)
     run_s = time_limit_s * (pricing.expected_share(forecast.time) if forecast.time else 1)
@@ -187,14 +186,12 @@ def _memory_cap(
     steady = max(STEADY_MARGIN * precedent.steady_max, lowest)
     if share >= 1 and steady < pricing.LARGEST_CAP and outlook.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
         share, in_flight = steady, min(STEADY_BURSTS * settings.burst, settings.burst + prices.kills_left / 2)
-    if share >= 1:
-        return Verdict(Reason.FITS)
     cap_mib = max(least_mib, share * node_mib / _ROUNDING)
     if prices.size_classes_mib:
         cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
     # Slurm reads a limit of 0 as "the whole node", so never round down to it.
-    cap = max(1, ceil(cap_mib / units))
-    if cap >= asked:
+    cap = max(1, ceil(cap_mib / request.units_per_node))
+    if share >= 1 or cap >= asked:
         return Verdict(Reason.FITS)
     if fitted_runs < settings.min_history and STAKE * request.cpus * time_limit_s > prices.core_seconds_left:
         return Verdict(Reason.TOO_MUCH_AT_STAKE)
@@ -206,7 +203,7 @@ def _memory_cap(
 def _memory_cap_barred(request: Request, forecast: Forecast, policy: Policy) -> Reason | None:
     if not policy.settings.memory.cap:
         return Reason.SWITCHED_OFF
-    if request.traits and Reason.NO_REQUEUE in request.traits and policy.settings.exempt.no_requeue:
+    if Reason.NO_REQUEUE in request.traits and policy.settings.exempt.no_requeue:
         return Reason.NO_REQUEUE
     if forecast.memory_precedent.unmeasured:
         return Reason.UNMEASURED
@@ -224,7 +221,7 @@ def _time(request: Request, forecast: Forecast, policy: Policy, allowance: Allow
     asked = request.time_limit_s
     if asked is None:
         return Verdict(Reason.NO_REQUEST)
-    if request.traits and Reason.SIGNAL in request.traits and settings.exempt.signal:
+    if Reason.SIGNAL in request.traits and settings.exempt.signal:
         return Verdict(Reason.SIGNAL)
     if allowance.has_time_quota:
         return Verdict(Reason.TIME_QUOTA)

@@ -100,7 +100,7 @@ class Desk:
             job.time_limit_s,
             decision.time.limit or job.time_limit_s,
             marker_text,
-            ",".join(map(str, rule_numbers)) if rule_numbers else "",
+            ",".join(map(str, rule_numbers)),
             known.model.stored.version if known.model else None,
             self._policy_version,
             size_hints_in(comment),

@@ -58,13 +58,10 @@ class Listener:
             self._close(descriptor)
 
     def _reply(self, descriptor: int, reply: bytes) -> None:
-        try:
+        # If this fails, the module has given up and left the job unchanged.
+        with suppress(OSError):
             os.write(descriptor, reply)
-        except OSError:
-            # The module has given up, and left the job unchanged.
-            return
-        finally:
-            self._close(descriptor)
+        self._close(descriptor)
 
     def _wait(self, descriptor: int, began: float, received: bytes) -> None:
         if descriptor not in self._waiting:

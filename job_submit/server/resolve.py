@@ -21,11 +21,11 @@ def resolve(
     hook: HookRequest, limits: SiteLimits | None, cluster: str
 ) -> tuple[Request, Subject, Allowance | None, str]:
     """Also gives the job's comment."""
-    user, name, comment = text_of(hook.user), text_of(hook.name).strip(), hook.comment and text_of(hook.comment)
+    user, name, comment = text_of(hook.user), text_of(hook.name).strip(), text_of(hook.comment)
     account = text_of(hook.account or hook.default_account).lower()
-    partition, qos = hook.partition and text_of(hook.partition), hook.qos and text_of(hook.qos).lower()
-    nodes = hook.nodes if hook.nodes > 1 else 1
-    cpus = hook.cpus if hook.cpus > nodes else nodes
+    partition, qos = text_of(hook.partition), text_of(hook.qos).lower()
+    nodes = max(1, hook.nodes)
+    cpus = max(nodes, hook.cpus)
     per_cpu = hook.mib_per_cpu != UNSET
     memory_mib = hook.mib_per_cpu if per_cpu else hook.mib_per_node
     time_limit_s = hook.minutes * MINUTE
@@ -42,24 +42,25 @@ def resolve(
             Shape(user, account, partition, qos, nodes, cpus, "constrained" in traits, may_spread)
         )
     if limits and allowance:
-        if allowance.whole_nodes:
+        partitions = [limits.partitions[each] for each in partition.split(",")]
+        if any(each.exclusive for each in partitions):
             traits.add(Reason.EXCLUSIVE)
         if hook.minutes == UNSET:
-            time_limit_s = _default_time_s(limits.listed(partition))
+            time_limit_s = _default_time_s(partitions)
         if memory_mib == UNSET:
-            memory_mib, per_cpu = _default_memory(limits.listed(partition), traits)
+            memory_mib, per_cpu = _default_memory(partitions, traits)
         elif memory_mib == 0 and not per_cpu:
-            memory_mib = min(kind.memory_mib for each in limits.listed(partition) for kind in each.nodes)
+            memory_mib = min(kind.memory_mib for each in partitions for kind in each.nodes)
     request = Request(
         user,
         name,
         family_of(user, name, comment),
         nodes,
         cpus,
-        memory_mib if memory_mib > 0 and not (traits and Reason.MEMORY_PER_GPU in traits) else None,
+        memory_mib if memory_mib > 0 and Reason.MEMORY_PER_GPU not in traits else None,
         per_cpu,
         time_limit_s if time_limit_s > 0 else None,
-        hook.min_minutes * MINUTE if hook.min_minutes > 0 else 0,
+        max(0, hook.min_minutes) * MINUTE,
         _array_tasks(hook.array) if hook.array else 1,
         traits,
     )
@@ -68,15 +69,13 @@ def resolve(
 
 def _traits(hook: HookRequest, name: str, comment: str, requeue_by_default: bool) -> set[str]:
     traits = traits_of_name(name)
-    if hook.traits:
-        traits.update(hook.traits.split())
-    if comment:
-        if _OPT_OUT.search(comment):
-            traits.add(Reason.OPT_OUT)
-        if comment.startswith(("rule_", "group_")):
-            traits.add("workflow")
+    traits.update(hook.traits.split())
+    if comment and _OPT_OUT.search(comment):
+        traits.add(Reason.OPT_OUT)
+    if comment.startswith(("rule_", "group_")):
+        traits.add("workflow")
     requeued = requeue_by_default if hook.requeue == UNSET else hook.requeue
-    if not requeued or "interactive" in traits:
+    if not requeued or Reason.INTERACTIVE in traits:
         traits.add(Reason.NO_REQUEUE)
     return traits
 
