@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test check deb rpm
+.PHONY: install demo test slurm check deb rpm
 
 install: .venv/installed
 
@@ -16,7 +16,12 @@ demo: install
 
 # The Slurm tests mostly wait for real jobs, so more workers than cores pays.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
+
+# Unpacks the newer releases of Slurm that the tests run on, beside Debian 12's own 22.05.
+slurm:
+	bash tests/support/get-slurm.sh 24.11
+	bash tests/support/get-slurm.sh 26.05
 
 check: install
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from feature_store.store import Store
+from tests.support.cluster import RELEASES
 from tests.support.postgres import Postgres
 from tests.support.site import Site
 
@@ -21,6 +22,20 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("FAIL_ON_SKIP"):
         report.outcome, report.longrepr = "failed", f"skipped, which CI does not allow: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share a cluster or a server, so one worker runs them all, for each release of Slurm."""
+    for item in items:
+        release = getattr(item, "callspec", None) and item.callspec.params.get("release")
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{release}" if release else item.path.stem))
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    """Runs a file's tests on every release of Slurm."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

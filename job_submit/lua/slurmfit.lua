@@ -104,6 +104,11 @@ local function note_environment(environment, traits)
   end
 end
 
+-- From Slurm 23.11, -c N also appears in these lists, as cpu:N or cpu=N.
+local function names_gres(tres)
+  return is_set(tres) and ("," .. tres):gsub(",cpu[:=]%d+", "") ~= ""
+end
+
 local function traits_of(job)
   local traits = {}
   local function note(trait, present)
@@ -119,8 +124,8 @@ local function traits_of(job)
       note_environment(environment, traits)
     end
   end
-  local gres = is_set(job.tres_per_node) or is_set(job.tres_per_job) or is_set(job.tres_per_task)
-    or is_set(job.tres_per_socket)
+  local gres = names_gres(job.tres_per_node) or names_gres(job.tres_per_job) or names_gres(job.tres_per_task)
+    or names_gres(job.tres_per_socket)
   note("interactive", not is_set(script))
   note("heterogeneous", count(job.het_job_offset, NO_VAL) >= 0)
   note("reservation", is_set(job.reservation))

@@ -132,6 +132,12 @@ def test_the_script_and_environment_never_leave_the_hook(site, hook):
     assert "hunter2" not in json.dumps(server.requests)
 
 
+def test_cpus_for_each_task_are_not_taken_for_gres(site, hook):
+    server = ScriptedServer(site.socket, "{id} m t  \n")
+    submit(hook, *({"tres_per_task": tres} for tres in ("cpu:4", "cpu=4", "cpu=4,gres/gpu=1", "gres:gpu:1")))
+    assert [request["traits"] for request in server.requests] == ["", "", "gres constrained", "gres constrained"]
+
+
 def test_it_lives_beside_a_sites_own_hook(site):
     own = """function slurm_job_submit(job)
       job.admin_comment = job.name

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import shutil
 import socket
 import subprocess
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import USER, Cluster, kind
+from tests.support.cluster import OTHER_USER, USER, USUAL, Cluster, kind, prefix_of
 from tests.support.site import SLURMFIT, as_user
 from tests.support.waiting import until
 
@@ -20,16 +19,18 @@ FLAGS = ("-J", "steady", "--mem=8G", "-t", "120")
 
 @pytest.fixture(scope="module")
 def cluster():
-    if not Path("/usr/include/slurm/spank.h").exists():
+    headers = prefix_of(USUAL) / "include"
+    if not (headers / "slurm/spank.h").exists():
         pytest.skip("needs libslurm-dev")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with Cluster(advice={"port": port, "requests_per_minute": 15}) as cluster:
         site = cluster.site
         site.configure(advice={"munge_socket": str(cluster.directory / "run/munge.sock")})
-        site.learn(200, (kind("steady"), kind("steady", uses_mib=3000, user="nobody"))).serve()
+        site.learn(200, (kind("steady"), kind("steady", uses_mib=3000, user=OTHER_USER))).serve()
         plugin = cluster.etc / "predict_time.so"
-        subprocess.run(["cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", plugin, SOURCE], check=True)
+        flags = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-I", headers]
+        subprocess.run(["cc", *flags, "-o", plugin, SOURCE], check=True)
         (cluster.etc / "plugstack.conf").write_text(f"optional {plugin} command={SLURMFIT} config={site.config_path}\n")
         cluster.service = site.start("advise").wait_for("advising")
         yield cluster
@@ -48,12 +49,12 @@ def sealed(cluster, user, fields):
 
 
 def test_users_get_advice_on_their_own_jobs_only(cluster):
-    mine, theirs = (cluster.site.json("predict", *FLAGS, user=user)[0] for user in (USER, "nobody"))
-    assert (mine["user"], theirs["user"]) == (USER, "nobody")
+    mine, theirs = (cluster.site.json("predict", *FLAGS, user=user)[0] for user in (USER, OTHER_USER))
+    assert (mine["user"], theirs["user"]) == (USER, OTHER_USER)
     assert mine["likely_memory_mib"] < 300 < 2500 < theirs["likely_memory_mib"]
-    assert "--user is for admins" in cluster.site.refusal("predict", "--user", "nobody", *FLAGS, user=USER)
+    assert "--user is for admins" in cluster.site.refusal("predict", "--user", OTHER_USER, *FLAGS, user=USER)
     assert (
-        post(cluster, "/v1/predict", sealed(cluster, USER, {"user": "nobody", "name": "steady"}))[1]["result"]["user"]
+        post(cluster, "/v1/predict", sealed(cluster, USER, {"user": OTHER_USER, "name": "steady"}))[1]["result"]["user"]
         == USER
     )
 
@@ -62,11 +63,11 @@ def test_users_can_have_only_their_own_jobs_explained(cluster):
     job_id = cluster.sbatch("steady", "--comment=size.n=500")
     until(lambda: cluster.site.run("ingest") and cluster.site.json("log", "-j", job_id))
     assert "would have applied" in cluster.site.run("explain", job_id, user=USER).stdout
-    assert "no decision is on record" in cluster.site.refusal("explain", job_id, user="nobody")
+    assert "no decision is on record" in cluster.site.refusal("explain", job_id, user=OTHER_USER)
 
 
 def test_requests_are_limited_in_kind_size_and_rate(cluster):
-    credential = sealed(cluster, "daemon", {})
+    credential = sealed(cluster, "bin", {})
     assert [post(cluster, "/v1/predict", body)[0] for body in (credential, credential, "forged", "x" * 17_000)] == [
         422,
         401,
@@ -74,9 +75,9 @@ def test_requests_are_limited_in_kind_size_and_rate(cluster):
         413,
     ]
     assert post(cluster, "/v1/other", "")[0] == 404
-    assert post(cluster, "/v1/predict", sealed(cluster, "daemon", [1]))[0] == 400
+    assert post(cluster, "/v1/predict", sealed(cluster, "bin", [1]))[0] == 400
     idle = [socket.create_connection(("127.0.0.1", cluster.site.values["advice"]["port"])) for _ in range(50)]
-    statuses = [post(cluster, "/v1/explain", sealed(cluster, "daemon", {"job_id": "1"}))[0] for _ in range(15)]
+    statuses = [post(cluster, "/v1/explain", sealed(cluster, "bin", {"job_id": "1"}))[0] for _ in range(15)]
     assert (statuses[0], statuses[-1], len(idle)) == (422, 429, 50)
 
 
@@ -95,7 +96,7 @@ def test_size_hints_predict_a_larger_input_than_any_seen(cluster):
 
 def test_predict_time_prints_advice_and_submits_nothing(cluster):
     def run(program, *words, check=True):
-        return cluster.run(*as_user(USER), shutil.which(program), *words, check=check)
+        return cluster.run(*as_user(USER), cluster.prefix / "bin" / program, *words, check=check)
 
     before = len(cluster.site.json("log"))
     (cluster.work / "job.sh").write_text(f"#!/bin/sh\n#SBATCH {' '.join(FLAGS)}\ntrue\n")

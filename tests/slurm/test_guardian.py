@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from tests.support.cluster import USER, Cluster, kind
+from tests.support.cluster import OTHER_USER, USER, Cluster, kind
 from tests.support.site import Site
 from tests.support.waiting import until
 
-OPERATOR = "nobody"
+OPERATOR = OTHER_USER
 AS_ASKED = ("8G", "02:00:00")
 NAMES = (
     "long hungry step masked cancelled sweep sibling flaky edited moved upkeep restored late unlucky counted".split()
@@ -26,8 +26,8 @@ EXTRA = "PartitionName=brief Nodes=ALL MaxTime=3"
 
 
 @pytest.fixture(scope="module")
-def running(postgres):
-    with Cluster(EXTRA, database=postgres.new_database(), **SETTINGS) as cluster:
+def running(postgres, release):
+    with Cluster(EXTRA, release=release, database=postgres.new_database(), **SETTINGS) as cluster:
         site = cluster.site
         cluster.run("sacctmgr", "-i", "modify", "user", OPERATOR, "set", "AdminLevel=Operator")
         cluster.server = site.learn(700, KINDS).serve()

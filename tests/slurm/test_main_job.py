@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from tests.support.cluster import USER, Cluster, kind
+from tests.support.cluster import OTHER_USER, USER, Cluster, kind
+from tests.support.lua import interpreter
 from tests.support.waiting import until
 
 EXTRA = """PartitionName=short Nodes=ALL MaxTime=150 DefaultTime=120 DefMemPerCPU=8192
@@ -14,9 +15,9 @@ KINDS = (kind("steady"), kind("starved", asked_mib=100, uses_mib=130), kind("slo
 
 
 @pytest.fixture(scope="module")
-def running(postgres):
+def running(postgres, release):
     values = {"mode": "enforce", "require_guardian": False, "burst": 100, "database": postgres.new_database()}
-    with Cluster(EXTRA, knobs={"LAB_NODES": "2"}, **values) as cluster:
+    with Cluster(EXTRA, knobs={"LAB_NODES": "2"}, release=release, **values) as cluster:
         cluster.run("sacctmgr", "-i", "add", "qos", "small", "MaxTRESPerNode=mem=110", "MaxWall=60")
         cluster.server = cluster.site.learn(300, KINDS).serve()
         yield cluster
@@ -95,7 +96,7 @@ def test_the_form_of_the_request_defaults_and_time_min_are_kept(cluster):
         ({"name": "sys/dashboard/sys/jupyter"}, "ondemand"),
         ({"flags": ["--no-requeue"]}, "memory:no_requeue time:capped"),
         ({"script": "#SBATCH --signal=USR1@300"}, "memory:capped time:signal"),
-        ({"user": "nobody"}, "little_history"),
+        ({"user": OTHER_USER}, "little_history"),
     ],
     ids=str,
 )
@@ -143,7 +144,7 @@ def test_shadow_mode_records_but_changes_nothing(cluster):
 
 def test_ordinary_users_cannot_reach_the_socket(cluster):
     connect = f"print(require('socket.unix').stream():connect('{cluster.site.socket}'))"
-    assert "denied" in cluster.run("lua5.1", "-e", connect, user=USER, group=USER, extra_groups=[]).stdout
+    assert "denied" in cluster.run(interpreter("5.1"), "-e", connect, user=USER, group=USER, extra_groups=[]).stdout
 
 
 def test_doctor_finds_what_is_missing(cluster):

@@ -13,8 +13,20 @@ from tests.support.site import Site
 from tests.support.waiting import needs, until
 
 HERE = Path(__file__).parent
-USER = "games"
+USER, OTHER_USER = "games", "daemon"
 FINISHED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"}
+# Every Slurm test runs on USUAL. The main job and the rescues also run on the oldest and the newest.
+OLDEST, USUAL, NEWEST = RELEASES = ("22.05", "24.11", "26.05")
+
+
+def prefix_of(release):
+    """Where a release of Slurm is: unpacked by get-slurm.sh, or else installed on this system."""
+    unpacked = Path(os.environ.get("SLURM_RELEASES", "/var/tmp/slurmfit-slurm"), release, "usr")
+    for prefix in (unpacked, Path("/usr")):
+        daemon = prefix / "sbin/slurmctld"
+        if daemon.exists() and f" {release}." in subprocess.run([daemon, "-V"], capture_output=True, text=True).stdout:
+            return prefix
+    pytest.skip(f"needs Slurm {release}; see `make slurm`")
 
 
 def kind(name, asked_mib=8192, asked_s=7200, uses_mib=200, uses_s=55, user=USER):
@@ -22,8 +34,10 @@ def kind(name, asked_mib=8192, asked_s=7200, uses_mib=200, uses_s=55, user=USER)
 
 
 class Cluster:
-    def __init__(self, extra="", epilog=True, knobs=None, **values):
-        needs("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "ss", "cc", "setpriv", root=True)
+    def __init__(self, extra="", epilog=True, knobs=None, release=USUAL, **values):
+        needs("bash", "python3", "munged", "mariadbd", "mariadb-install-db", "ss", "cc", "setpriv", root=True)
+        self.release, self.prefix = release, prefix_of(release)
+        needs(*(self.prefix / name for name in ("sbin/slurmd", "sbin/slurmdbd", "bin/sbatch")))
         if not Path("/sys/fs/cgroup/memory").is_dir():
             pytest.skip("needs cgroup v1, for real out-of-memory kills")
         self._extra, self._epilog, self._knobs, self._values = extra, epilog, knobs or {}, values
@@ -31,12 +45,14 @@ class Cluster:
     def __enter__(self):
         self.directory = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.etc, self.work = self.directory / "etc", self.directory / "work"
-        self.environment = os.environ | {"SLURM_CONF": str(self.etc / "slurm.conf")}
+        path = f"{self.prefix}/bin:{self.prefix}/sbin:{os.environ['PATH']}"
+        self.environment = os.environ | {"SLURM_CONF": str(self.etc / "slurm.conf"), "PATH": path}
         self.site = Site(self.environment, **self._values)
         self.site.run("hook", "install", self.site.directory)
         epilog = f"EpilogSlurmctld={self.site.directory}/slurmfit-epilog\n" if self._epilog else ""
         knobs = {"LAB_EXTRA": self.site.write("extra.conf", epilog + self._extra + "\n")}
-        knobs |= {"LAB_HOOK": self.site.directory / "job_submit.lua", **self._knobs}
+        knobs |= {"LAB_HOOK": self.site.directory / "job_submit.lua", "SLURM_PREFIX": self.prefix}
+        knobs |= {"LAB_USERS": f"{USER} {OTHER_USER}", **self._knobs}
         subprocess.run(["bash", HERE / "cluster.sh", "start", self.directory], env=os.environ | knobs, check=True)
         subprocess.run(["cc", "-O1", "-o", self.work / "eat", HERE / "eat.c"], check=True)
         return self

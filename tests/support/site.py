@@ -66,7 +66,7 @@ class Site:
         self.state = StateDir(self.directory / "state")
         # Unless a test gives it a cluster, a site cannot reach any Slurm.
         self.environment = environment or os.environ | {"PATH": str(self.directory / "bin")}
-        self.values, self._daemons = {}, []
+        self.values, self._daemons, self._has_model = {}, [], False
         defaults = {"state_dir": "state", "socket": "hook.sock", "control_share": 0, "hook": {"deadline_ms": 1000}}
         self.configure(**overlaid(defaults, values))
 
@@ -115,6 +115,7 @@ class Site:
     def learn(self, count=600, kinds=KINDS, seed=0):
         self.run("ingest", self.write("history.psv", generated_export(count, time.time(), kinds, seed)))
         self.run("train")
+        self._has_model = True
         return self
 
     def pretend_slurm(self, cluster="demo"):
@@ -128,7 +129,13 @@ class Site:
         return self._daemons[-1]
 
     def serve(self):
-        return self.start("serve").wait_for("listening on")
+        server = self.start("serve").wait_for("listening on")
+        # On a busy host the server listens before it has the model and the site's limits.
+        if self._has_model:
+            until(lambda: self.status().model and self.state.limits.exists() and self.state.briefing.exists(), 120)
+            since = time.time()
+            until(lambda: self.status().time > since + 0.1)
+        return server
 
     def status(self):
         return read_published(self.state.server_status, ServerStatus) or ServerStatus()

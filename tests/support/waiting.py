@@ -17,5 +17,5 @@ def until(condition, timeout=60, interval=0.1):
 def needs(*programs, root=False):
     if root and os.geteuid():
         pytest.skip("needs root")
-    if missing := [program for program in programs if not shutil.which(program)]:
+    if missing := [str(program) for program in programs if not shutil.which(program)]:
         pytest.skip(f"needs {', '.join(missing)}")
