@@ -76,6 +76,10 @@ def settings_if_reachable() -> dict[str, str]:
         return {}
 
 
+def slurm_user(slurm_settings: dict[str, str]) -> str:
+    return slurm_settings.get("SlurmUser", "root").partition("(")[0]
+
+
 def sample_interval_s(slurm_settings: dict[str, str]) -> int | None:
     match = re.search(r"(?:^|task=)(\d+)", slurm_settings.get("JobAcctGatherFrequency", ""), re.IGNORECASE)
     return int(match[1]) or None if match else None

@@ -10,7 +10,8 @@ from job_submit.admin.output import print_json, say
 @pass_invocation
 def command(invocation: Invocation, as_json: bool) -> None:
     """Check everything between sbatch and the store. Run it on the controller, as the daemons' user."""
-    from job_submit.admin.checkup import PROBLEM, findings
+    from job_submit.admin.checks.findings import PROBLEM
+    from job_submit.admin.checkup import findings
 
     problems = 0
     for finding in findings(invocation):
