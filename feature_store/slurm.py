@@ -1,19 +1,23 @@
 """The one place that runs Slurm's commands."""
 
+import io
 import os
 import re
 import secrets
+import selectors
 import subprocess
-import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import IO
+from contextlib import contextmanager, suppress
+from typing import IO, Any, cast
 
 from feature_store.errors import SlurmfitError
 
 TIMEOUT_S = 30
 # Variables that would change what the commands select or how they print it.
 _IGNORED_VARIABLES = ("SACCT_", "SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
+# Slurm's words for ESLURM_ACCESS_DENIED and ESLURM_USER_ID_MISSING. The exit code is 1 for every failure.
+_DENIALS = ("Access/permission denied", "Invalid user id")
 
 
 class SlurmError(SlurmfitError):
@@ -24,37 +28,66 @@ class SlurmTimeout(SlurmError):
     pass
 
 
+class SlurmDenied(SlurmError):
+    """Slurm answered that this user may not do it."""
+
+
 def unguessable_delimiter() -> str:
     """Slurm escapes nothing, so only a delimiter that users cannot know keeps their text in its cell."""
     return f"#{secrets.token_hex(6)}#"
 
 
+class _Output(io.RawIOBase):
+    """A command's output. Its failure is raised in place of the end, so that no reader takes a part for the whole."""
+
+    def __init__(self, process: subprocess.Popen[bytes], errors: IO[bytes], command: str, timeout_s: float) -> None:
+        self._process, self._errors, self._command = process, errors, command
+        # Only waiting counts, since a slow reader is no fault of Slurm's.
+        self._timeout_s = self._left_s = timeout_s
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        pipe, started = cast(IO[bytes], self._process.stdout), time.monotonic()
+        with selectors.PollSelector() as selector, suppress(subprocess.TimeoutExpired):
+            selector.register(pipe, selectors.EVENT_READ)
+            if selector.select(self._left_s):
+                self._left_s -= time.monotonic() - started
+                count = os.readv(pipe.fileno(), [buffer])
+                if count or not self._process.wait(self._left_s):
+                    return count
+                self._errors.seek(0)
+                raise _failure(self._command, self._errors.read().decode(errors="replace"))
+        raise SlurmTimeout(f"`{self._command}` gave no answer in {self._timeout_s:g} s. Check Slurm's daemons.")
+
+
+def _failure(command: str, message: str) -> SlurmError:
+    cause = (message.strip().splitlines() or ["no message"])[-1].rstrip(".")
+    if any(denial in message for denial in _DENIALS):
+        return SlurmDenied(f"`{command}` failed: {cause}. Give this user AdminLevel=Operator with sacctmgr.")
+    return SlurmError(f"`{command}` failed: {cause}. Check Slurm's daemons and SLURM_CONF.")
+
+
 @contextmanager
 def output_of(*arguments: str, timeout_s: float = TIMEOUT_S) -> Iterator[IO[str]]:
-    """Run a command to its end and give its output as a file, however large. Times are in UTC."""
+    """A command's output as it comes, to be read to its end. Needs no disk space. Times are in UTC."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_IGNORED_VARIABLES)}
     environment |= {"TZ": "UTC", "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
-    command = " ".join(arguments[:3])[:60]
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+    # In memory, because a second pipe could fill and stop the command.
+    with os.fdopen(os.memfd_create("errors"), "w+b") as errors:
         try:
-            result = subprocess.run(
-                arguments,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.PIPE,
-                env=environment,
-                timeout=timeout_s,
-                check=False,
+            process = subprocess.Popen(
+                arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, env=environment
             )
-        except subprocess.TimeoutExpired:
-            raise SlurmTimeout(f"`{command}` gave no answer in {timeout_s:g} s. Check Slurm's daemons.") from None
         except OSError as error:
             raise SlurmError(f"cannot run {arguments[0]} ({error.strerror}). Put Slurm's commands on PATH.") from None
-        if result.returncode:
-            cause = (result.stderr.decode(errors="replace").strip().splitlines() or ["no message"])[-1]
-            raise SlurmError(f"`{command}` failed: {cause.rstrip('.')}. Check Slurm's daemons and SLURM_CONF.")
-        output.seek(0)
-        yield output
+        with process:
+            try:
+                output = _Output(process, errors, " ".join(arguments[:3])[:60], timeout_s)
+                yield io.TextIOWrapper(io.BufferedReader(output, 2**16), encoding="utf-8", errors="replace")
+            finally:
+                process.kill()
 
 
 def run(*arguments: str, timeout_s: float = TIMEOUT_S) -> str:
