@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import TextIO, cast
 
 from feature_store import slurm
 from feature_store.clusters import local_cluster, read_state, write_state
@@ -10,7 +9,7 @@ from feature_store.ingest import store_runs
 from feature_store.readers.accounting import to_runs
 from feature_store.readers.columns import WANTED
 from feature_store.readers.layout import Layout
-from feature_store.readers.rows import numbered_lines
+from feature_store.readers.rows import read_exact_rows
 from feature_store.readers.sacct_text import read_jobs
 from feature_store.readers.tally import Tally
 from feature_store.records import Run
@@ -31,7 +30,7 @@ _STATES = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,RS,TO"
 def pull(store: Store, cluster: str, sample_interval_s: int, now: int, tally: Tally, since: int | None = None) -> int:
     """Returns how many runs were new."""
     offered = slurm.run("sacct", "--helpformat").lower().split()
-    columns = [column for column in WANTED if column.lower() in offered]
+    columns = [column for column in (*WANTED, "SubmitLine") if column.lower() in offered]
     with store.transaction() as connection:
         state = read_state(connection, local_cluster(connection, cluster))
     sweeping = now - (state.swept_at or 0) > DAY
@@ -67,7 +66,8 @@ def _ended_between(
     options = ["-a", "-D", "-n", "-P", "--noconvert", f"--delimiter={delimiter}", f"--clusters={cluster}"]
     options += ["-S", first, "-E", last, f"--state={_STATES}", "-o", ",".join(columns)]
     with slurm.output_of("sacct", *options, timeout_s=QUERY_TIMEOUT_S) as output:
-        jobs = read_jobs(Layout(columns, delimiter), numbered_lines(cast(TextIO, output)), tally)
+        layout = Layout(columns, delimiter)
+        jobs = read_jobs(layout, read_exact_rows(layout, output), tally, sound=True)
         for run in to_runs(jobs, tally, sample_interval_s):
             tally.count(run)
             yield run

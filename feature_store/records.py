@@ -54,6 +54,9 @@ class Run(Struct, frozen=True, gc=False):
     timed_out: bool = False
     token: str | None = None
     size_hints: str | None = None
+    # Whether the command line had --signal or --deadline, which the hook cannot see.
+    uses_signal: bool = False
+    has_deadline: bool = False
 
     @property
     def submission(self) -> Submission:
@@ -107,6 +110,7 @@ def detail_of(run: Run) -> int:
     """Ranks copies of one run: an export without steps, or with names cut short, knows less than a full one."""
     text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
     known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
+    known += run.uses_signal + run.has_deadline
     peak_kib = min(int((run.peak_memory_mib or 0) * 1024), 2**44)
     flags = bool(run.token) * 4 + (run.killed_at_mib is not None) * 2 + run.peak_trusted
     return flags << 58 | peak_kib << 12 | text + known

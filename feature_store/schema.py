@@ -1,6 +1,19 @@
 """The store's tables. Times are seconds since 1970, because SQLite drops time zones."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    false,
+    text,
+)
 
 metadata = MetaData()
 
@@ -58,10 +71,21 @@ runs = Table(
     Column("detail", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False),
     Column("corrected", Boolean, nullable=False),
+    Column("uses_signal", Boolean, nullable=False, server_default=false()),
+    Column("has_deadline", Boolean, nullable=False, server_default=false()),
     Index("runs_by_revision", "cluster", "revision"),
     Index("runs_by_end", "cluster", "end_time"),
     Index("runs_by_user", "user", "end_time"),
     Index("runs_by_token", "token", postgresql_where=text("token IS NOT NULL"), sqlite_where=text("token IS NOT NULL")),
+)
+# SQLite uses the index only for a query that spells the condition in the same way.
+HAS_SUBMIT_FACTS = runs.c.uses_signal | runs.c.has_deadline
+Index(
+    "runs_with_submit_facts",
+    runs.c.cluster,
+    runs.c.end_time,
+    postgresql_where=HAS_SUBMIT_FACTS,
+    sqlite_where=HAS_SUBMIT_FACTS,
 )
 
 features = Table(

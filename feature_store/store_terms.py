@@ -4,7 +4,7 @@ from feature_store.errors import SlurmfitError
 from feature_store.records import UNNAMED_CLUSTER
 
 # The latest of migrations/versions.
-REVISION = "0001"
+REVISION = "0002"
 CONNECT_TIMEOUT_S = 5
 
 

@@ -12,6 +12,7 @@ from feature_store.originals import with_original_request
 from feature_store.readers.peaks import Step, is_trustworthy, job_peak_mib
 from feature_store.readers.tally import Tally
 from feature_store.records import Run
+from feature_store.submit_line import SubmitFacts
 
 FINISHED_STATES = (
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REQUEUED RESIZING TIMEOUT".split()
@@ -33,6 +34,7 @@ class Job(Struct, gc=False, kw_only=True):
     name: str
     comment: str
     admin_comment: str
+    facts: SubmitFacts
     state: str
     submit_time: int | None
     start_time: int | None
@@ -115,6 +117,8 @@ def _to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
         killed_at_mib=(job.memory_mib or 0.0) if out_of_memory else None,
         timed_out=job.state == "TIMEOUT",
         size_hints=size_hints_in(job.comment),
+        uses_signal=job.facts.signal_lead_s is not None,
+        has_deadline=job.facts.has_deadline,
     )
     if job.admin_comment and (marker := find_marker(job.admin_comment)):
         return with_original_request(run, marker)

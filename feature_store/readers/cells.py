@@ -10,6 +10,7 @@ from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import FINISHED_STATES, Job
 from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.peaks import LIFELONG_STEPS, Step
+from feature_store.submit_line import submit_facts
 from feature_store.units import MINUTE, parse_mib, parse_seconds, parse_time, parse_tres
 
 T = TypeVar("T")
@@ -139,7 +140,7 @@ class CellReader:
         self._times = getter("start end elapsedraw elapsed")
         self._step = getter("state nnodes/allocnodes ntasks")
         self._step_use = getter("nodelist maxrss tresusageinmax tresusageintot")
-        self._words = getter("cluster user/uid account partition qos jobname comment admincomment")
+        self._words = getter("cluster user/uid account partition qos jobname comment admincomment submitline")
         self._job = getter("state submit timelimitraw timelimit totalcpu")
         self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqnodes reqmem reqtres alloctres")
         self._has_start = "start" in columns
@@ -165,7 +166,7 @@ class CellReader:
         return Step(name, start_time, elapsed_s, nodes, tasks, node_list, largest_mib, _used_mib(total), out_of_memory)
 
     def job(self, job_id: str, cells: list[str], place: str) -> Job:
-        cluster, user, account, partition, qos, name, comment, admin_comment = self._words(cells)
+        cluster, user, account, partition, qos, name, comment, admin_comment, submit_line = self._words(cells)
         state, submit, raw_limit, limit, cpu_time = self._job(cells)
         start_time, end_time, elapsed_s = self._span(cells)
         submit_time = _time(submit)
@@ -181,6 +182,7 @@ class CellReader:
             name=name.strip(),
             comment=comment,
             admin_comment=admin_comment,
+            facts=submit_facts(submit_line),
             state=_state(state) or "",
             submit_time=submit_time,
             start_time=start_time if self._has_start else start_time or submit_time,

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import to_runs
 from feature_store.readers.layout import Layout, Line
+from feature_store.readers.rows import read_rows
 from feature_store.readers.sacct_text import read_jobs, starts_a_job
 from feature_store.readers.tally import Tally
 from feature_store.records import Run
@@ -76,14 +77,14 @@ def read_in_chunks(layout: Layout, lines: Iterator[Line], tally: Tally, sample_i
                     unread.append(chunk)
                     reading.append(pool.submit(read, chunk))
     rest = chain(*(chunk.lines() for chunk in unread), cutter.rest())
-    yield from to_runs(read_jobs(layout, rest, tally), tally, sample_interval_s)
+    yield from to_runs(read_jobs(layout, read_rows(layout, rest), tally), tally, sample_interval_s)
 
 
 def _read_chunk(layout: Layout, sample_interval_s: int, chunk: _Chunk) -> tuple[list[Run], Tally] | None:
     """None if it cannot be read by itself: it has an error, or a header that bears on later chunks."""
     tally = Tally()
     with suppress(SlurmfitError):
-        runs = list(to_runs(read_jobs(layout, chunk.lines(), tally), tally, sample_interval_s))
+        runs = list(to_runs(read_jobs(layout, read_rows(layout, chunk.lines()), tally), tally, sample_interval_s))
         return None if tally.new_headers else (runs, tally)
     return None
 

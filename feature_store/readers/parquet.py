@@ -19,6 +19,8 @@ _TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(),
 _SCHEMA = pyarrow.schema(
     [(field.name, _TYPES[(*get_args(field.type), field.type)[0]]) for field in msgspec.structs.fields(Run)]
 )
+# Fields that came after the first release have defaults.
+_REQUIRED = _SCHEMA.names[: _SCHEMA.names.index("uses_signal")]
 
 
 def write_parquet(runs: Iterable[Run], path: Path) -> int:
@@ -33,7 +35,7 @@ def write_parquet(runs: Iterable[Run], path: Path) -> int:
 def read_parquet(file: BinaryIO, tally: Tally) -> Iterator[Run]:
     try:
         table = pyarrow.parquet.ParquetFile(file)
-        if missing := [name for name in _SCHEMA.names if name not in table.schema_arrow.names]:
+        if missing := [name for name in _REQUIRED if name not in table.schema_arrow.names]:
             raise SlurmfitError(f"it has no {missing[0]} column. Write it with: slurmfit jobs --parquet FILE")
         for batch in table.iter_batches(BATCH_ROWS):
             for row in batch.to_pylist():

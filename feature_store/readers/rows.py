@@ -1,6 +1,7 @@
 """Puts an export's lines together into rows, although names and submit lines may hold newlines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple, TextIO
 
 from feature_store.errors import SlurmfitError
@@ -69,6 +70,25 @@ def read_rows(layout: Layout, lines: Iterator[Line]) -> Iterator[tuple[int, Item
         elif not cells and not header:
             strays = [(number, text)]
     yield from _mend(layout, held, strays, None, cut_short=not ended_cleanly)
+
+
+def read_exact_rows(layout: Layout, stream: Iterable[str]) -> Iterator[tuple[int, Item]]:
+    """Rows of any length, for a delimiter that no cell holds and a first column without newlines."""
+    in_row, first_number, missing = len(layout.columns) - 1, 0, 0
+    held: list[str] = []
+    # The last item ends the last row.
+    for number, line in enumerate(chain(stream, [None]), start=1):
+        if line is None or (missing <= 0 and layout.delimiter in line):
+            text = "".join(held).removesuffix("\n")
+            if text:
+                yield (
+                    first_number,
+                    Damaged(text, False) if missing or not first_number else text.split(layout.delimiter),
+                )
+            held, first_number, missing = [], number, in_row
+        if line:
+            held.append(line)
+            missing -= line.count(layout.delimiter)
 
 
 def _is_filler(layout: Layout, text: str) -> bool:

@@ -10,6 +10,7 @@ from feature_store.readers.accounting import Job
 from feature_store.readers.cells import memory_per_node
 from feature_store.readers.peaks import Step
 from feature_store.readers.tally import Tally
+from feature_store.submit_line import submit_facts
 from feature_store.units import MINUTE
 
 MAX_JOB_BYTES = 64 * 2**20
@@ -92,6 +93,7 @@ def _job(record: Any, place: str) -> Job:
         name=str(record.get("name") or "").strip(),
         comment=str(comments.get("job") or ""),
         admin_comment=str(comments.get("administrator") or ""),
+        facts=submit_facts(str(record.get("submit_line") or "")),
         state=_state(record["state"]["current"]),
         submit_time=_number(time["submission"]) or None,
         start_time=_number(time["start"]) or None,

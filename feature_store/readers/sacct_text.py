@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import Job
 from feature_store.readers.cells import CellReader, UnreadableCell
-from feature_store.readers.layout import Layout, Line
+from feature_store.readers.layout import Layout
 from feature_store.readers.peaks import LIFELONG_STEPS
-from feature_store.readers.rows import Damaged, read_rows
+from feature_store.readers.rows import Damaged, Item
 from feature_store.readers.tally import Tally
 
 # With this many unreadable jobs and no good one, the fault is the export's and not a row's.
@@ -15,13 +15,14 @@ HOPELESS_AFTER_JOBS = 1000
 _TIME_FIX = "Unset SLURM_TIME_FORMAT and export it again; in a spreadsheet, keep times as text."
 
 
-def read_jobs(layout: Layout, lines: Iterator[Line], tally: Tally) -> Iterator[Job]:
+def read_jobs(layout: Layout, rows: Iterator[tuple[int, Item]], tally: Tally, sound: bool = False) -> Iterator[Job]:
+    """Unless the source is known to be `sound`, it is refused if none of its jobs can be read."""
     reader = CellReader(layout.columns)
     job: Job | None = None
     first_fault = ""
     # Runs from an earlier part of the export show that it is sound.
-    good, bad = tally.runs, 0
-    for number, cells in read_rows(layout, lines):
+    good, bad = tally.runs + sound, 0
+    for number, cells in rows:
         if isinstance(cells, Layout):
             layout, reader = cells, CellReader(cells.columns)
             tally.new_headers += 1
