@@ -31,6 +31,8 @@ class Heartbeat(Struct, frozen=True):
     maintenance: tuple[int, ...] = ()
     # Jobs whose time limit a person changed.
     left_as_set: tuple[str, ...] = ()
+    # By trait and family: when a queued job's command line last showed it.
+    traits_seen_at: dict[str, dict[int, float]] = {}
 
 
 class ServerStatus(Struct):

@@ -134,7 +134,14 @@ def _cap_barred(forecast: Forecast, policy: Policy) -> Reason | None:
         return Reason.STALE_INGEST
     if _needs_safety_net(policy) and not policy.site.guardian_alive:
         return Reason.NO_GUARDIAN
+    if _needs_safety_net(policy) and not policy.site.epilog_installed:
+        return Reason.NO_EPILOG
     return None
+
+
+def _cannot_rerun(request: Request, policy: Policy) -> bool:
+    """With the guardian dead a time cap kills too, and only a rerun saves the job."""
+    return Reason.NO_REQUEUE in request.traits and policy.settings.exempt.no_requeue
 
 
 def _needs_safety_net(policy: Policy) -> bool:
@@ -203,7 +210,7 @@ def _memory_cap(
 def _memory_cap_barred(request: Request, forecast: Forecast, policy: Policy) -> Reason | None:
     if not policy.settings.memory.cap:
         return Reason.SWITCHED_OFF
-    if Reason.NO_REQUEUE in request.traits and policy.settings.exempt.no_requeue:
+    if _cannot_rerun(request, policy):
         return Reason.NO_REQUEUE
     if forecast.memory_precedent.unmeasured:
         return Reason.UNMEASURED
@@ -211,8 +218,6 @@ def _memory_cap_barred(request: Request, forecast: Forecast, policy: Policy) -> 
         return Reason.BACKED_OFF
     if reason := _cap_barred(forecast, policy):
         return reason
-    if _needs_safety_net(policy) and not policy.site.epilog_installed:
-        return Reason.NO_EPILOG
     return Reason.OVER_BUDGET if policy.site.prices.kill is None else None
 
 
@@ -241,6 +246,8 @@ def _time(request: Request, forecast: Forecast, policy: Policy, allowance: Allow
 
     if not settings.time.cap:
         return Verdict(Reason.SWITCHED_OFF)
+    if _cannot_rerun(request, policy):
+        return Verdict(Reason.NO_REQUEUE)
     if policy.standing.outgrows_time or precedent.retry:
         return Verdict(Reason.RETRY)
     if reason := _cap_barred(forecast, policy):

@@ -6,10 +6,13 @@ from msgspec import Struct
 
 from feature_store.features import FAILURES_TO_BLAME_CAPS
 from feature_store.records import Submission
+from feature_store.units import DAY
 from trainer.forecast import RETRY_WITHIN_S, Forecast
 
 ATTEMPTS_KEPT = 50_000
 RETRY_GROWTH = 1.1
+# A family keeps a trait from its command line until it has run for this long without it. Idle time proves nothing.
+TRAIT_LASTS_S = 14 * DAY
 
 
 class Standing(Struct, frozen=True, gc=False):

@@ -32,9 +32,9 @@ class Reason(StrEnum):
     EXCLUSIVE = "exclusive", "it takes whole nodes"
     MEMORY_PER_GPU = "memory_per_gpu", "its memory is set per GPU"
     SCRIPT_MEMORY = "script_memory", "its script has a memory figure of its own, or is too long to check"
-    SIGNAL = "signal", "it uses --signal, which would follow a changed limit"
+    SIGNAL = "signal", "it or its family uses --signal, which would follow a changed limit"
     NO_REQUEUE = "no_requeue", "Slurm would not rerun it after a kill"
-    DEADLINE = "deadline", "a longer limit could miss its --deadline"
+    DEADLINE = "deadline", "a longer limit could miss a --deadline, which it or its family uses"
 
     LIMITS_UNKNOWN = "limits_unknown", "the site's limits for this job are not known"
     OVER_SITE_LIMIT = "over_site_limit", "the request is outside a site limit, which a change must not get round"

@@ -68,7 +68,7 @@ class Exempt(Section, frozen=True):
     )
     opt_out: Annotated[bool, _doc("Jobs whose owner opted out.")] = True
     signal: Annotated[bool, _doc("The time limit of jobs that use --signal.")] = True
-    no_requeue: Annotated[bool, _doc("Memory caps on jobs that Slurm would not requeue.")] = True
+    no_requeue: Annotated[bool, _doc("Caps on jobs that Slurm would not requeue.")] = True
 
 
 class JobSettings(Section, frozen=True, kw_only=True):

@@ -1,12 +1,14 @@
-"""Reads from the store how much of the risk budget has been spent, and which families were harmed."""
+"""Reads from the store how much of the risk budget has been spent, and what is known of single families."""
 
 import sqlalchemy as sa
 from msgspec.structs import replace
 
 from feature_store.log_records import HARM_EVENTS, EventKind
 from feature_store.records import CAPPED_BELOW
-from feature_store.schema import events, runs
+from feature_store.schema import HAS_SUBMIT_FACTS, events, features, runs
 from job_submit.policy.budget import WINDOW_RUNS, WINDOW_S, Spending
+from job_submit.policy.ledger import TRAIT_LASTS_S
+from job_submit.policy.reasons import Reason
 
 
 def _total(value: sa.ColumnElement[int] | int, condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
@@ -48,6 +50,23 @@ def with_reported_kills(accounted: Spending, totals: dict[str, tuple[int, int]])
     return replace(
         accounted, killed=max(accounted.killed, count), core_seconds_lost=max(accounted.core_seconds_lost, lost)
     )
+
+
+def families_by_trait(connection: sa.Connection, cluster: str) -> dict[str, frozenset[int]]:
+    """The families whose recent runs had --signal or --deadline on the command line."""
+    facts = (runs.c.family, runs.c.uses_signal, runs.c.has_deadline)
+    used = sa.select(*facts, sa.func.max(runs.c.end_time).label("last_end_time")).group_by(*facts)
+    latest = used.where(runs.c.cluster == cluster, HAS_SUBMIT_FACTS).subquery()
+    outdated = sa.exists().where(
+        features.c.cluster == cluster,
+        features.c.key == latest.c.family,
+        features.c.last_end_time > latest.c.last_end_time + TRAIT_LASTS_S,
+    )
+    rows = connection.execute(sa.select(latest).where(~outdated)).all()
+    return {
+        Reason.SIGNAL.value: frozenset(row.family for row in rows if row.uses_signal),
+        Reason.DEADLINE.value: frozenset(row.family for row in rows if row.has_deadline),
+    }
 
 
 def harmed_families(connection: sa.Connection, cluster: str, since: float) -> dict[int, float]:

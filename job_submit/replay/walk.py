@@ -10,7 +10,7 @@ from feature_store.records import Run
 from job_submit.policy.budget import WINDOW_RUNS, WINDOW_S, PriceList, Spending
 from job_submit.policy.config import Config, parse_config
 from job_submit.policy.decide import Decision, Policy, Site, decide
-from job_submit.policy.ledger import FailureWatch, Ledger
+from job_submit.policy.ledger import TRAIT_LASTS_S, FailureWatch, Ledger
 from job_submit.policy.pricing import Prices
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request, traits_of_name
@@ -34,6 +34,8 @@ class Enforcer:
         self._ledger = Ledger()
         self._failures = FailureWatch()
         self._in_flight: dict[int, Fitted] = {}
+        # By family and trait: the end of the last run that had it on its command line.
+        self._traits_seen_at: dict[int, dict[str, int]] = {}
         self._spent = Spending()
         self._recent: deque[Fitted] = deque()
         self._price_list: PriceList | None = None
@@ -57,6 +59,8 @@ class Enforcer:
             Subject(run.cluster, run.partition, run.account, run.qos, run.user, run.name)
         )
         traits = traits_of_name(run.name) | ({Reason.HETEROGENEOUS.value} if "+" in run.job_id else set())
+        # The run's own command line counts too, since the guardian would have undone the change.
+        traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
         request = Request(
             job.user, job.name, job.family, job.nodes, job.cpus, job.memory_mib, False, job.time_limit_s, traits=traits
         )
@@ -88,6 +92,9 @@ class Enforcer:
         if result is None:
             return
         run = result.run
+        seen_at = self._traits_seen_at.pop(run.family, {}) | dict.fromkeys(_command_line_traits(run), run.end_time)
+        if recent := {trait: at for trait, at in seen_at.items() if run.end_time <= at + TRAIT_LASTS_S}:
+            self._traits_seen_at[run.family] = recent
         self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
         self._longest_s = max(self._longest_s, run.time_limit_s or 0)
         if run.out_of_memory and not self._site.memory_enforced:
@@ -113,6 +120,10 @@ class Enforcer:
             spent.core_seconds += sign * run.cpus * run.elapsed_s
             spent.killed += sign * result.killed
             spent.core_seconds_lost += sign * result.killed * run.cpus * run.elapsed_s
+
+
+def _command_line_traits(run: Run) -> list[str]:
+    return [Reason.SIGNAL] * run.uses_signal + [Reason.DEADLINE] * run.has_deadline
 
 
 def _kill_chance(request: Request, expected: Forecast, decision: Decision) -> float:

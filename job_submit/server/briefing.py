@@ -19,3 +19,4 @@ class Briefing(Struct, frozen=True):
     # How many of each kind of event fell in the budget's window.
     events: dict[str, int] = {}
     harmed_at: dict[int, float] = {}
+    families_by_trait: dict[str, frozenset[int]] = {}

@@ -30,6 +30,7 @@ from job_submit.policy.pricing import Prices
 from job_submit.policy.spending import (
     accounted_spending,
     event_totals,
+    families_by_trait,
     harmed_families,
     window_start,
     with_reported_kills,
@@ -160,6 +161,7 @@ class Courier:
 
     def _follow_state(self, connection: sa.Connection, state: ClusterState, now: float) -> None:
         if not self._accounted or self._accounted[0] != state.features_revision:
+            self.briefing = replace(self.briefing, families_by_trait=families_by_trait(connection, state.cluster))
             since = window_start(connection, state.cluster, now)
             self._accounted = (state.features_revision, since, accounted_spending(connection, state.cluster, since))
         _, since, accounted = self._accounted

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from time import perf_counter, time
 
+from msgspec.structs import replace
+
 from feature_store.families import size_hints_in
 from feature_store.journal import Journal
 from feature_store.log_records import DecisionRecord, PolicyRecord
@@ -72,6 +74,8 @@ class Desk:
         expected = forecast(job, known.features.summaries, known.model, now)
         standing = known.ledger.standing(job, expected, now)
         site = known.site(self.config.settings, now)
+        if traits := known.command_line_traits(job.family):
+            request = replace(request, traits=traits.union(request.traits))
         decision = decide(
             request, expected, Policy(settings, site, allowance, standing, random.random() < settings.control_share)
         )

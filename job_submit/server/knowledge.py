@@ -73,6 +73,12 @@ class Knowledge:
             min((start - now for start in starts if start > now), default=inf) if starts else inf,
         )
 
+    def command_line_traits(self, family: int) -> set[str]:
+        """What the hook cannot see, but accounting has shown of the family's ended or queued jobs."""
+        queued = self._heartbeat.value.traits_seen_at if self._heartbeat.value else {}
+        known = (*self.briefing.families_by_trait.items(), *queued.items())
+        return {trait for trait, families in known if family in families}
+
     def note_caps(self, family: int, memory_caps: int, time_caps: int, now: float) -> None:
         self.ledger.count_caps(family, memory_caps, time_caps)
         self._recent_caps.append((now, family, memory_caps, time_caps))

@@ -55,7 +55,7 @@ def cluster(running):
 def capped(cluster, name, *options, **more):
     job_id = cluster.sbatch(name, *options, **more)
     assert "time 02:00:00 -> 00:01:00" in cluster.notice, cluster.site.run("log").stdout
-    assert "memory" in cluster.notice or "--no-requeue" in options
+    assert "memory" in cluster.notice
     return job_id
 
 

@@ -94,7 +94,7 @@ def test_the_form_of_the_request_defaults_and_time_min_are_kept(cluster):
         ({"script": "srun --mem=8G ./eat 1 1"}, "script_memory"),
         ({"script": "java -Xmx7g -jar x.jar"}, "script_memory"),
         ({"name": "sys/dashboard/sys/jupyter"}, "ondemand"),
-        ({"flags": ["--no-requeue"]}, "memory:no_requeue time:capped"),
+        ({"flags": ["--no-requeue"]}, "no_requeue"),
         ({"script": "#SBATCH --signal=USR1@300"}, "memory:capped time:signal"),
         ({"user": OTHER_USER}, "little_history"),
     ],

@@ -82,7 +82,7 @@ def test_each_exemption_has_a_reason_and_a_switch(reason):
         ({"allowance": Allowance(has_time_quota=True)}, "memory:capped time:time_quota"),
         ({"request": {"memory_mib": None, "time_limit_s": None}}, "no_request"),
         ({"request": {"traits": frozenset({"signal"})}}, "memory:capped time:signal"),
-        ({"request": {"traits": frozenset({"no_requeue"})}}, "memory:no_requeue time:capped"),
+        ({"request": {"traits": frozenset({"no_requeue"})}}, "no_requeue"),
         ({"request": {"traits": frozenset({"no_requeue"})}, "exempt": {"no_requeue": False}}, "capped"),
         ({"expected": {"memory": None, "time": None}}, "no_model"),
         ({"expected": {"time_precedent": replace(PRECEDENT, user_runs=2)}}, "memory:capped time:little_history"),
@@ -99,7 +99,8 @@ def test_each_exemption_has_a_reason_and_a_switch(reason):
         ({"site": {"guardian_alive": False}}, "no_guardian"),
         ({"site": {"guardian_alive": False}, "require_guardian": False}, "capped"),
         ({"site": {"guardian_alive": False}, "mode": "shadow"}, "capped"),
-        ({"site": {"epilog_installed": False}}, "memory:no_epilog time:capped"),
+        ({"site": {"epilog_installed": False}}, "no_epilog"),
+        ({"site": {"epilog_installed": False}, "require_guardian": False}, "capped"),
         ({"site": {"ingest_stale": True}}, "stale_ingest"),
         ({"site": {"prices": Prices()}}, "over_budget"),
         ({"site": {"maintenance_in_s": 7000}}, "memory:capped time:maintenance"),
@@ -145,6 +146,11 @@ def test_a_steady_family_is_capped_although_its_saving_is_small():
 def test_a_family_that_keeps_dying_is_raised_within_the_limits():
     dying = {"memory_precedent": SHORT, "time_precedent": SHORT}
     assert limits(expected=dying, site={"guardian_alive": False}) == (12000, 10800)
+    assert limits(expected=dying, site={"epilog_installed": False}, request={"traits": {"no_requeue"}}) == (
+        12000,
+        10800,
+    )
+    assert limits(expected=dying, request={"traits": {"deadline"}}) == (12000, None)
     assert limits(expected=dying, allowance=Allowance(9000, 9000)) == (9000, 9000)
     assert decided(expected=dying, allowance=Allowance(7200, 8000)).reason == "at_site_limit"
     assert decided(expected=dying, memory={"raise": False}, time={"raise": False}).reason == "switched_off"

@@ -34,14 +34,12 @@ def check_slurm(settings: dict[str, str], limits: SiteLimits, config: Config) ->
         "epilog",
         limits.epilog_installed,
         "installed",
-        "not installed, so memory is not capped",
+        "not installed, so no job that a cap kills is rerun in time",
         fix,
         status_when_enforcing(config),
     )
     fix = "Set JobRequeue=1 in slurm.conf."
-    yield finding(
-        "JobRequeue", limits.requeue_by_default, "1", "0, so only --requeue jobs get memory caps", fix, WARNING
-    )
+    yield finding("JobRequeue", limits.requeue_by_default, "1", "0, so only --requeue jobs are capped", fix, WARNING)
     fix = "Set JobFileAppend=1 in slurm.conf."
     yield finding(
         "JobFileAppend", limits.appends_output, "1", "0, so a rerun may overwrite a separate error file", fix, WARNING
