@@ -8,9 +8,9 @@ from importlib.resources import files
 from pathlib import Path
 
 from feature_store.limits_survey import EPILOG_NAME
+from job_submit.admin.site_hook import MODULE_NAME, SITE_HOOK_NAME, last_lines, lua_text, names_module
 from job_submit.policy.config import Config
 
-MODULE_NAME, SITE_HOOK_NAME = "slurmfit.lua", "job_submit.lua"
 _NEW_SITE_HOOK = """function slurm_job_submit(job_desc, part_list, submit_uid)
   return slurm.SUCCESS
 end
@@ -20,22 +20,6 @@ function slurm_job_modify(job_desc, job_rec, part_list, modify_uid)
 end
 
 """
-
-
-def lua_text(text: str) -> str:
-    """The inside of a Lua string literal."""
-    return "".join(
-        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03}" for byte in os.fsencode(text)
-    )
-
-
-def loading_lines(directory: Path) -> str:
-    module = lua_text(str(directory / MODULE_NAME))
-    return (
-        "-- Keep these lines last, so that slurmfit sees each job as this file leaves it.\n"
-        f'local slurmfit_ok, slurmfit_problem = pcall(function() dofile("{module}").attach() end)\n'
-        'if not slurmfit_ok then pcall(slurm.log_info, "slurmfit is not loaded: %s", tostring(slurmfit_problem)) end\n'
-    )
 
 
 def module_text(config: Config) -> str:
@@ -59,20 +43,18 @@ def epilog_text(config: Config) -> str:
     return text
 
 
-def install(config: Config, directory: Path) -> str | None:
-    """Returns the lines that the site must add to its own job_submit.lua, if there are any."""
+def install(config: Config, directory: Path) -> None:
+    """A site's own job_submit.lua is left as it is."""
     directory.mkdir(parents=True, exist_ok=True)
     _write(directory / MODULE_NAME, module_text(config), 0o644)
     _write(directory / EPILOG_NAME, epilog_text(config), 0o755)
     site_hook = directory / SITE_HOOK_NAME
-    if not site_hook.exists():
-        _write(site_hook, _NEW_SITE_HOOK + loading_lines(directory), 0o644)
-    elif MODULE_NAME in site_hook.read_text(encoding="utf-8", errors="replace"):
+    # With `>> job_submit.lua`, the shell has just made an empty one.
+    if not site_hook.exists() or not site_hook.stat().st_size:
+        _write(site_hook, _NEW_SITE_HOOK + last_lines(directory), 0o644)
+    elif names_module(site_hook.read_bytes()):
         # slurmctld loads the module again only when job_submit.lua is newer.
         site_hook.touch()
-    else:
-        return loading_lines(directory)
-    return None
 
 
 def _write(path: Path, text: str, mode: int) -> None:

@@ -1,36 +1,12 @@
 """The module in real Lua interpreters, against servers that misbehave."""
 
 import json
-import socket
-import threading
 
 import pytest
 
-from tests.support.lua import VERSIONS, submit
+from tests.support.lua import GOOD, MARKER, VERSIONS, ScriptedServer, submit
 
-MARKER = f"slurmfit:{'a' * 18}:{'0' * 16}"
-GOOD = "{id} m300n t5 " + MARKER + ":m8192n-300:t120-5 100% sure\n"
 UNCHANGED = {"result": 0, "min_mem_per_node": 8192, "time_limit": 120}
-
-
-class ScriptedServer(threading.Thread):
-    """Gives each reply in turn, and the last one from then on. None is silence."""
-
-    def __init__(self, path, *replies):
-        super().__init__(daemon=True)
-        self.requests, self._replies, self._clients = [], list(replies), []
-        self._socket = socket.create_server(str(path), family=socket.AF_UNIX)
-        self.start()
-
-    def run(self):
-        while True:
-            client, _ = self._socket.accept()
-            self.requests.append(json.loads(client.makefile("rb").readline()))
-            reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
-            self._clients.append(client)
-            if reply is not None:
-                client.sendall(reply.format(id=self.requests[-1]["id"], first=self.requests[0]["id"]).encode())
-                client.close()
 
 
 @pytest.fixture

@@ -1,15 +1,20 @@
 """Runs a job_submit.lua in a real Lua interpreter, with the real LuaSocket."""
 
+import json
+import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
-from job_submit.admin.hook_files import lua_text
+from job_submit.admin.site_hook import lua_text
 from tests.support.waiting import needs
 
 VERSIONS = ("5.1", "5.2", "5.3", "5.4")
 NO_VAL = 4294967294
+MARKER = f"slurmfit:{'a' * 18}:{'0' * 16}"
+GOOD = "{id} m300n t5 " + MARKER + ":m8192n-300:t120-5 100% sure\n"
 JOB = {
     "user_name": "user1",
     "name": "align",
@@ -24,6 +29,26 @@ JOB = {
     "requeue": 65534,
     "shared": 65534,
 }
+
+
+class ScriptedServer(threading.Thread):
+    """Gives each reply in turn, and the last one from then on. None is silence."""
+
+    def __init__(self, path, *replies):
+        super().__init__(daemon=True)
+        self.requests, self._replies, self._clients = [], list(replies), []
+        self._socket = socket.create_server(str(path), family=socket.AF_UNIX)
+        self.start()
+
+    def run(self):
+        while True:
+            client, _ = self._socket.accept()
+            self.requests.append(json.loads(client.makefile("rb").readline()))
+            reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
+            self._clients.append(client)
+            if reply is not None:
+                client.sendall(reply.format(id=self.requests[-1]["id"], first=self.requests[0]["id"]).encode())
+                client.close()
 
 
 def literal(value):

@@ -13,17 +13,27 @@ def command() -> None:
 
 @command.command()
 @click.argument("directory", type=click.Path(path_type=Path, file_okay=False))
+@click.option("--edit", is_flag=True, help="Add slurmfit to the site's own job_submit.lua, and keep a backup.")
 @pass_invocation
-def install(invocation: Invocation, directory: Path) -> None:
+def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     """Write slurmfit.lua and slurmfit-epilog into DIRECTORY, the one that holds slurm.conf."""
     from feature_store.limits_survey import EPILOG_NAME
-    from job_submit.admin import hook_files
+    from job_submit.admin import hook_files, site_hook
 
     directory = directory.absolute()
-    lines = hook_files.install(invocation.config, directory)
-    say(f"-- Wrote {hook_files.MODULE_NAME} and {EPILOG_NAME} in {directory}. slurm.conf needs:")
+    path = directory / site_hook.SITE_HOOK_NAME
+    hook_files.install(invocation.config, directory)
+    backup = site_hook.edit(directory) if edit else None
+    # All of this may be appended to the script, whose last line may be unfinished. So it is all Lua.
+    say()
+    say(f"-- Wrote {site_hook.MODULE_NAME} and {EPILOG_NAME} in {directory}. slurm.conf needs:")
     say("--   JobSubmitPlugins=lua")
     say(f"--   EpilogSlurmctld={directory / EPILOG_NAME}")
-    if lines:
-        say(f"-- {directory / hook_files.SITE_HOOK_NAME} is yours and was left as it is. Add this at its end:")
-        click.echo(lines, nl=False)
+    if backup:
+        say(f"-- Added slurmfit to {path}. The file as it was is {backup}.")
+    script, lines = path.read_bytes(), site_hook.last_lines(directory)
+    if not site_hook.names_module(script):
+        say(f"-- {path} is yours and was left as it is. Run this command again with --edit to add slurmfit to it.")
+        if site_hook.still_compiles(script, script + b"\n" + lines.encode()):
+            say("-- Add this at its end instead, if you prefer and the file always runs to its end:")
+            click.echo(lines, nl=False)
