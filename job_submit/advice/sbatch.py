@@ -1,111 +1,120 @@
-"""Reads a request from sbatch's flags and a script's #SBATCH lines, and writes such lines."""
+"""Works out what the hook would get from a command line of sbatch or srun, and writes #SBATCH lines."""
 
-import shlex
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Callable, Sequence
+from getopt import GetoptError
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 from feature_store.errors import SlurmfitError
-from feature_store.units import MINUTE, format_mib, format_seconds, parse_mib, parse_seconds
+from feature_store.units import DAY, HOUR, MINUTE, format_mib, format_seconds, parse_mib
+from job_submit.advice.directives import HETEROGENEOUS, script_options
+from job_submit.advice.options import Options, split_options
 
-MAX_SCRIPT_BYTES = 4 * 2**20
-_SHORT = {
-    "J": "job-name",
-    "t": "time",
-    "c": "cpus-per-task",
-    "n": "ntasks",
-    "N": "nodes",
-    "p": "partition",
-    "A": "account",
-    "q": "qos",
+# After SBATCH_, or SLURM_ for srun.
+_VARIABLES = {
+    "ACCOUNT": "account",
+    "JOB_NAME": "job-name",
+    "MEM_PER_CPU": "mem-per-cpu",
+    "MEM_PER_GPU": "mem-per-gpu",
+    "MEM_PER_NODE": "mem",
+    "OVERCOMMIT": "overcommit",
+    "PARTITION": "partition",
+    "QOS": "qos",
+    "TIMELIMIT": "time",
 }
-_SHORT_WITH_VALUE = "AabBcCdDeFGiJLmMnNopqStwx"
-# Long options that take no value, or take one only after `=`. Any other is taken to have one.
-_BARE = frozenset(
-    "contiguous exclusive get-user-env help hold ignore-pbs immediate label nice no-kill no-requeue overcommit "
-    "overlap oversubscribe parsable predict-time propagate pty quiet reboot requeue spread-job test-only unbuffered "
-    "use-min-nodes verbose wait exact multi-prog preserve-env kill-on-bad-exit x11 stepmgr".split()
-)
-
-
-def split_options(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Options by their long names, and the script or command with its arguments."""
-    options, remaining = {}, list(words)
-    while remaining and remaining[0].startswith("-") and remaining[0] != "-":
-        word = remaining.pop(0)
-        if word == "--":
-            break
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            has_value = bool(equals) or name in _BARE
-        else:
-            letters = word[1:].lstrip("".join(set(word[1:]) - set(_SHORT_WITH_VALUE)))
-            name, value = _SHORT.get(letters[:1], letters[:1]), letters[1:]
-            has_value = bool(value) or not letters
-        if not has_value and not remaining:
-            raise SlurmfitError(f"{word} needs a value. Give the options as you would to sbatch.")
-        options[name] = value if has_value else remaining.pop(0)
-    return options, remaining
-
-
-def script_options(path: Path) -> dict[str, str]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(MAX_SCRIPT_BYTES + 1)
-    if len(text) > MAX_SCRIPT_BYTES:
-        raise SlurmfitError(f"{path} is larger than 4 MiB, the limit. Check that it is a batch script.")
-    if "\0" in text:
-        raise SlurmfitError(f"{path} is not UTF-8 text. Name a batch script, saved as UTF-8.")
-    options: dict[str, str] = {}
-    for number, line in enumerate(text.splitlines(), start=1):
-        # Like sbatch, stop at the first command.
-        if line.strip() and not line.lstrip().startswith("#"):
-            break
-        if line.startswith("#SBATCH"):
-            try:
-                options = _overridden(options, split_options(shlex.split(line[len("#SBATCH") :], comments=True))[0])
-            except (ValueError, SlurmfitError) as error:
-                raise SlurmfitError(f"{path}, line {number}: {error}") from None
-    return options
-
-
-def _overridden(options: dict[str, str], later: dict[str, str]) -> dict[str, str]:
-    if {"mem", "mem-per-cpu"} & set(later):
-        options = {name: value for name, value in options.items() if name not in ("mem", "mem-per-cpu")}
-    return options | later
+_MEMORY_FORMS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
 def request_of(words: Sequence[str], of_srun: bool = False) -> dict[str, Any]:
     """The fields that the hook would send for this command line, less the user."""
-    options, command = split_options(words)
-    if command and not of_srun:
-        options = _overridden(script_options(Path(command[0])), options)
-    if not options and not command:
+    program, prefix = ("srun", "SLURM_") if of_srun else ("sbatch", "SBATCH_")
+    try:
+        flags, command = split_options(words, program)
+    except GetoptError as error:
+        raise SlurmfitError(f"{error}. See `man {program}`.") from None
+    if not flags and not command:
         raise SlurmfitError("there is nothing to predict. Name a batch script, or give sbatch's options.")
+    if ":" in (command if of_srun else command[:1]):
+        raise SlurmfitError(f"{HETEROGENEOUS}.")
+    if command and "wrap" in flags:
+        raise SlurmfitError("--wrap cannot go with a script. Give one or the other.")
+    ignore_pbs = "ignore-pbs" in flags or "SBATCH_IGNORE_PBS" in os.environ
+    directives = script_options(Path(command[0]), ignore_pbs) if command and not of_srun else {}
+    variables = {name: os.environ[prefix + each] for each, name in _VARIABLES.items() if prefix + each in os.environ}
+    return _fields(_merged(directives, variables, flags), Path(command[0]).name if command else "wrap")
 
-    def number(name: str, parse: Any = int) -> int | None:
+
+def _merged(directives: Options, variables: Options, flags: Options) -> Options:
+    """Flags beat variables, which beat the script. But a variable gives way to another form of memory in either."""
+    options = directives | variables | flags
+    stated = _MEMORY_FORMS & (directives.keys() - variables.keys() | flags.keys())
+    forms = stated or _MEMORY_FORMS & variables.keys()
+    if len(forms) > 1:
+        raise SlurmfitError(f"--{' and --'.join(sorted(forms))} are mutually exclusive. Keep one of them.")
+    return {name: value for name, value in options.items() if name not in _MEMORY_FORMS - forms}
+
+
+def _fields(options: Options, default_name: str) -> dict[str, Any]:
+    def number(name: str, parse: Callable[[str], int] = _count) -> int | None:
         try:
-            return ceil(parse(options[name])) if name in options else None
+            return parse(options[name]) if name in options else None
         except ValueError:
             raise SlurmfitError(
                 f"--{name}={options[name]} is not a value that sbatch takes. See `man sbatch`."
             ) from None
 
-    nodes = number("nodes", lambda text: int(text.partition("-")[0]))
-    tasks = number("ntasks") or (number("ntasks-per-node") or 1) * (nodes or 1)
+    nodes, tasks, per_node = number("nodes", _least_nodes), number("ntasks"), number("ntasks-per-node")
+    if nodes and tasks:
+        nodes = min(nodes, tasks)
+    elif tasks and per_node:
+        nodes = ceil(tasks / per_node)
+    tasks = tasks or (per_node or 1) * (nodes or 1)
     fields = {
-        "name": options.get("job-name") or (Path(command[0]).name if command else "wrap"),
+        "name": options.get("job-name") or default_name,
         **{name: options.get(name) for name in ("account", "partition", "qos", "comment")},
         "nodes": nodes,
         "tasks": tasks,
-        "cpus": tasks * (number("cpus-per-task") or 1),
-        "mib_per_node": number("mem", parse_mib),
-        "mib_per_cpu": number("mem-per-cpu", parse_mib),
-        "minutes": number(
-            "time", lambda text: 0 if text.upper() in ("UNLIMITED", "INFINITE", "-1") else parse_seconds(text) / MINUTE
-        ),
+        "cpus": (nodes or 1) if "overcommit" in options else tasks * (number("cpus-per-task") or 1),
+        "mib_per_node": number("mem", _mib),
+        "mib_per_cpu": number("mem-per-cpu", _mib),
+        "minutes": number("time", _minutes),
     }
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _groups(pattern: str, text: str) -> tuple[str, ...]:
+    if not (match := re.fullmatch(pattern, text, re.ASCII | re.IGNORECASE)):
+        raise ValueError(text)
+    return match.groups("")
+
+
+def _count(text: str) -> int:
+    return int(_groups(r"\s*\+?(0*[1-9]\d*)", text)[0])
+
+
+def _least_nodes(text: str) -> int:
+    """From N, MIN-MAX, or a list of sizes."""
+    least, kibi, most = _groups(r"(\d+)(K?)(?:-(\d+))?(?:[,:][\d,:-]+)?", text)
+    if most and int(most) < int(least):
+        raise ValueError(text)
+    return int(least) * (1024 if kibi else 1)
+
+
+def _mib(text: str) -> int:
+    return ceil(parse_mib(_groups(r"(\d+(?:[KMGT]B?)?)", text)[0]))
+
+
+def _minutes(text: str) -> int:
+    """From M, M:S, H:M:S, D-H, D-H:M or D-H:M:S, where any part can be large. 0 is unlimited."""
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return 0
+    days, *clock = _groups(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.sub("-$", "-0", text))
+    units = (HOUR, MINUTE, 1) if days or clock[2] else (MINUTE, 1, 0)
+    seconds = int(days or 0) * DAY + sum(int(part or 0) * unit for part, unit in zip(clock, units, strict=True))
+    return -(-seconds // MINUTE)
 
 
 def sbatch_lines(memory_mib: float | None, time_s: float | None, memory_option: str = "--mem") -> list[str]:

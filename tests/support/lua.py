@@ -43,7 +43,10 @@ class ScriptedServer(threading.Thread):
     def run(self):
         while True:
             client, _ = self._socket.accept()
-            self.requests.append(json.loads(client.makefile("rb").readline()))
+            # `doctor` connects and says nothing.
+            if not (line := client.makefile("rb").readline()):
+                continue
+            self.requests.append(json.loads(line))
             reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
             self._clients.append(client)
             if reply is not None:

@@ -1,6 +1,9 @@
+import json
+import os
 import random
 from datetime import datetime
 from math import log
+from pathlib import Path
 
 import pytest
 
@@ -16,17 +19,52 @@ SCRIPT = "#!/bin/bash\n#SBATCH -J 'my job' --mem 4G  # plenty\n\n"
 SCRIPT += "#SBATCH -t1-0 -N 2-4\n#SBATCH --ntasks-per-node=3\nrun\n#SBATCH -c 9\n"
 
 
+@pytest.fixture(autouse=True)
+def host_without_slurm(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in [name for name in os.environ if name.startswith(("SBATCH_", "SLURM_"))]:
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("data/sbatch/*.sbatch")), ids=lambda path: path.stem
+)
+def test_each_kind_of_script_gives_what_sbatch_makes_of_it(path, monkeypatch):
+    expected = json.loads(path.with_suffix(".expected.json").read_text())
+    for name, value in expected.get("env", {}).items():
+        monkeypatch.setenv(name, value)
+    if "refuse" in expected:
+        with pytest.raises(SlurmfitError, match=expected["refuse"]):
+            request_of([str(path)])
+    else:
+        wanted = {"name": expected["name"], "cpus": expected.get("requested_cpus", 1), **expected.get("request", {})}
+        assert wanted.items() <= request_of([str(path)]).items()
+
+
+def test_sruns_words_end_in_a_command(monkeypatch):
+    monkeypatch.setenv("SLURM_TIMELIMIT", "9")
+    words = ["-lK1", "--mpi", "pmix", "-n4", "--x11=all", "--pty", "/bin/solve", "-n", "9"]
+    assert request_of(words, of_srun=True) == {"name": "solve", "tasks": 4, "cpus": 4, "minutes": 9}
+
+
 @pytest.mark.parametrize("content", [SCRIPT, "\ufeff" + SCRIPT.replace("\n", "\r\n")])
 def test_a_script_is_read_as_sbatch_reads_it_and_flags_win(tmp_path, content):
     (path := tmp_path / "job.sh").write_text(content, newline="")
     fields = {"name": "my job", "nodes": 2, "tasks": 6, "cpus": 6, "minutes": 1440}
     assert request_of([str(path)]) == fields | {"mib_per_node": 4096}
-    flags = ["--predict-time", "-Hvc2", "--mem-per-cpu=1G", "-o", "out", str(path), "-t", "5"]
-    assert request_of(flags) == fields | {"cpus": 12, "mib_per_cpu": 1024}
+    flags = ["--predict-time", "-Hvc2", "--mem=1G", "-o", "out", str(path), "-t", "5"]
+    assert request_of(flags) == fields | {"cpus": 12, "mib_per_node": 1024}
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [([], "nothing to predict"), (["--mem=lots"], "--mem=lots"), (["-t"], "needs a value")]
+    ("words", "message"),
+    [
+        ([], "nothing to predict"),
+        (["--mem=lots"], "--mem=lots"),
+        (["-t"], "needs a value"),
+        (["-n1", ":", "-n2"], "heterogeneous"),
+        ([__file__], "not a batch script"),
+    ],
 )
 def test_bad_flags_are_named(words, message):
     with pytest.raises(SlurmfitError, match=message):
