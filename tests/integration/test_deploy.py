@@ -44,7 +44,7 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def packages(tmp_path_factory):
-    needs("dpkg-deb", "rpmbuild", "unshare", "systemd-analyze", "/usr/bin/python3.11", root=True)
+    needs("bash", "cc", "dpkg", "dpkg-deb", "rpmbuild", "/usr/bin/python3.11", root=True)
     directory = tmp_path_factory.mktemp("packages")
     environment = os.environ | {"BUILD_PYTHON": sys.executable, "PYTHON": "/usr/bin/python3.11"}
     run(ROOT / "deploy/packaging/build.sh", directory, "deb", "rpm", env=environment)
@@ -53,6 +53,7 @@ def packages(tmp_path_factory):
 
 
 def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(packages):
+    needs("unshare", "mount", "runuser", "systemd-analyze", "systemd-sysusers", "systemd-tmpfiles")
     (packages / "layers").mkdir()
     output = run("unshare", "--mount", "--net", "bash", "-c", INSTALL, cwd=packages)
     assert "/etc/slurmfit/slurmfit.toml: valid; shadow mode" in output
@@ -64,6 +65,7 @@ def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(package
 
 
 def test_the_rpm_has_the_same_files(packages):
+    needs("rpm")
     (rpm,), (deb,) = packages.glob("*.rpm"), packages.glob("*.deb")
     in_deb = {line.split(None, 5)[5][1:] for line in run("dpkg-deb", "-c", deb).splitlines() if line[0] == "-"}
     assert in_deb <= set(run("rpm", "-qlp", rpm).splitlines())
@@ -72,10 +74,11 @@ def test_the_rpm_has_the_same_files(packages):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demonstration_runs_when_installed_outside_the_checkout(tmp_path, source):
-    needs("git")
+    needs("cc")
     copy, target = tmp_path / "copy", tmp_path / "installed"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "tests", "dist", "*_cache"))
     if source == "git":
+        needs("git")
         identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
             run("git", *arguments, cwd=copy)

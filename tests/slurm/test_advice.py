@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.cluster import OTHER_USER, USER, USUAL, Cluster, kind, prefix_of
 from tests.support.site import SLURMFIT, as_user
-from tests.support.waiting import until
+from tests.support.waiting import needs, until
 
 SOURCE = Path(__file__).parents[2] / "job_submit/spank/predict_time.c"
 FLAGS = ("-J", "steady", "--mem=8G", "-t", "120")
@@ -19,6 +19,7 @@ FLAGS = ("-J", "steady", "--mem=8G", "-t", "120")
 
 @pytest.fixture(scope="module")
 def cluster():
+    needs("cc", "munge", "unmunge", "setpriv")
     headers = prefix_of(USUAL) / "include"
     if not (headers / "slurm/spank.h").exists():
         pytest.skip("needs libslurm-dev")

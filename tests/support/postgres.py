@@ -8,14 +8,14 @@ import tempfile
 from pathlib import Path
 
 import psycopg
-import pytest
+
+from tests.support.waiting import needs
 
 
 class Postgres:
     def __init__(self, durable=False):
-        found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
-        if not found[-1]:
-            pytest.skip("needs Postgres (initdb)")
+        found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb") or "initdb"]
+        needs(*(Path(found[-1]).with_name(program) for program in ("initdb", "pg_ctl", "postgres")))
         self._bin, self._durable, self._numbers = Path(found[-1]).parent, durable, itertools.count()
         # Postgres refuses to run as root.
         self._user = None if os.geteuid() else "nobody"
