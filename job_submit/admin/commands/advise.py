@@ -10,11 +10,14 @@ from job_submit.admin.invocation import Invocation, pass_invocation
 @pass_invocation
 def command(invocation: Invocation) -> None:
     """Serve predict and explain to users over HTTP, in the foreground."""
-    from job_submit.advice.service import AdviceServer
-    from job_submit.complaints import log, log_to_stderr
+    # Otherwise the first `explain` would import it, which on a busy host takes longer than a client waits.
+    import lightgbm  # noqa: F401
+
+    from job_submit.advice.http_server import serve
+    from job_submit.advice.service import advice_app
+    from job_submit.complaints import log_to_stderr
 
     log_to_stderr()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with AdviceServer(invocation.config, invocation.store, invocation.cluster_name) as server:
-        log.info("advising on %s:%d", *server.server_address[:2])
-        server.serve_forever()
+    settings = invocation.config.settings.advice
+    serve(advice_app(invocation.config, invocation.store, invocation.cluster_name), settings.host, settings.port)
