@@ -1,4 +1,4 @@
-"""Reruns a job that a cap killed, with its original request.
+"""Reruns a job that a cap killed or cut short, with its original request.
 
 slurmfit-epilog runs this module as SlurmUser, while the job's dependents still wait. It reads no configuration
 and no store, so that neither can stand in a rescue's way.
@@ -8,7 +8,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Container
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,49 +20,75 @@ from feature_store.log_records import EventKind
 from feature_store.slurm import SlurmError
 from job_submit.bulletins import note_harm
 from job_submit.complaints import log, log_to_stderr
-from job_submit.guardian.actions import best_known_limits, left_as_set, record
+from job_submit.guardian import kills
+from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
+from job_submit.guardian.cancellations import cancelled_since_its_end
+from job_submit.guardian.dependents import repair_dependents
+from job_submit.guardian.kills import MEMORY, AccountedRun
+from job_submit.guardian.kills import cap_that_killed as cap_that_killed
 from job_submit.guardian.queue import QueuedJob, read_queue
-from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit, restoration
-from job_submit.state_dir import StateDir
+from job_submit.guardian.remedies import Remedy, has_our_memory_limit, has_our_time_limit, restoration
+from job_submit.state_dir import StateDir, read_published
 
 T = TypeVar("T")
-MEMORY, TIME = "memory", "time"
 RERUN_SUFFIX = ".slurmfit-rerun"
 ATTEMPTS = 3
-ACCOUNTING_WAIT_S = 10
+# Longer than the default KillWait, for which a step can outlive its job.
+ACCOUNTING_WAIT_S = 45
+# Every capped job is held this long while slurmdbd is down.
+ACCOUNTING_DOWN_WAIT_S = 10
 REQUEUE_WAIT_S = 90
 # slurmd refuses a launch in the second in which it revoked the first run's credential, and the job then fails.
 RERUN_START = "now+2"
 _OUT_OF_MEMORY_CODE = "253"
 
 
-def cap_that_killed(job: QueuedJob, theirs: Container[str]) -> str | None:
-    if has_our_memory_limit(job) and (job.reason == "OutOfMemory" or job.state == "OUT_OF_MEMORY"):
-        return MEMORY
-    if has_our_time_limit(job, theirs) and (job.reason == "TimeLimit" or job.state == "TIMEOUT"):
-        return TIME
-    return None
-
-
 def rescue(
-    job: QueuedJob, cap: str, state: StateDir, limits: SiteLimits | None, theirs: Container[str], journal: Journal
+    job: QueuedJob,
+    cap: str,
+    state: StateDir,
+    limits: SiteLimits | None,
+    theirs: Container[str],
+    journal: Journal,
+    limits_may_be_old: bool = False,
 ) -> bool:
-    """Returns whether the job was requeued. That happens once, because afterwards its limits are not ours."""
-    remedy = restoration(job, limits, theirs)
-    helps = (remedy.memory_mib if cap == MEMORY else remedy.minutes) is not None
+    """Returns whether the job will run again. That happens once, because afterwards its limits are not ours."""
+
+    @cache
+    def current_limits() -> SiteLimits | None:
+        return best_known_limits(state) if limits_may_be_old else limits
+
+    def helps(remedy: Remedy) -> bool:
+        return (remedy.memory_mib if cap == MEMORY else remedy.minutes) is not None
+
+    # Slurm ignores scancel from the job's end until its requeue, so all that can wait comes after that.
+    requeued = job.can_requeue and (
+        helps(restoration(job, limits, theirs)) or helps(restoration(job, current_limits(), theirs))
+    )
+    if requeued:
+        # No hold: Slurm's own two-minute wait covers the updates, and a job is never left held if this process dies.
+        # No second attempt either, which would revive a job that was cancelled after the first.
+        slurm.run("scontrol", "requeue", job.job_id)
     with suppress(OSError):
         note_harm(state, job.marker.family)
-    if not (job.can_requeue and helps):
-        why = "a site limit leaves it no more" if job.can_requeue else "it cannot be requeued"
-        record(journal, job.event(EventKind.KILLED, f"by its {cap} cap; {why}", time.time()))
-        return False
-    # No hold: Slurm's own two-minute wait covers the updates, and a job is never left held if this process dies.
-    slurm.run("scontrol", "requeue", job.job_id)
-    record(journal, job.event(EventKind.RESCUED, f"killed by its {cap} cap; rerun with {remedy}", time.time()))
-    _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
-    with suppress(SlurmError):
-        _tell_owner(job, cap, keep_output=not (limits and limits.appends_output))
-    return True
+    site = current_limits()
+    remedy = restoration(job, site, theirs)
+    if not job.can_requeue:
+        why_not = "it cannot be requeued"
+    elif not (requeued and helps(remedy)):
+        why_not = "a site limit leaves it no more"
+    elif cancelled_since_its_end(job):
+        why_not = "it was cancelled before its rerun"
+    else:
+        record(journal, job.event(EventKind.RESCUED, f"killed by its {cap} cap; rerun with {remedy}", time.time()))
+        _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
+        with suppress(SlurmError):
+            _tell_owner(job, cap, keep_output=not (site and site.appends_output))
+        return True
+    record(journal, job.event(EventKind.KILLED, f"by its {cap} cap; {why_not}", time.time()))
+    if requeued:
+        _retried(lambda: slurm.run("scancel", job.job_id))
+    return False
 
 
 def _retried(command: Callable[[], T]) -> T:
@@ -92,53 +119,80 @@ def _tell_owner(job: QueuedJob, cap: str, keep_output: bool) -> None:
             slurm.update_job(job.job_id, **{name: value})
 
 
-def start_without_delay(job: QueuedJob, wait_s: float = REQUEUE_WAIT_S) -> None:
-    """Lifts Slurm's wait after a requeue, which can only be done once the epilog has ended."""
+def _state_after_epilog(job: QueuedJob, wait_s: float) -> str:
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline:
         with suppress(SlurmError):
-            state = (_row_of(job, "State") or [""])[0]
-            if state == "PENDING":
-                slurm.update_job(job.job_id, StartTime=RERUN_START)
-            if state != "COMPLETING":
-                return
+            if (state := (_row_of(job, "State") or [""])[0]) != "COMPLETING":
+                return state
         time.sleep(1)
+    return ""
 
 
-def _step_ran_out_of_memory(job: QueuedJob, derived_code: str, signalled: bool) -> bool:
-    """A step's kill leaves the job COMPLETED or FAILED, and a later step's failure hides it from the exit codes."""
-    deadline = time.monotonic() + ACCOUNTING_WAIT_S
-    while time.monotonic() < deadline:
-        try:
-            rows = slurm.run("sacct", "-nP", "-j", job.job_id, "-o", "JobIDRaw,State", timeout_s=5).splitlines()
-        except SlurmError:
-            break
-        states = [row.partition("|")[2] for row in rows if row.partition("|")[0].partition(".")[0] == job.raw_id]
-        if states and not {"RUNNING", "PENDING"} & set(states):
-            # A job that its owner cancelled stays cancelled.
-            return states[0] in ("COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT") and "OUT_OF_MEMORY" in states
-        time.sleep(0.5)
-    return derived_code == _OUT_OF_MEMORY_CODE and not signalled
+def start_without_delay(job: QueuedJob, wait_s: float = REQUEUE_WAIT_S) -> None:
+    """Lifts Slurm's wait after a requeue, which can only be done once the epilog has ended."""
+    if _state_after_epilog(job, wait_s) == "PENDING":
+        with suppress(SlurmError):
+            _retried(lambda: slurm.update_job(job.job_id, StartTime=RERUN_START))
+
+
+def _accounted_runs(job: QueuedJob) -> list[AccountedRun]:
+    """Waits for accounting, which lags. Empty if it does not show the job's end in time."""
+    started = answered = time.monotonic()
+    # Each run has its own SubmitTime. Without it, the run before could be taken for this one.
+    submitted_at = int((_retried(lambda: _row_of(job, "SubmitTime")) or ["0"])[0]) if job.restarts else 0
+    runs: list[AccountedRun] = []
+    while True:
+        with suppress(SlurmError):
+            runs, answered = kills.ended_runs(job, kills.read_runs([job.job_id])), time.monotonic()
+            runs = runs if runs and runs[-1].submitted_at >= submitted_at else []
+            if runs and not kills.may_yet_show_a_kill(job, runs[-1]):
+                return runs
+        now = time.monotonic()
+        if now - started > ACCOUNTING_WAIT_S or now - answered > ACCOUNTING_DOWN_WAIT_S:
+            log.warning("accounting does not show how every step of job %s ended; check slurmdbd", job.job_id)
+            return runs
+        time.sleep(min(3, 0.1 + (now - started) / 4))
 
 
 def main(state: StateDir, raw_id: str) -> None:
     job = next((job for job in _retried(lambda: read_queue(f"--jobs={raw_id}")) if job.raw_id == raw_id), None)
     if job is None or job.waiting or job.active:
         return
-    theirs = left_as_set(state)
-    cap = cap_that_killed(job, theirs)
-    derived_code = os.environ.get("SLURM_JOB_DERIVED_EC", "0")
-    if cap is None and derived_code != "0" and has_our_memory_limit(job):
-        signalled = not os.environ.get("SLURM_JOB_EXIT_CODE2", "0:0").endswith(":0")
-        cap = MEMORY if _step_ran_out_of_memory(job, derived_code, signalled) else None
-    if cap is None:
+    theirs, detached = left_as_set(state), False
+    task_count = int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 0)) if "_" in job.job_id else 0
+    cap, runs = cap_that_killed(job, theirs), []
+    if not cap and (task_count or has_our_memory_limit(job) or has_our_time_limit(job, theirs)):
+        runs = _accounted_runs(job)
+    if runs and len(runs) <= job.restarts:
+        # Someone else has requeued it, as jobs do on --signal. The next run must not meet the cap again.
+        if runs[-1].met_a_cap(job.marker) and (remedy := restoration(job, best_known_limits(state), theirs)):
+            with closing(Journal(state.journal)) as journal:
+                apply_remedies([(job, remedy)], EventKind.RESTORED, ", because it was requeued at its cap", journal)
         return
-    journal = Journal(state.journal)
-    requeued = rescue(job, cap, state, best_known_limits(state), theirs, journal)
-    journal.close()
-    if requeued:
-        _detach()
-        start_without_delay(job)
+    if runs:
+        runs[-1].out_of_memory |= _derived_code_shows_a_kill()
+        cap = cap_that_killed(job, theirs, runs[-1])
+    elif not cap and has_our_memory_limit(job) and _derived_code_shows_a_kill():
+        # Until the epilog is over, the queue shows a job that was cancelled just as one that succeeded.
+        if detached := job.reason != "NonZeroExitCode":
+            _detach()
+        cap = MEMORY if not detached or _state_after_epilog(job, REQUEUE_WAIT_S) in kills.RERUNNABLE_STATES else None
+    if cap:
+        with closing(Journal(state.journal)) as journal:
+            limits = read_published(state.limits, SiteLimits)
+            will_run = rescue(job, cap, state, limits, theirs, journal, limits_may_be_old=True)
+        if will_run:
+            if not detached:
+                _detach()
+            start_without_delay(job)
+    elif task_count and runs and runs[-1].state == "COMPLETED":
+        repair_dependents(job, task_count, theirs)
+
+
+def _derived_code_shows_a_kill() -> bool:
+    """All there is where accounting is down or keeps no steps. Its absence proves nothing."""
+    return os.environ.get("SLURM_JOB_DERIVED_EC") == _OUT_OF_MEMORY_CODE
 
 
 def _detach() -> None:

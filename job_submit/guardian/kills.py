@@ -1,0 +1,96 @@
+"""Tells whether a cap ended a run, from the queue and from accounting."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+
+from msgspec import Struct
+
+from feature_store import slurm
+from feature_store.marker import Marker, token_time
+from feature_store.submit_line import submit_facts
+from feature_store.units import MINUTE
+from job_submit.guardian.queue import QueuedJob
+from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit
+
+MEMORY, TIME = "memory", "time"
+# A run that was cancelled or preempted, or lost its node, did not end because of a cap.
+RERUNNABLE_STATES = ("COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
+# slurmctld looks at time limits this often, and sends --signal at the last look before it is due.
+SIGNAL_EARLY_S = 30
+_FIELDS = ("JobID", "State", "Partition", "Submit", "ElapsedRaw", "TRESUsageInTot", "SubmitLine")
+
+
+class AccountedRun(Struct):
+    state: str
+    submitted_at: int
+    elapsed_s: int
+    signal_lead_s: int | None
+    out_of_memory: bool
+    has_open_steps: bool = False
+
+    def signalled_early(self, marker: Marker) -> bool:
+        """Whether --signal can have come sooner than it would have without the cap."""
+        if self.signal_lead_s is None or not marker.time_cap:
+            return False
+        lead_s, cap = self.signal_lead_s + SIGNAL_EARLY_S, marker.time_cap
+        return cap.applied * MINUTE - lead_s <= self.elapsed_s and lead_s < cap.requested * MINUTE
+
+    def met_a_cap(self, marker: Marker) -> bool:
+        timed_out = marker.time_cap is not None and self.elapsed_s >= marker.time_cap.applied * MINUTE
+        return timed_out or self.signalled_early(marker) or (self.out_of_memory and marker.memory_cap is not None)
+
+
+def read_runs(job_ids: Iterable[str], *options: str, timeout_s: float = 20) -> dict[str, list[AccountedRun]]:
+    """Every run of these jobs or arrays, oldest first, by job or task. One sacct call."""
+    delimiter, jobs, fields = slurm.unguessable_delimiter(), ",".join(job_ids), ",".join(_FIELDS)
+    command = ["sacct", "-nD", "--parsable", f"--delimiter={delimiter}", "-j", jobs, "-o", fields, *options]
+    cells = iter(slurm.run(*command, timeout_s=timeout_s).split(delimiter))
+    runs: defaultdict[str, list[AccountedRun]] = defaultdict(list)
+    for name, state, partition, submitted, elapsed, usage, line in zip(*[cells] * len(_FIELDS), strict=False):
+        job_id, _, step = name.strip().partition(".")
+        state = state.partition(" ")[0]
+        if not step:
+            runs[job_id].append(
+                AccountedRun(
+                    # For some seconds, Slurm 22.05 has only the end of a short job, without even its partition.
+                    state=state if partition else "PENDING",
+                    submitted_at=int(submitted),
+                    elapsed_s=int(elapsed),
+                    signal_lead_s=submit_facts(line).signal_lead_s,
+                    out_of_memory=state == "OUT_OF_MEMORY",
+                )
+            )
+        elif job_id in runs:
+            run = runs[job_id][-1]
+            run.out_of_memory |= state == "OUT_OF_MEMORY"
+            # slurmdbd shows a step whose end it lacks with the state of its job. Only the missing usage tells.
+            run.has_open_steps |= state == run.state and not usage
+    return dict(runs)
+
+
+def runs_since_submission(runs: Sequence[AccountedRun], marker: Marker) -> list[AccountedRun]:
+    """Slurm uses job ids again."""
+    return [run for run in runs if run.submitted_at >= token_time(marker.token) - MINUTE]
+
+
+def ended_runs(job: QueuedJob, runs: dict[str, list[AccountedRun]]) -> list[AccountedRun]:
+    """The job's runs, or none while accounting lacks the end of the last."""
+    own = runs_since_submission(runs.get(job.job_id, ()), job.marker)
+    return own if own and own[-1].state not in ("PENDING", "RUNNING", "SUSPENDED", "RESIZING") else []
+
+
+def may_yet_show_a_kill(job: QueuedJob, run: AccountedRun) -> bool:
+    return has_our_memory_limit(job) and run.state in RERUNNABLE_STATES and run.has_open_steps and not run.out_of_memory
+
+
+def cap_that_killed(job: QueuedJob, theirs: Container[str], run: AccountedRun | None = None) -> str | None:
+    """Without `run`, only what the queue shows, which leaves out kills of steps and early signals."""
+    if has_our_memory_limit(job) and (job.reason == "OutOfMemory" or job.state == "OUT_OF_MEMORY"):
+        return MEMORY
+    if has_our_time_limit(job, theirs) and (job.reason == "TimeLimit" or job.state == "TIMEOUT"):
+        return TIME
+    if run and has_our_memory_limit(job) and run.out_of_memory and run.state in RERUNNABLE_STATES:
+        return MEMORY
+    if run and has_our_time_limit(job, theirs) and run.signalled_early(job.marker) and run.state in RERUNNABLE_STATES:
+        return TIME
+    return None
