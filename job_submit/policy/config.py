@@ -6,11 +6,13 @@ import json
 import os
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from feature_store.errors import SlurmfitError
 from feature_store.units import MINUTE, format_mib, format_seconds, parse_mib, parse_seconds
@@ -23,6 +25,18 @@ DEFAULT_PATH = Path("/etc/slurmfit/slurmfit.toml")
 MAX_FILE_BYTES = 2**20
 MAX_SOCKET_PATH_BYTES = 107
 T = TypeVar("T", bound=msgspec.Struct)
+
+
+class _RuleTable(Settings, frozen=True):
+    match: Match = Match()
+
+
+class _File(Settings, frozen=True):
+    rule: list[_RuleTable] | None = None
+
+
+_FILE_INFO = inspect.type_info(_File)
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class ConfigError(SlurmfitError):
@@ -75,7 +89,8 @@ def load_config(path: Path | None) -> Config:
 
 
 def parse_config(values: dict[str, Any], path: Path | None = None) -> Config:
-    original, values = values, dict(values)
+    original = _respelled(values, _FILE_INFO)
+    values = dict(original)
     listed = values.pop("rule", [])
     if not isinstance(listed, list) or not all(isinstance(rule, dict) for rule in listed):
         raise ConfigError("`rule` must be a list of tables. Start each rule with [[rule]].")
@@ -89,6 +104,35 @@ def parse_config(values: dict[str, Any], path: Path | None = None) -> Config:
     policy |= {"ingest": {"stale_after": written["ingest"]["stale_after"]}, "rule": listed}
     rulebook = Rulebook(base, rules, lambda overlaid: _convert(overlaid, JobSettings))
     return Config(path, original, settings, rulebook, json.dumps(policy, indent=1))
+
+
+def _respelled(value: Any, info: Any) -> Any:
+    """Mends case, stray spaces and needless quotes, so that one meaning has one policy version."""
+    if isinstance(info, inspect.Metadata):
+        return _respelled(value, info.type)
+    if isinstance(info, inspect.UnionType):
+        return _respelled(value, info.types[0])
+    if isinstance(info, inspect.ListType) and isinstance(value, list):
+        return [_respelled(item, info.item_type) for item in value]
+    if isinstance(info, inspect.StructType) and isinstance(value, dict):
+        fields, mended = {field.encode_name: field.type for field in info.fields}, {}
+        for key, item in value.items():
+            name = key.lower().replace("-", "_")
+            # A key that is given twice keeps its odd spelling, and is refused as unknown.
+            name = name if name in fields and name not in value and name not in mended else key
+            mended[name] = _respelled(item, fields.get(name))
+        return mended
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if isinstance(info, inspect.LiteralType) and word in info.values:
+        return word
+    if isinstance(info, inspect.BoolType):
+        return _TRUTH.get(word, value)
+    if isinstance(info, inspect.IntType | inspect.FloatType):
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(word, type=int if isinstance(info, inspect.IntType) else int | float)
+    return word.upper() if isinstance(info, inspect.CustomType) and word[:1].isdigit() else value
 
 
 def as_written(value: Any) -> Any:
@@ -155,12 +199,12 @@ def _convert(values: Any, kind: type[T], prefix: str = "") -> T:
 
 
 def _explained(problem: str, keys: list[str], value: Any, kind: Any, prefix: str) -> str:
-    info: Any = msgspec.inspect.type_info(kind)
+    info: Any = inspect.type_info(kind)
     description = ""
     for key in keys:
         value = value[key]
         info = next(field.type for field in info.fields if field.encode_name == key)
-        if isinstance(info, msgspec.inspect.Metadata):
+        if isinstance(info, inspect.Metadata):
             description, info = (info.extra_json_schema or {}).get("description", ""), info.type
     if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         known = [field.encode_name for field in info.fields]

@@ -56,6 +56,7 @@ def test_every_matching_rule_applies_and_a_later_one_wins(load):
         ('[memory]\nfloor = "lots"', "memory.floor = \"lots\": 'lots' is not a size such as"),
         ("[memory]\nmax_killed = 5", "memory.max_killed = 5: Expected `float` <= 1"),
         ("[time]\nfloor = 00:05:00", "write it in quotes"),
+        ('Mode = "off"\nmode = "enforce"', "unknown key `Mode`"),
         ("mode = shadow", "is not valid TOML"),
         ('[[rule]]\nmode = "off"', "rule 1: it has no `match`"),
         ('[[rule]]\nmatch = { queue = "a" }', "rule 1: unknown key `match.queue`"),
@@ -75,6 +76,33 @@ def test_an_error_is_one_line_with_the_key_the_value_and_the_fix(load, content, 
 
 def test_a_file_from_windows_reads_the_same(load):
     assert load("\ufeff" + RULES.replace("\n", "\r\n")).policy_version == load(RULES).policy_version
+
+
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [
+        ('"enforce"', '"ENFORCE"'),
+        ('"off"', '" Off "'),
+        ("mode =", "Mode ="),
+        ("[memory]", "[Memory]"),
+        ("[[rule]]", "[[Rule]]"),
+        ("match = { user", "Match = { User"),
+        ("false", '"False"'),
+        ("false", '"no"'),
+        ('"2G"', '"2g"'),
+        ("burst = 5", 'burst = "5"'),
+        ("max_cut = 0.5", 'max-cut = "0.5"'),
+    ],
+)
+def test_other_spellings_give_the_same_policy(load, clean, typed):
+    text = RULES + 'burst = 5\nmemory = { floor = "2G", max_cut = 0.5 }\n'
+    assert clean in text
+    assert load(text.replace(clean, typed)).policy_text == load(text).policy_text
+
+
+def test_names_keep_their_case(load):
+    config = load('cluster = "North"\n[[rule]]\nmatch = { name = "ON" }\nmode = "off"')
+    assert (config.settings.cluster, config.rulebook.rules[0].patterns) == ("North", {"name": ["ON"]})
 
 
 def test_the_policy_version_follows_the_policy_and_never_holds_the_database(load):
