@@ -1,5 +1,7 @@
 """The records that pass between layers. Memory is MiB per node; times are seconds since 1970."""
 
+from math import log2
+
 from msgspec import Struct
 
 UNNAMED_CLUSTER = "default"
@@ -39,7 +41,7 @@ class Run(Struct, frozen=True, gc=False):
     nodes: int = 1
     cpus: int = 1
     requested_cpus: int = 1
-    # What the owner asked for, even where slurmfit changed it.
+    # What the owner asked for, even where slurmfit changed it. Memory per CPU counts every CPU that Slurm gave.
     requested_memory_mib: float | None = None
     time_limit_s: int | None = None
     # What slurmfit gave instead.
@@ -110,7 +112,9 @@ def detail_of(run: Run) -> int:
     """Ranks copies of one run: an export without steps, or with names cut short, knows less than a full one."""
     text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
     known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
-    known += run.uses_signal + run.has_deadline
+    if run.cpus > run.requested_cpus:
+        # Only a copy with AllocTRES knows the memory that came with the added CPUs.
+        known += round(8 * log2(1 + (run.requested_memory_mib or 0)))
     peak_kib = min(int((run.peak_memory_mib or 0) * 1024), 2**44)
     flags = bool(run.token) * 4 + (run.killed_at_mib is not None) * 2 + run.peak_trusted
-    return flags << 58 | peak_kib << 12 | text + known
+    return flags << 58 | (run.uses_signal or run.has_deadline) << 57 | peak_kib << 12 | text + known

@@ -5,7 +5,6 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from feature_store.errors import SlurmfitError
 from feature_store.families import family_of, size_hints_in
 from feature_store.marker import find_marker
 from feature_store.originals import with_original_request
@@ -21,6 +20,8 @@ DEFAULT_SAMPLE_INTERVAL_S = 30
 MAX_STEPS = 200_000
 MAX_TEXT_LENGTH = 255
 MAX_COUNT = 2**31 - 1
+# Slurm marks memory per CPU with a request's top bit, which some releases let through to sacct.
+PER_CPU_FLAG = 2**63
 
 
 class Job(Struct, gc=False, kw_only=True):
@@ -45,17 +46,19 @@ class Job(Struct, gc=False, kw_only=True):
     nodes: int
     cpus: int
     requested_cpus: int
-    memory_mib: float | None
+    # Per node, and 0 if unknown. The second is the limit that the job really had.
+    asked_mib: float
+    allocated_mib: float
     steps: list[Step]
     lost_a_step: bool = False
+    step_killed: bool = False
 
     def add(self, step: Step) -> None:
-        if len(self.steps) == MAX_STEPS:
-            raise SlurmfitError(
-                f"job {self.job_id} at {self.place} has more than {MAX_STEPS:,} steps, the limit. "
-                "Leave that job out of the export."
-            )
-        self.steps.append(step)
+        # The extern step holds none of the job's work, and can read OUT_OF_MEMORY though nothing was killed.
+        if step.out_of_memory and step.name != "extern":
+            self.step_killed = True
+        if len(self.steps) <= MAX_STEPS:
+            self.steps.append(step)
 
 
 def storable(text: str) -> str:
@@ -82,20 +85,23 @@ def _to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
     if not job.user:
         tally.skip("no user", job.place)
         return None
-    end_time = max(job.end_time or 0, job.start_time + job.elapsed_s)
-    if max(job.nodes, job.cpus, job.requested_cpus, job.elapsed_s, job.time_limit_s or 0, end_time // 2) > MAX_COUNT:
-        tally.skip("a number out of range", job.place)
-        return None
+    if len(steps) > MAX_STEPS:
+        tally.skip(f"the peak of a job with over {MAX_STEPS:,} steps", job.place)
+        job.lost_a_step = True
     # The step that is missing may have been the largest.
     peak_mib = None if job.lost_a_step else job_peak_mib(steps, job.elapsed_s)
-    out_of_memory = job.state == "OUT_OF_MEMORY" or any(step.out_of_memory for step in steps)
+    out_of_memory = job.state == "OUT_OF_MEMORY" or job.step_killed
+    marker = find_marker(job.admin_comment) if job.admin_comment else None
+    # With two threads a core, Slurm gives more CPUs than were asked, and memory for each of them.
+    growth = job.cpus / job.requested_cpus if marker and marker.per_cpu else 1
+    memory_mib = job.allocated_mib or job.asked_mib * growth
     user, name = _storable_word(job.user), storable(job.name)
     run = Run(
         cluster=_storable_word(job.cluster),
-        job_id=job.job_id,
+        job_id=storable(job.job_id),
         submit_time=job.submit_time or job.start_time,
         start_time=job.start_time,
-        end_time=end_time,
+        end_time=max(job.end_time or 0, job.start_time + job.elapsed_s),
         user=user,
         account=_storable_word(job.account),
         partition=_storable_word(job.partition),
@@ -106,7 +112,7 @@ def _to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
         nodes=job.nodes,
         cpus=job.cpus,
         requested_cpus=job.requested_cpus,
-        requested_memory_mib=job.memory_mib,
+        requested_memory_mib=memory_mib or None,
         time_limit_s=job.time_limit_s,
         peak_memory_mib=peak_mib,
         peak_trusted=bool(peak_mib)
@@ -114,12 +120,38 @@ def _to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
         and is_trustworthy(steps, job.nodes, job.cpus, job.elapsed_s, sample_interval_s),
         elapsed_s=job.elapsed_s,
         cpu_time_s=job.cpu_time_s or None,
-        killed_at_mib=(job.memory_mib or 0.0) if out_of_memory else None,
+        killed_at_mib=memory_mib if out_of_memory else None,
         timed_out=job.state == "TIMEOUT",
         size_hints=size_hints_in(job.comment),
         uses_signal=job.facts.signal_lead_s is not None,
         has_deadline=job.facts.has_deadline,
     )
-    if job.admin_comment and (marker := find_marker(job.admin_comment)):
-        return with_original_request(run, marker)
+    if marker:
+        run = with_original_request(run, marker)
+    if not in_range(run):
+        tally.skip("a number out of range", job.place)
+        return None
     return run
+
+
+def in_range(run: Run) -> bool:
+    """Whether the store and the features can hold all of its numbers."""
+    numbers = (
+        run.nodes - 1,
+        run.cpus - 1,
+        run.requested_cpus - 1,
+        max(run.nodes, run.cpus, run.requested_cpus),
+        run.elapsed_s,
+        run.time_limit_s or 0,
+        run.applied_time_limit_s or 0,
+        run.submit_time // 2,
+        run.start_time // 2,
+        run.end_time // 2,
+        (run.cpu_time_s or 0) // MAX_COUNT,
+        run.requested_memory_mib or 0,
+        run.applied_memory_mib or 0,
+        run.peak_memory_mib or 0,
+        run.killed_at_mib or 0,
+    )
+    # The sum is there for NaN, which min and max can pass over.
+    return 0 <= min(numbers) <= sum(numbers) and max(numbers) <= MAX_COUNT

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from operator import itemgetter
 from typing import TypeVar
 
 from feature_store.errors import SlurmfitError
-from feature_store.readers.accounting import FINISHED_STATES, Job
+from feature_store.readers.accounting import FINISHED_STATES, PER_CPU_FLAG, Job
 from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.peaks import LIFELONG_STEPS, Step
+from feature_store.readers.spellings import Ambiguous, any_time, plain_number
 from feature_store.submit_line import submit_facts
 from feature_store.units import MINUTE, parse_mib, parse_seconds, parse_time, parse_tres
 
@@ -24,6 +26,7 @@ SHORT_STATES = dict(
     zip("BF CA CD DL F NF OOM PR RQ RS TO PD R S RV CG".split(), FINISHED_STATES + _UNFINISHED_STATES, strict=False)
 )
 _USED_MEMORY = re.compile(",mem=([^,]*)")
+_NO_RESOURCES = ((0.0, ""), 0, 0)
 _REQUIRED = {
     "User": ("user", "uid"),
     "State": ("state",),
@@ -33,9 +36,9 @@ _REQUIRED = {
 
 
 class UnreadableCell(ValueError):
-    def __init__(self, kind: str, text: str) -> None:
-        super().__init__(text)
-        self.kind, self.text = kind, text[:40]
+    def __init__(self, kind: str, text: str, doubt: str = "") -> None:
+        super().__init__(kind)
+        self.kind, self.text, self.doubt = kind, text[:40], doubt
 
 
 def _cell(kind: str) -> Callable[[Callable[[str], T]], Callable[[str], T | None]]:
@@ -49,15 +52,14 @@ def _cell(kind: str) -> Callable[[Callable[[str], T]], Callable[[str], T | None]
                 return None
             try:
                 return parse(text)
-            except (ValueError, OverflowError):
-                raise UnreadableCell(kind, text) from None
+            except (ValueError, ArithmeticError) as error:
+                raise UnreadableCell(kind, text, str(error) if isinstance(error, Ambiguous) else "") from None
 
         return parse_cell
 
     return wrap
 
 
-_any_time = _cell("time")(parse_time)
 _SECONDS_IN_HOUR = {
     f":{minute:02}:{second:02}": minute * MINUTE + second for minute in range(60) for second in range(60)
 }
@@ -68,21 +70,41 @@ def _hour(text: str) -> int:
     return parse_time(text + ":00")
 
 
-def _time(text: str) -> int | None:
-    # Times seldom repeat, but their hours do.
-    try:
-        return _hour(text[:13]) + _SECONDS_IN_HOUR[text[13:]]
-    except (KeyError, ValueError):
-        return _any_time(text)
+def _time_parser(date_order: str | None) -> Callable[[str], int | None]:
+    @_cell("time")
+    def other_time(text: str) -> int:
+        with suppress(ValueError):
+            return parse_time(text)
+        return any_time(text, date_order)
+
+    def time(text: str) -> int | None:
+        # Times seldom repeat, but their hours do.
+        try:
+            return _hour(text[:13]) + _SECONDS_IN_HOUR[text[13:]]
+        except (KeyError, ValueError):
+            return other_time(text)
+
+    return time
 
 
-_duration = _cell("duration")(parse_seconds)
+_cpu_time = _cell("duration")(parse_seconds)
+
+
+@_cell("duration")
+def _duration(text: str) -> int:
+    # sacct leaves out the hours only in CPU times, but a spreadsheet may leave out the seconds.
+    if re.fullmatch(r"\d+:\d\d", text):
+        raise Ambiguous("which may be hours or minutes. In a spreadsheet, format durations as [h]:mm:ss.")
+    return parse_seconds(text)
 
 
 @_cell("count")
 def _count(text: str) -> int:
     # sacct scales counts like sizes: 2048 nodes are 2K.
-    return round(parse_mib(text, "B") * 2**20)
+    count = parse_mib(plain_number(text), "B") * 2**20
+    if text[-1].isdigit() and not count.is_integer():
+        raise ValueError(text)
+    return round(count)
 
 
 @_cell("state")
@@ -96,7 +118,7 @@ def _state(text: str) -> str:
 
 @_cell("size")
 def _any_measured_mib(text: str) -> float | None:
-    return None if text.endswith("?") else parse_mib(text, "B")
+    return None if text.endswith("?") else parse_mib(plain_number(text), "B")
 
 
 def _measured_mib(text: str) -> float | None:
@@ -110,7 +132,13 @@ def _requested_mib(text: str) -> tuple[float, str]:
     if text.endswith("?"):
         return 0, ""
     form = text[-1] if text[-1] in "nc" else ""
-    return parse_mib(text.removesuffix(form)), form
+    size = plain_number(text.removesuffix(form))
+    # The flag was once bit 31. Only releases that print a form can have that, and a job's total may be as large.
+    if (mib := parse_mib(size)) < (2**31 if form else PER_CPU_FLAG):
+        return mib, form
+    exact = size.removesuffix("M")
+    per_cpu = int(exact) & ~(PER_CPU_FLAG | 2**31) if exact.isdigit() else 0
+    return (per_cpu, "c") if per_cpu < 2**30 else (0, "")
 
 
 def _used_mib(text: str) -> float | None:
@@ -120,14 +148,15 @@ def _used_mib(text: str) -> float | None:
 
 
 @_cell("TRES list")
-def _resources(text: str) -> tuple[float, int, int]:
-    """Total memory, nodes and CPUs, each 0 if absent."""
+def _resources(text: str) -> tuple[tuple[float, str], int, int]:
+    """Memory, nodes and CPUs, each 0 if absent."""
     tres = {} if text.endswith("+") else parse_tres(text)
-    return parse_mib(tres.get("mem", "0")), _count(tres.get("node", "")) or 0, _count(tres.get("cpu", "")) or 0
+    memory = _requested_mib(tres.get("mem", "")) or (0, "")
+    return memory, _count(tres.get("node", "")) or 0, _count(tres.get("cpu", "")) or 0
 
 
 class CellReader:
-    def __init__(self, columns: Sequence[str]) -> None:
+    def __init__(self, columns: Sequence[str], date_order: str | None) -> None:
         if missing := [name for name, options in _REQUIRED.items() if not set(options) & set(columns)]:
             raise SlurmfitError(f"it has no {' or '.join(missing)} column. Export it again with: {EXPORT_COMMAND}")
 
@@ -142,12 +171,13 @@ class CellReader:
         self._step_use = getter("nodelist maxrss tresusageinmax tresusageintot")
         self._words = getter("cluster user/uid account partition qos jobname comment admincomment submitline")
         self._job = getter("state submit timelimitraw timelimit totalcpu")
-        self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqnodes reqmem reqtres alloctres")
+        self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqmem reqtres alloctres")
+        self._time = _time_parser(date_order)
         self._has_start = "start" in columns
 
     def _span(self, cells: list[str]) -> tuple[int | None, int | None, int]:
         start, end, raw, elapsed = self._times(cells)
-        start_time, end_time = _time(start), _time(end)
+        start_time, end_time = self._time(start), self._time(end)
         elapsed_s = _count(raw) if raw else _duration(elapsed)
         if elapsed_s is None:
             elapsed_s = max(0, end_time - start_time) if start_time and end_time else 0
@@ -169,8 +199,8 @@ class CellReader:
         cluster, user, account, partition, qos, name, comment, admin_comment, submit_line = self._words(cells)
         state, submit, raw_limit, limit, cpu_time = self._job(cells)
         start_time, end_time, elapsed_s = self._span(cells)
-        submit_time = _time(submit)
-        nodes, cpus, requested_cpus, memory_mib = _shape(self._sizes(cells))
+        submit_time = self._time(submit)
+        nodes, cpus, requested_cpus, asked_mib, allocated_mib = _shape(self._sizes(cells))
         return Job(
             place=place,
             cluster=cluster.strip(),
@@ -188,12 +218,13 @@ class CellReader:
             start_time=start_time if self._has_start else start_time or submit_time,
             end_time=end_time,
             elapsed_s=elapsed_s,
-            cpu_time_s=_duration(cpu_time),
+            cpu_time_s=_cpu_time(cpu_time),
             time_limit_s=((_count(raw_limit) or 0) * MINUTE if raw_limit else _duration(limit)) or None,
             nodes=nodes,
             cpus=cpus,
             requested_cpus=requested_cpus,
-            memory_mib=memory_mib,
+            asked_mib=asked_mib,
+            allocated_mib=allocated_mib,
             steps=[],
         )
 
@@ -205,23 +236,14 @@ def _step_kind(cells: tuple[str, ...]) -> tuple[int, int | None, bool]:
 
 
 @lru_cache(maxsize=4096)
-def _shape(cells: tuple[str, ...]) -> tuple[int, int, int, float | None]:
-    """Nodes, CPUs, requested CPUs and requested memory per node."""
-    asked_mib, asked_nodes, asked_cpus = _resources(cells[5]) or (0, 0, 0)
-    given_mib, given_nodes, given_cpus = _resources(cells[6]) or (0, 0, 0)
+def _shape(cells: tuple[str, ...]) -> tuple[int, int, int, float, float]:
+    """Nodes, CPUs, requested CPUs, and the memory per node that was asked and that was allocated."""
+    asked, asked_nodes, asked_cpus = _resources(cells[4]) or _NO_RESOURCES
+    given, given_nodes, given_cpus = _resources(cells[5]) or _NO_RESOURCES
     nodes = _count(cells[0]) or given_nodes or asked_nodes or 1
     cpus = _count(cells[1]) or given_cpus or _count(cells[2]) or asked_cpus or 1
-    asked_nodes = asked_nodes or _count(cells[3]) or nodes
-    size, form = _requested_mib(cells[4]) or (asked_mib or given_mib, "")
-    if form:
-        per_node = size * cpus / nodes if form == "c" else size
-    else:
-        per_node = memory_per_node(size, asked_nodes, given_mib, nodes)
-    return nodes, cpus, _count(cells[2]) or asked_cpus or cpus, per_node or None
-
-
-def memory_per_node(asked_total_mib: float, asked_nodes: int, given_total_mib: float, nodes: int) -> float:
-    """A requested total covers the fewest nodes that the job could take, and it may have been given more."""
-    if asked_total_mib and given_total_mib and nodes != asked_nodes:
-        return given_total_mib / nodes
-    return asked_total_mib / nodes
+    asked_mib, given_mib = (
+        size if form == "n" else size * (cpus if form == "c" else 1) / nodes
+        for size, form in (_requested_mib(cells[3]) or asked, given)
+    )
+    return nodes, cpus, _count(cells[2]) or asked_cpus or cpus, asked_mib, given_mib

@@ -17,7 +17,7 @@ FREE_TEXT = frozenset(
     "stdin stdout stderr wckey".split()
 )
 
-_TIME = r"[\d:/ T.+Z-]*|Unknown|None"
+_TIME = r"[\d:/ T.+Z-]*|Unknown|None|[\w ,./-]{6,40}\d:\d\d[\w :+-]{0,16}"
 _TRES = r"(?:[\w/:.-]+=[^,=]*(?:,[\w/:.-]+=[^,=]*)*)?"
 _SHAPES = {
     "jobid jobidraw": JOB_ID.pattern,

@@ -5,6 +5,7 @@ import io
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import tee
 from typing import cast
 
 from feature_store.errors import SlurmfitError
@@ -12,8 +13,10 @@ from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S, to_runs
 from feature_store.readers.chunks import read_in_chunks
 from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.layout import find_layout
-from feature_store.readers.rows import numbered_lines
+from feature_store.readers.rows import numbered_lines, read_rows
 from feature_store.readers.sacct_json import read_sacct_json
+from feature_store.readers.sacct_text import times_in
+from feature_store.readers.spellings import date_order_of
 from feature_store.readers.swf import looks_like_swf, read_swf
 from feature_store.readers.tally import Tally
 from feature_store.records import Run
@@ -29,6 +32,7 @@ class Export:
     sample_interval_s: int = DEFAULT_SAMPLE_INTERVAL_S
     tally: Tally = field(default_factory=Tally)
     swf_header: dict[str, int] = field(default_factory=dict)
+    date_order: str | None = None
 
     def runs(self) -> Iterator[Run]:
         try:
@@ -60,4 +64,8 @@ class Export:
             yield from to_runs(read_sacct_json(stream, self.tally), self.tally, self.sample_interval_s)
         else:
             layout, lines = find_layout(numbered_lines(stream), self.columns)
+            lines, ahead = tee(lines)
+            layout.date_order = self.date_order or date_order_of(times_in(layout, read_rows(layout, ahead)))
+            # Or else every line would be kept for it.
+            del ahead
             yield from read_in_chunks(layout, lines, self.tally, self.sample_interval_s)

@@ -24,6 +24,8 @@ class Layout:
         self.delimiter = delimiter
         self.id_index = self.columns.index("jobid" if "jobid" in self.columns else "jobidraw")
         self._padded = padded
+        # Of day, month and year in dates such as 07/04/2025, if known.
+        self.date_order: str | None = None
 
     def plain_row(self, line: str) -> list[str] | None:
         """A short cut to `row`, for a whole line with nothing odd about it."""
@@ -69,10 +71,14 @@ class Layout:
         surplus = len(pieces) - len(self.columns)
         # Surplus used so far -> the cells that got there. Earlier columns take as little as they can.
         paths: dict[int, list[str]] = {0: []}
+        # But SubmitLine takes as much as it can, since no piece of it may be stored as a name.
+        line_index = self.columns.index("submitline") if "submitline" in self.columns else len(self.columns)
         for index, column in enumerate(self.columns):
             shape = shape_of(column) if check_text or column not in FREE_TEXT else None
             stretches = may_hold(column, self.delimiter)
             reached: dict[int, list[str]] = {}
+            if index > line_index:
+                paths = dict(sorted(paths.items(), key=lambda path: -len(path[1][line_index])))
             for used, cells in paths.items():
                 for total in range(used, surplus + 1 if stretches else used + 1):
                     if total not in reached:
@@ -107,6 +113,8 @@ def find_layout(lines: Iterator[Line], columns: Sequence[str] = ()) -> tuple[Lay
             return layout, chain(head[index + 1 :], lines)
     if not any(text.strip() for _, text in head):
         raise SlurmfitError(f"it is empty. Export history with: {EXPORT_COMMAND}")
+    if not columns and any(sum(map(is_known, map(canonical, re.split("[|,;\t ]", text)))) > 2 for _, text in head):
+        raise SlurmfitError(f"its header row has no JobID column. Export it again with: {EXPORT_COMMAND}")
     if not columns:
         raise SlurmfitError(
             "it has no header row with JobID. Export it again without -n, or name the columns with --columns."

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 
 from feature_store.errors import SlurmfitError
-from feature_store.readers.accounting import MAX_COUNT
+from feature_store.readers.accounting import in_range
 from feature_store.readers.tally import Tally
 from feature_store.records import Run
 
@@ -53,6 +53,4 @@ def _run(row: dict[str, object]) -> Run | None:
         run = msgspec.convert(row, Run)
     except msgspec.ValidationError:
         return None
-    counts = (run.nodes - 1, run.cpus - 1, run.elapsed_s, run.time_limit_s or 0, run.end_time // 2)
-    sizes = (run.requested_memory_mib, run.peak_memory_mib, run.killed_at_mib)
-    return run if all(0 <= value <= MAX_COUNT for value in (*counts, *filter(None, sizes))) else None
+    return run if in_range(run) else None

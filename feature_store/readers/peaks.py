@@ -8,6 +8,8 @@ from msgspec import Struct
 LIFELONG_STEPS = frozenset({"batch", "extern", "interactive"})
 # A run shorter than this many sampling intervals was measured at its start and hardly again.
 SAMPLES_NEEDED = 1.5
+# Of a step on several nodes with one node's own steps.
+MAX_PAIRINGS = 10**6
 
 
 class Step(Struct, gc=False):
@@ -42,6 +44,9 @@ def job_peak_mib(steps: Sequence[Step], elapsed_s: int) -> float | None:
     for step in steps:
         if step.nodes == 1 and step.node_list:
             on_node[step.node_list].append(step)
+    if len(shared) * len(on_node) > MAX_PAIRINGS:
+        # Quick, and never too low.
+        return _peak_on_node(shared, elapsed_s) + max(_peak_on_node(own, elapsed_s) for own in on_node.values()) or None
     return max(_peak_on_node(shared + own, elapsed_s) for own in on_node.values()) or None
 
 

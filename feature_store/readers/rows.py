@@ -130,6 +130,9 @@ def _mend(
         elif last_column in text_columns and isinstance(previous, list):
             if text:
                 previous[last_column] += "\n" + (text if layout.columns[-1] else text.removesuffix(layout.delimiter))
+            if "submitline" in layout.columns and layout.delimiter in text:
+                # It may be the submit line that went on.
+                previous[:] = layout.row(layout.delimiter.join(previous)) or previous
         elif 0 in text_columns and following:
             following[0] = "\n".join([*(text for _, text in strays[index:]), following[0]])
             break

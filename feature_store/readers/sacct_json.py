@@ -6,8 +6,7 @@ from typing import Any, TextIO
 import ijson
 
 from feature_store.errors import SlurmfitError
-from feature_store.readers.accounting import Job
-from feature_store.readers.cells import memory_per_node
+from feature_store.readers.accounting import PER_CPU_FLAG, Job
 from feature_store.readers.peaks import Step
 from feature_store.readers.tally import Tally
 from feature_store.submit_line import submit_facts
@@ -39,7 +38,7 @@ def read_sacct_json(stream: TextIO, tally: Tally) -> Iterator[Job]:
             tally.rows += 1
             try:
                 yield _job(record, f"job {count}")
-            except (AttributeError, KeyError, TypeError, ValueError):
+            except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
                 tally.skip("not a job as sacct --json prints it", f"job {count}")
     except (ijson.JSONError, EOFError) as error:
         if not count:
@@ -82,6 +81,7 @@ def _job(record: Any, place: str) -> Job:
     asked, given = record["tres"].get("requested"), record["tres"].get("allocated")
     nodes = _number(record.get("allocation_nodes")) or _tres(given, "node") or 1
     cpus = _tres(given, "cpu") or _tres(asked, "cpu") or 1
+    asked_mib = _tres(asked, "mem")
     job = Job(
         place=place,
         cluster=str(record.get("cluster") or ""),
@@ -104,8 +104,8 @@ def _job(record: Any, place: str) -> Job:
         nodes=nodes,
         cpus=cpus,
         requested_cpus=_tres(asked, "cpu") or cpus,
-        memory_mib=memory_per_node(_tres(asked, "mem"), _tres(asked, "node") or nodes, _tres(given, "mem"), nodes)
-        or None,
+        asked_mib=(asked_mib if asked_mib < PER_CPU_FLAG else (asked_mib - PER_CPU_FLAG) * cpus) / nodes,
+        allocated_mib=_tres(given, "mem") / nodes,
         steps=[],
     )
     for step in steps:

@@ -1,5 +1,6 @@
 """Reads sacct's text formats: delimited and fixed width."""
 
+import re
 from collections.abc import Iterator
 
 from feature_store.errors import SlurmfitError
@@ -12,19 +13,23 @@ from feature_store.readers.tally import Tally
 
 # With this many unreadable jobs and no good one, the fault is the export's and not a row's.
 HOPELESS_AFTER_JOBS = 1000
-_TIME_FIX = "Unset SLURM_TIME_FORMAT and export it again; in a spreadsheet, keep times as text."
+_TIME_FIX = (
+    "A time needs its year, month, day and time of day. In a spreadsheet, format it as yyyy-mm-dd hh:mm:ss; "
+    "if sacct printed it so, unset SLURM_TIME_FORMAT."
+)
 
 
 def read_jobs(layout: Layout, rows: Iterator[tuple[int, Item]], tally: Tally, sound: bool = False) -> Iterator[Job]:
-    """Unless the source is known to be `sound`, it is refused if none of its jobs can be read."""
-    reader = CellReader(layout.columns)
+    """Unless the source is known to be `sound`, it is refused if a cell is ambiguous or no job can be read."""
+    date_order = layout.date_order
+    reader = CellReader(layout.columns, date_order)
     job: Job | None = None
     first_fault = ""
     # Runs from an earlier part of the export show that it is sound.
     good, bad = tally.runs + sound, 0
     for number, cells in rows:
         if isinstance(cells, Layout):
-            layout, reader = cells, CellReader(cells.columns)
+            layout, reader = cells, CellReader(cells.columns, date_order)
             tally.new_headers += 1
             continue
         tally.rows += 1
@@ -41,6 +46,12 @@ def read_jobs(layout: Layout, rows: Iterator[tuple[int, Item]], tally: Tally, so
         # A spreadsheet shortens step 12.0 to 12, but only jobs have a user.
         if step_name is None and job and job.job_id == job_id and not reader.owner(cells):
             step_name = "0"
+        # It may also write job 1200 as 1200.0 or 1,200.
+        elif step_name and step_name.isdigit() and not (job and job.job_id == job_id) and reader.owner(cells):
+            if re.fullmatch(r"\d{1,3},\d{3}", cells[layout.id_index].strip()):
+                job_id, step_name = job_id + step_name, None
+            elif not int(step_name):
+                step_name = None
         if step_name is None and job:
             yield job
             job = None
@@ -55,19 +66,34 @@ def read_jobs(layout: Layout, rows: Iterator[tuple[int, Item]], tally: Tally, so
             else:
                 tally.skip("a step that does not follow its job's row", f"line {number}")
         except UnreadableCell as error:
-            tally.skip(f"unreadable {error.kind}", f"line {number} ({error.text!r})")
+            if error.doubt and not sound:
+                raise SlurmfitError(f"line {number} has {error.text!r}, {error.doubt}") from None
+            # Where a row was split wrongly, the cell may be a piece of its submit line.
+            shown = repr(error.text) if sound or "submitline" not in layout.columns else "not shown"
+            tally.skip(f"unreadable {error.kind}", f"line {number} ({shown})")
             if job:
                 job.lost_a_step = True
             else:
                 bad += 1
                 fix = _TIME_FIX if error.kind == "time" else "Export it again with sacct -P."
-                first_fault = first_fault or f"line {number} has the unreadable {error.kind} {error.text!r}. {fix}"
+                first_fault = first_fault or f"line {number} has the unreadable {error.kind} ({shown}). {fix}"
                 if bad == HOPELESS_AFTER_JOBS and not good:
                     break
     if job:
         yield job
     if bad and not good:
         raise SlurmfitError(first_fault)
+
+
+def times_in(layout: Layout, rows: Iterator[tuple[int, Item]]) -> Iterator[tuple[int, str]]:
+    """Each time, with the number of its line."""
+    for number, cells in rows:
+        if isinstance(cells, Layout):
+            layout = cells
+        elif isinstance(cells, list):
+            for column, cell in zip(layout.columns, cells, strict=True):
+                if column in ("submit", "start", "end") and re.search(r"\d", cell):
+                    yield number, cell.strip()
 
 
 def starts_a_job(layout: Layout, previous: str, line: str) -> bool:

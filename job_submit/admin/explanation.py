@@ -100,6 +100,8 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
             model = load_model(connection, cluster, row.model)
         for resource in (MEMORY, TIME):
             _add_forecast(stories[resource], resource, row.evidence, model)
+    if own and own[0].cpus > own[0].requested_cpus:
+        _count_added_cpus(stories[MEMORY], own[0])
     events = [event for event in events_of(connection, row.token) if not task or event.job_id == reference]
     return Explanation(
         job_id=reference if task else row.job_id,
@@ -124,6 +126,13 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
 
 def _story(asked: float | None, given: float | None, used: float | None, reason: str) -> ResourceStory:
     return ResourceStory(asked, given, used, reason, next((each.words for each in Reason if each == reason), ""))
+
+
+def _count_added_cpus(memory: ResourceStory, run: Run) -> None:
+    """The hook saw the CPUs that were asked, but a request per CPU grows with those that Slurm gave."""
+    if memory.asked and memory.given and run.requested_memory_mib:
+        memory.given = round(memory.given * run.requested_memory_mib / memory.asked)
+        memory.asked = round(run.requested_memory_mib)
 
 
 def _run_story(run: Run) -> RunStory:

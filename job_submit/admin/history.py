@@ -17,6 +17,7 @@ from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.exports import Export
 from feature_store.readers.tally import Tally
 from feature_store.records import UNNAMED_CLUSTER, Run, detail_of
+from job_submit.admin.history_options import given_date_order
 from job_submit.admin.invocation import Invocation
 from job_submit.admin.output import progress_bar, warn
 
@@ -33,7 +34,15 @@ class ExportFile:
     def runs(self) -> Iterator[Run]:
         with nullcontext(sys.stdin.buffer) if str(self.path) == "-" else self.path.open("rb") as opened:
             file = cast(io.BufferedReader, opened)
-            export = Export(str(self.path), file, self._columns, self._sample_interval_s, self.tally, self.swf_header)
+            export = Export(
+                name=str(self.path),
+                file=file,
+                columns=self._columns,
+                sample_interval_s=self._sample_interval_s,
+                tally=self.tally,
+                swf_header=self.swf_header,
+                date_order=given_date_order(),
+            )
             size, shown = os.fstat(file.fileno()).st_size if file.seekable() else 0, 0
             with progress_bar(f"Reading {self.path.name}", size or None) as advance:
                 for run in export.runs():

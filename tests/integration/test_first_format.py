@@ -6,20 +6,46 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
 
+import feature_store
 from feature_store.lookups import open_lookups
 from feature_store.marker import find_marker
+from feature_store.readers.parquet import write_parquet
 from feature_store.records import Submission
 from job_submit.server.evidence import pack_evidence
+from tests.support.exports import SACCT, read
 from trainer.forecast import forecast
 from trainer.model import Model, StoredModel
 
 STORED = Path(__file__).parents[1] / "data/format-1"
 
 
-def test_the_first_store_model_and_journal_open_whole(site):
+def copy_first_store(path, url):
+    """Fills an empty database as the first release would have."""
+    source, target = sa.create_engine(f"sqlite:///{path}"), sa.create_engine(url)
+    with source.connect() as old, target.begin() as new:
+        config = Config(attributes={"connection": new})
+        config.set_main_option("script_location", str(Path(feature_store.__file__).with_name("migrations")))
+        command.upgrade(config, "0001")
+        tables = sa.MetaData()
+        tables.reflect(new, only=lambda name, _: name != "alembic_version")
+        for table in tables.sorted_tables:
+            if rows := old.execute(table.select()).mappings().all():
+                new.execute(table.insert(), rows)
+    source.dispose()
+    target.dispose()
+
+
+def test_the_first_store_model_and_journal_open_whole(site, database_url, tmp_path):
     site.configure(cluster="demo", mode="enforce", require_guardian=False, ingest={"stale_after": "36500-0"})
-    site.pretend_slurm().state.sqlite.write_bytes(gzip.decompress((STORED / "store.db.gz").read_bytes()))
+    site.pretend_slurm().configure(database=database_url)
+    (tmp_path / "store.db").write_bytes(gzip.decompress((STORED / "store.db.gz").read_bytes()))
+    if database_url.startswith("postgres"):
+        copy_first_store(tmp_path / "store.db", database_url)
     shutil.copytree(STORED / "journal", site.state.journal)
     assert len(site.json("jobs")) == 150
     delivered, journalled = site.json("log")
@@ -29,6 +55,14 @@ def test_the_first_store_model_and_journal_open_whole(site):
     assert site.json("predict", "--user", "user1", "-J", "align", "-c4", "--mem=8G", "-t120")[0]["used_cpus"] > 1
     site.serve()
     assert find_marker(site.ask()).memory_cap
+
+
+def test_the_first_parquet_columns_are_enough(tmp_path):
+    runs, path = read((SACCT / "recorded/26.05-cgroup/duplicates.psv").read_bytes()).runs, tmp_path / "runs.parquet"
+    write_parquet(runs, path)
+    pyarrow.parquet.write_table(pyarrow.parquet.read_table(path).select(range(27)), path)
+    assert pyarrow.parquet.read_schema(path).names[-1] == "size_hints"
+    assert read(path.read_bytes()).runs == runs
 
 
 def test_the_first_model_and_features_give_the_forecast_that_was_recorded(tmp_path):

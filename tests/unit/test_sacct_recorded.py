@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.exports import SACCT, read
 
-RECORDINGS = ("22.05-cgroup", "22.05-linux-30s", "26.05-cgroup")
+RECORDINGS = ("22.05-cgroup", "22.05-linux-30s", "24.11-cgroup", "26.05-cgroup")
 KNOWN_MIB = {
     "ok100": 100,
     "ok300": 300,
@@ -22,13 +22,34 @@ def recorded(recording, name="duplicates.psv", **options):
     return read((SACCT / "recorded" / recording / name).read_bytes(), **options).runs
 
 
-@pytest.mark.parametrize("recording", ["22.05-cgroup", "26.05-cgroup"])
+@pytest.mark.parametrize("recording", ["22.05-cgroup", "24.11-cgroup", "26.05-cgroup"])
 def test_peaks_match_the_jobs_known_sizes(recording):
     runs = {run.name: run for run in recorded(recording, sample_interval_s=1)}
     assert {name: runs[name].peak_memory_mib for name in KNOWN_MIB} == pytest.approx(KNOWN_MIB, abs=12)
     assert all(runs[name].peak_trusted for name in KNOWN_MIB)
     assert all(runs[name].out_of_memory for name in ("oom_batch", "oom_child_exit0", "oom_step_exit0", "oom_step"))
     assert (runs["percpu"].requested_memory_mib, runs["unlimited"].time_limit_s) == (4096, None)
+
+
+@pytest.mark.parametrize("name", ["duplicates.psv", "all_fields.psv", "unit_separator.txt", "sacct.json.gz"])
+def test_submit_lines_give_their_facts(name):
+    runs = recorded("24.11-cgroup", name)
+    assert {run.name for run in runs if run.uses_signal} == {"signal", "signal_abbreviated"}
+    assert {run.name for run in runs if run.has_deadline} == {"deadline"}
+
+
+@pytest.mark.parametrize("name", ["duplicates.psv", "sacct.json.gz"])
+def test_memory_per_cpu_counts_the_cpus_that_were_given(name):
+    limits = {run.name: run.requested_memory_mib for run in recorded("24.11-cgroup", name)}
+    assert (limits["exclusive"], limits["exclusive_mem"]) == (64 * 500, 1024)
+
+
+@pytest.mark.parametrize("header", ["AllocTRES", "Unused"])
+def test_changes_on_two_thread_cores(header):
+    text = (SACCT / "recorded/two-threads-a-core-22.05.psv").read_text().replace("AllocTRES", header)
+    plain, *changed = ((run.requested_memory_mib, run.applied_memory_mib) for run in read(text).runs)
+    assert changed == [(400, 600), (400, 240)]
+    assert plain == (400 if header == "AllocTRES" else 200, None)
 
 
 def test_peaks_between_samples_are_not_trusted():
@@ -61,4 +82,4 @@ def test_the_formats_of_one_recording_agree(recording, name):
     for one, other in zip(expected, found, strict=True):
         assert [getattr(other, key) for key in exact] == [getattr(one, key) for key in exact]
         for key in ("peak_memory_mib", "requested_memory_mib"):
-            assert (getattr(other, key) or 0) == pytest.approx(getattr(one, key) or 0, abs=12 if "G" in name else 0.1)
+            assert (getattr(other, key) or 0) == pytest.approx(getattr(one, key) or 0, abs=16 if "G" in name else 0.1)

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 
 import pytest
 from hypothesis import given
@@ -89,7 +90,14 @@ def test_columns_can_be_named_for_an_export_with_no_header(end):
         ("", "empty"),
         (text_of([COLUMNS]), "no jobs"),
         (CLEAN.encode("utf-16"), "UTF-8"),
-        (CLEAN.replace("2025-03-03T", "3/3/2025 "), "line 2 has the unreadable time"),
+        (CLEAN.replace("2025-03-03T", "3/4/2025 "), "line 2 has '3/4/2025 08:01:00', .* --date-order"),
+        (CLEAN.replace("2025-03-03T", "18/04/25 "), "more than one date"),
+        (CLEAN.replace("2025-03-03T", "13/4/2025 ", 3).replace("2025-03-03T", "4/13/2025 "), "line 3 .* another order"),
+        (CLEAN.replace("2025-03-03T", "3 Mar "), "line 2 has the unreadable time .* needs its year"),
+        (re.sub("2025-03-03T[0-9:]*", "3 Mar 2025", CLEAN), "unreadable time .* time of day"),
+        (re.sub("2025-03-03T([0-9:]*)", r"3 Mar 2025 \1 AEST", CLEAN), "unreadable time"),
+        (CLEAN.replace("1.50G", "1.500"), "line 10 has '1.500', .* thousands"),
+        (CLEAN.replace("02:00:00", "02:00"), "line 2 has '02:00', which may be hours or minutes"),
         (CLEAN.replace("00:30:00", "0.0208333"), "unreadable duration"),
         ("JobID|JobName|State\n1|a|COMPLETED\n", "no User or Submit or Elapsed column"),
         (CLEAN + "x" * (MAX_LINE_LENGTH + 1), "line 11 is longer"),
@@ -103,10 +111,25 @@ def test_a_refusal_names_its_cause(content, cause):
         read(content)
 
 
-def test_a_job_with_too_many_steps_is_refused(monkeypatch):
+def test_a_job_with_too_many_steps_loses_only_its_peak(monkeypatch):
     monkeypatch.setattr(accounting, "MAX_STEPS", 3)
-    with pytest.raises(SlurmfitError, match="job 1 at line 2 has more than 3 steps"):
-        read(text_of([*ROWS[:4], *ROWS[3:4] * 3]))
+    killed = [*ROWS[3][:3], "OUT_OF_MEMORY", *ROWS[3][4:]]
+    runs, tally = read(text_of([*ROWS[:4], *ROWS[3:4] * 3, killed, *ROWS[4:]]))
+    assert (runs[0].peak_memory_mib, runs[0].out_of_memory, runs[1:]) == (None, True, read(CLEAN).runs[1:])
+    assert tally.skipped_lines() == ["skipped 1, the peak of a job with over 3 steps: line 2"]
+
+
+@pytest.mark.parametrize(
+    "last", [["SubmitLine", "JobName"], ["SubmitLine", "Comment", "JobName"], ["JobName", "SubmitLine"]]
+)
+@pytest.mark.parametrize("script", ["a|hunter2", "a|b|hunter2|c\nhunter2", "a\n" * 300 + "hunter2|hunter2"], ids=len)
+def test_no_piece_of_a_submit_line_is_kept_or_shown(last, script):
+    texts = {"SubmitLine": f"sbatch --signal=USR1 --wrap {script}", "JobName": "fit", "Comment": ""}
+    rows = [["JobID", "User", "State", "Submit", "Elapsed", *last]]
+    rows += [[f"{n}", "ada", "COMPLETED", TIMES[0], TIMES[3], *(texts[name] for name in last)] for n in (1, 2)]
+    runs, tally = read(text_of(rows))
+    assert "hunter2" not in f"{runs} {tally.skipped_lines()}"
+    assert [run.uses_signal for run in runs] == [True, True] or tally.skipped
 
 
 def test_a_bad_row_is_reported_and_shifts_no_other():
