@@ -12,6 +12,7 @@ from feature_store.log_records import REBUILT, DecisionRecord, Event, LogRecord,
 from feature_store.marker import Marker, find_marker, token_time
 from feature_store.originals import marker_of, with_original_request
 from feature_store.records import Run, submission_id
+from feature_store.refusal import write_acceptable
 from feature_store.schema import decisions, events, policies
 from feature_store.store import Store, copy_of, rows_among, upsert
 from feature_store.units import DAY, MINUTE
@@ -25,11 +26,11 @@ _LONGEST_STAY_S = 90 * DAY
 def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = False) -> None:
     """Records that name no cluster, as the epilog's do not, are this one's."""
 
-    def deliver(records: Sequence[LogRecord]) -> None:
+    def write(records: Sequence[LogRecord]) -> None:
         with store.transaction() as connection:
             write_records(connection, [each if each.cluster else replace(each, cluster=cluster) for each in records])
 
-    drain(directory, deliver, peek)
+    drain(directory, lambda records: write_acceptable(records, write), peek)
 
 
 def write_records(connection: sa.Connection, records: Sequence[LogRecord]) -> None:
@@ -118,8 +119,9 @@ def _lookup(
     connection: sa.Connection, cluster: str, column: sa.Column[str], values: set[str]
 ) -> dict[str, sa.Row[tuple[str, str, float, str, str | None]]]:
     query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"])
-    query = query.where(decisions.c.cluster == cluster).order_by(decisions.c.time)
-    return {row.key: row for row in rows_among(connection, query, column, list(values))}
+    rows = rows_among(connection, query.where(decisions.c.cluster == cluster), column, list(values))
+    # The latest wins. Asked to sort, SQLite would walk through every decision for each batch of runs.
+    return {row.key: row for row in sorted(rows, key=lambda row: row.time)}
 
 
 def _sighting(cluster: str, run: Run, marker: Marker | None) -> Sighting:

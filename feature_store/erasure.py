@@ -5,12 +5,16 @@ import sqlalchemy as sa
 from feature_store.clusters import names_with_history
 from feature_store.feature_table import rebuild_features
 from feature_store.schema import decisions, events, runs
+from feature_store.set_aside import drop_of_user, drop_older
+from feature_store.store import set_aside_file
 from feature_store.units import DAY
 
 
 def remove_expired(connection: sa.Connection, retention_s: int, now: float, cluster: str | None) -> int:
     # Whole days, so that features are rebuilt once a day and not at every ingest.
     cutoff = int(now - retention_s) // DAY * DAY
+    if path := set_aside_file(connection):
+        drop_older(path, cutoff)
     mine = [cluster] if cluster else names_with_history(connection)
     for table in (decisions, events):
         connection.execute(sa.delete(table).where(table.c.cluster.in_(mine), table.c.time < cutoff))
@@ -19,6 +23,8 @@ def remove_expired(connection: sa.Connection, retention_s: int, now: float, clus
 
 def remove_user(connection: sa.Connection, user: str) -> tuple[int, int]:
     """Returns how many runs and decisions were removed."""
+    if path := set_aside_file(connection):
+        drop_of_user(path, user)
     connection.execute(sa.delete(events).where(events.c.user == user))
     decided = connection.execute(sa.delete(decisions).where(decisions.c.user == user)).rowcount
     return _remove_runs(connection, runs.c.user == user), decided

@@ -5,7 +5,6 @@ disk sync, because a record lost with the whole host is rebuilt from its job's m
 """
 
 import fcntl
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -15,13 +14,14 @@ from pathlib import Path
 
 import msgspec
 
-from feature_store._files import is_deleted
 from feature_store.log_records import LogRecord
+from feature_store.set_aside import FILE_NAME, set_aside
 
 RECORDS_AT_ONCE = 5000
 _encode_into = msgspec.json.Encoder().encode_into
 _decode = msgspec.json.Decoder(LogRecord).decode
-_log = logging.getLogger(__name__)
+# Gives the cause for each record that the store refused, by its position.
+Deliver = Callable[[Sequence[LogRecord]], dict[int, str]]
 
 
 class Journal:
@@ -38,7 +38,7 @@ class Journal:
         _encode_into(record, line, 1)
         line += b"\n"
         descriptor = self._descriptor
-        if descriptor is None or is_deleted(descriptor):
+        if descriptor is None or not os.fstat(descriptor).st_nlink:
             self.switch_to(descriptor := self.open_segment())
         self._has_records = True
         if os.write(descriptor, line) != len(line):
@@ -86,8 +86,12 @@ def backlog_bytes(directory: Path) -> int:
     return total
 
 
-def drain(directory: Path, deliver: Callable[[Sequence[LogRecord]], None], peek: bool = False) -> None:
-    """Deliver each finished segment, then delete it. With `peek`, also deliver those still being written."""
+def drain(directory: Path, deliver: Deliver, peek: bool = False) -> None:
+    """Deliver each finished segment, then delete it. With `peek`, also deliver those still being written.
+
+    What cannot be read or stored is set aside beside the directory.
+    """
+    unsaved = None
     for path in segments(directory):
         with suppress(FileNotFoundError), path.open("rb") as file:
             try:
@@ -95,18 +99,28 @@ def drain(directory: Path, deliver: Callable[[Sequence[LogRecord]], None], peek:
                 finished = True
             except BlockingIOError:
                 finished = False
+            refused: dict[bytes, str] = {}
             while (finished or peek) and (lines := list(islice(file, 2 * RECORDS_AT_ONCE))):
-                deliver([record for line in lines if (record := _parse(line, path if finished else None))])
+                refused |= _deliver_lines(lines, deliver)
             if finished:
-                path.unlink()
+                try:
+                    set_aside(directory.with_name(FILE_NAME), refused)
+                except OSError as error:
+                    # The segment stays. If the disk is full, delivering the others makes room.
+                    unsaved = error
+                else:
+                    path.unlink()
+    if unsaved:
+        raise unsaved
 
 
-def _parse(line: bytes, finished_segment: Path | None) -> LogRecord | None:
-    try:
-        record: LogRecord | None = _decode(line) if line.strip() else None
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        # Nothing was changed on the strength of a torn record: the reply follows the write.
-        if finished_segment:
-            _log.warning("dropped a torn record in %s", finished_segment)
-        return None
-    return record
+def _deliver_lines(lines: list[bytes], deliver: Deliver) -> dict[bytes, str]:
+    """Gives the lines that were not stored, each with the cause."""
+    records, sources, refused = [], [], {}
+    for line in (each.removesuffix(b"\n") for each in lines if each.strip()):
+        try:
+            records.append(_decode(line))
+            sources.append(line)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            refused[line] = str(error)
+    return refused | {sources[index]: cause for index, cause in deliver(records).items()}

@@ -16,9 +16,19 @@ _VALUES_IN_QUERY = 10_000
 _MIGRATION_LOCK = 0x736C666974
 
 
+class DataRefused(StoreError):
+    """The store works, but will not take one of the values."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the store refused a value: {cause}. Check the command's arguments.")
+        self.cause = cause
+
+
 class Store:
-    def __init__(self, url: str) -> None:
-        self._engine = _create_engine(url)
+    def __init__(self, url: str, set_aside: Path | None = None) -> None:
+        """`set_aside` is the file for runs that the store refuses. Erasure covers it too."""
+        self.set_aside = set_aside
+        self._engine = _create_engine(url).execution_options(set_aside=set_aside)
         self._migrated = False
 
     @property
@@ -33,7 +43,10 @@ class Store:
             with self._engine.begin() as connection:
                 yield connection
         except (sa.exc.DBAPIError, self._engine.dialect.loaded_dbapi.Error) as error:
-            raise unusable(f"the store at {self.address}", getattr(error, "orig", error)) from None
+            cause = getattr(error, "orig", error)
+            if self._migrated and isinstance(cause, self._engine.dialect.loaded_dbapi.DataError):
+                raise DataRefused(str(cause).partition("\n")[0]) from None
+            raise unusable(f"the store at {self.address}", cause) from None
 
     def close(self) -> None:
         self._engine.dispose()
@@ -43,6 +56,11 @@ class Store:
             if _stored_revision(connection) != REVISION:
                 _upgrade(connection)
         self._migrated = True
+
+
+def set_aside_file(connection: sa.Connection) -> Path | None:
+    path: Path | None = connection.get_execution_options().get("set_aside")
+    return path
 
 
 def _create_engine(text: str) -> sa.Engine:

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from feature_store.errors import SlurmfitError
+from feature_store.set_aside import FILE_NAME
 
 T = TypeVar("T")
 
@@ -34,6 +35,10 @@ class StateDir:
     @property
     def journal(self) -> Path:
         return self.root / "journal"
+
+    @property
+    def set_aside(self) -> Path:
+        return self.root / FILE_NAME
 
     @property
     def harm(self) -> Path:

@@ -33,8 +33,11 @@ class Invocation:
     @cached_property
     def store(self) -> "Store":
         from feature_store.store import Store
+        from job_submit.complaints import log_to_stderr
 
-        store = Store(self.config_with_store.database_url)
+        # Whichever command sets a record aside says so.
+        log_to_stderr()
+        store = Store(self.config_with_store.database_url, self.config.state.set_aside)
         # Closing leaves SQLite's store whole in its one file.
         atexit.register(store.close)
         return store

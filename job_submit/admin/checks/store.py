@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from feature_store import schema
 from feature_store.clusters import local_cluster, read_state
 from feature_store.run_table import latest_runs
+from feature_store.set_aside import count_set_aside
 from feature_store.store_terms import REVISION
 from feature_store.units import DAY, format_seconds
 from job_submit.admin.checks.findings import OK, PROBLEM, WARNING, Finding, finding
@@ -37,6 +38,10 @@ def check_store(invocation: Invocation, slurm_name: str | None, now: float) -> I
             fix = "Ingest step rows too (no sacct -X), and see memory measurement."
             yield finding("peaks", any(run.peak_trusted for run in recent), found, found, fix, WARNING)
         yield _model(connection, cluster, state.model, now)
+    path = invocation.config.state.set_aside
+    if count := count_set_aside(path):
+        fix = f"Other records are not held up. Read the causes with `cut -f2 {path}`, then delete that file."
+        yield Finding("set aside", WARNING, f"the store refused {count:,} of the records", fix)
 
 
 def _model(connection: sa.Connection, cluster: str, version: int | None, now: float) -> Finding:
