@@ -4,6 +4,7 @@ from math import ceil, inf
 
 from msgspec import Struct
 
+from feature_store.billing import MEMORY_ALONE, Charge, TresLimits, Weights, room_under
 from feature_store.units import MINUTE
 
 
@@ -18,6 +19,14 @@ class Bounds(Struct, frozen=True, omit_defaults=True):
     min_mib_per_job: int | None = None
     # Slurm holds jobs whose limit would overdraw an allocation, and what is left of it is not known here.
     has_time_quota: bool = False
+    billing: TresLimits | None = None
+    # Only those on minutes of memory.
+    memory: TresLimits | None = None
+    # What a QOS multiplies its jobs' minutes by, and their associations' limits. Each is 1 unless it tightens.
+    usage_factor: float = 1.0
+    limit_factor: float = 1.0
+    # A flag that is not known here may change what the limits mean.
+    understood: bool = True
 
 
 class NodeKind(Struct, frozen=True):
@@ -37,6 +46,7 @@ class Partition(Struct, frozen=True):
     has_gpu_default: bool = False
     exclusive: bool = False
     qos: str = ""
+    weights: Weights = Weights(per_cpu=1)
 
 
 class Association(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +69,12 @@ class Shape(Struct, frozen=True, gc=False):
     constrained: bool = False
     # Slurm may spread the job over more nodes than `nodes`.
     may_spread: bool = False
+    has_gres: bool = False
+    exclusive: bool = False
+    # The request, where it is known. Its memory is per CPU, or else per node.
+    memory_mib: float | None = None
+    per_cpu: bool = False
+    time_limit_s: int | None = None
 
 
 class Allowance(Struct, frozen=True, gc=False):
@@ -106,40 +122,80 @@ class SiteLimits(Struct, frozen=True):
                 return each.default_qos
         return ""
 
+    def partitions_named(self, names: str) -> list[Partition]:
+        """Empty unless each is known and has nodes."""
+        found = [each for name in names.split(",") if (each := self.partitions.get(name)) and each.nodes]
+        return found if len(found) > names.count(",") else []
+
     def allowance(self, job: Shape) -> Allowance | None:
         """None if the limits are unknown. Where Slurm lets one limit override another, the lower one counts here."""
-        applying = [self.qos.get(name) for name in job.qos.lower().split(",")] if self.qos else []
-        node_mib = cpu_mib = inf
-        names = job.partition.split(",")
-        for name in names:
-            partition = self.partitions.get(name)
-            if not partition or not partition.nodes:
-                return None
-            applying += [partition.bounds, self.qos.get(partition.qos)] if partition.qos else [partition.bounds]
+        names, partitions = job.partition.split(","), self.partitions_named(job.partition)
+        qos_names = job.qos.lower().split(",") if self.qos else []
+        qos_names += [each.qos for each in partitions if each.qos]
+        qos = [self.qos[name] for name in qos_names if name in self.qos]
+        if not partitions or len(qos) < len(qos_names):
+            return None
+        time_s = node_mib = cpu_mib = inf
+        usage_factor = limit_factor = 1.0
+        for bounds in qos:
+            usage_factor, limit_factor = max(usage_factor, bounds.usage_factor), min(limit_factor, bounds.limit_factor)
+        applying = [(bounds, 1.0) for bounds in qos]
+        for partition in partitions:
+            applying.append((partition.bounds, 1.0))
             per_node, per_cpu = _room_on_nodes(partition.nodes, job)
             node_mib, cpu_mib = min(node_mib, per_node), min(cpu_mib, per_cpu)
         for association in self.associations.get(job.user, ()):
             if association.account == job.account.lower() and association.partition in ("", *names):
-                applying.append(association.bounds)
-        time_s, least_mib, has_quota = inf, 0, False
+                applying.append((association.bounds, limit_factor))
+        least_mib, has_quota = 0.0, False
         cpus_per_node = ceil(job.cpus / job.nodes)
-        for bounds in applying:
-            if bounds is None:
-                return None
+        charges: list[tuple[Charge, TresLimits]] = []
+        for bounds, factor in applying:
             if (most := bounds.max_time_s) is not None:
                 time_s = min(time_s, most)
             if (most := bounds.max_cpu_minutes) is not None:
-                time_s = min(time_s, most / job.cpus * MINUTE)
+                time_s = min(time_s, most * factor / usage_factor / job.cpus * MINUTE)
             if (most := bounds.max_mib_per_job) is not None:
-                node_mib, cpu_mib = min(node_mib, most / job.nodes), min(cpu_mib, most / job.cpus)
+                node_mib, cpu_mib = min(node_mib, most * factor / job.nodes), min(cpu_mib, most * factor / job.cpus)
             if (most := bounds.max_mib_per_node) is not None:
-                node_mib, cpu_mib = min(node_mib, most), min(cpu_mib, most / cpus_per_node)
+                node_mib, cpu_mib = min(node_mib, most * factor), min(cpu_mib, most * factor / cpus_per_node)
             if (most := bounds.max_mib_per_cpu) is not None:
                 node_mib, cpu_mib = min(node_mib, most * max(1, job.cpus // job.nodes)), min(cpu_mib, most)
             if bounds.min_mib_per_job:
                 least_mib = max(least_mib, bounds.min_mib_per_job)
+            if bounds.billing:
+                limits = bounds.billing.scaled(factor, usage_factor)
+                charges += [(_charge(each.weights, each, job), limits) for each in partitions]
+            if bounds.memory:
+                limits = bounds.memory.scaled(factor, usage_factor)
+                charges += [(_charge(MEMORY_ALONE, each, job), limits) for each in partitions]
+            if not bounds.understood:
+                asked_mib = job.memory_mib or inf
+                node_mib, cpu_mib = min(node_mib, asked_mib), min(cpu_mib, asked_mib)
+                time_s = min(time_s, job.time_limit_s or inf)
             has_quota |= bounds.has_time_quota
+        if charges:
+            total_mib = job.memory_mib and job.memory_mib * (job.cpus if job.per_cpu else job.nodes)
+            room = room_under(charges, total_mib, job.time_limit_s, time_s, has_quota)
+            time_s, has_quota, least_mib = room.time_s, room.time_is_fixed, max(least_mib, room.least_mib)
+            node_mib, cpu_mib = min(node_mib, room.most_mib / job.nodes), min(cpu_mib, room.most_mib / job.cpus)
         return Allowance(time_s, node_mib, cpu_mib, least_mib, has_quota)
+
+
+def _charge(weights: Weights, partition: Partition, job: Shape) -> Charge:
+    """Slurm checks a job as it was asked for, and again with the whole cores and nodes that it gets."""
+    kinds = partition.nodes
+    nodes = max(job.nodes, ceil(job.cpus / min(kind.cpus for kind in kinds))) if job.may_spread else job.nodes
+    unit = max(kind.cpus if job.exclusive else kind.threads_per_core for kind in kinds)
+    cpus = ceil(job.cpus / nodes / unit) * unit * nodes if unit > 1 else job.cpus
+    return Charge(
+        weights=weights,
+        nodes=job.nodes,
+        least_base=weights.base(job.cpus, job.nodes),
+        most_base=weights.base(cpus, nodes),
+        uncounted=inf if weights.bills_unseen else weights.all_gres * job.has_gres,
+        memory_growth=cpus / job.cpus if job.per_cpu else nodes / job.nodes,
+    )
 
 
 def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape) -> tuple[float, float]:

@@ -33,16 +33,12 @@ def resolve(
     if memory_mib == 0:
         traits.add(Reason.WHOLE_NODE_MEMORY)
 
-    allowance = None
+    partitions = []
     if limits:
         partition = partition or limits.default_partition
         qos = qos or limits.default_qos(user, account) or text_of(hook.default_qos) or "normal"
-        may_spread = hook.nodes == UNSET and hook.tasks > 1
-        allowance = limits.allowance(
-            Shape(user, account, partition, qos, nodes, cpus, "constrained" in traits, may_spread)
-        )
-    if limits and allowance:
-        partitions = [limits.partitions[each] for each in partition.split(",")]
+        partitions = limits.partitions_named(partition)
+    if partitions:
         if any(each.exclusive for each in partitions):
             traits.add(Reason.EXCLUSIVE)
         if hook.minutes == UNSET:
@@ -64,6 +60,22 @@ def resolve(
         _array_tasks(hook.array) if hook.array else 1,
         traits,
     )
+    shape = Shape(
+        user=user,
+        account=account,
+        partition=partition,
+        qos=qos,
+        nodes=nodes,
+        cpus=cpus,
+        constrained="constrained" in traits,
+        may_spread=hook.nodes == UNSET and hook.tasks > 1,
+        has_gres="gres" in traits,
+        exclusive=Reason.EXCLUSIVE in traits,
+        memory_mib=request.memory_mib,
+        per_cpu=per_cpu,
+        time_limit_s=request.time_limit_s,
+    )
+    allowance = limits.allowance(shape) if limits else None
     return request, Subject(cluster, partition, account, qos, user, name), allowance, comment
 
 
