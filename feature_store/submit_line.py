@@ -17,6 +17,11 @@ class SubmitFacts(Struct, frozen=True, gc=False):
     has_deadline: bool = False
 
 
+_NO_FACTS = SubmitFacts()
+
+
 def submit_facts(line: str) -> SubmitFacts:
+    if "--" not in line:
+        return _NO_FACTS
     leads = (int(lead or DEFAULT_SIGNAL_LEAD_S) for lead in _SIGNAL.findall(line))
     return SubmitFacts(signal_lead_s=max(leads, default=None), has_deadline=bool(_DEADLINE.search(line)))

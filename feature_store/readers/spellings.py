@@ -12,8 +12,8 @@ from feature_store.units import DAY, parse_time
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 NUMERIC_DATE = re.compile(r"(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019 \xa0\u202f])\d{3}(?:\1\d{3})*(?!\d)")
-# With three digits or more, which is right within 1%.
-_SCIENTIFIC = re.compile(r"\d[.,]\d{2,15}[Ee]\+?\d\d?")
+# With three digits or more, which is right within 1%, or with every digit of a small number.
+_SCIENTIFIC = re.compile(r"\d(?:[.,]\d{2,15}E\+?\d\d?|[.,]\dE\+?0?[01]|E\+?00?)", re.IGNORECASE)
 _SERIAL_DATE, _SERIAL_ORIGIN = re.compile(r"[3-7]\d{4}[.,]\d+"), datetime(1899, 12, 30)
 _ORDER_FIX = "Give --date-order dmy (day first), mdy (month first) or ymd."
 

@@ -62,6 +62,11 @@ def test_counts_and_sizes(form, marks):
     assert read(export(count=lambda count: format(count, form).translate(str.maketrans(",.", marks)))) == read(export())
 
 
+def test_an_exponent_is_read_unless_digits_were_lost():
+    assert read(export().replace(";4;", ";4.0E+00;")) == read(export())
+    assert read(export().replace("512000000", "5E+08")).tally.skipped == {"unreadable size": 3}
+
+
 @pytest.mark.parametrize("form", [",", ".1f"])
 def test_job_ids_as_numbers(form):
     assert read(export(job_id=lambda number: format(number, form))) == read(export())
