@@ -54,7 +54,10 @@ LATENCY_BOUNDS_S = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
 def note_harm(state: StateDir, family: int) -> None:
     state.harm.mkdir(mode=0o770, exist_ok=True)
     # A new file, because the old one may be another user's, and so that the directory's time changes.
-    publish(state.harm / f"{family:016x}", None)
+    # It is empty, so a full disk still has room for it.
+    draft = state.harm / f"{os.getpid()}.new"
+    draft.touch()
+    draft.replace(state.harm / f"{family:016x}")
 
 
 def harm_times(state: StateDir) -> dict[int, float]:
@@ -73,12 +76,18 @@ def forget_harm(state: StateDir, before: float) -> None:
             (state.harm / f"{family:016x}").unlink(missing_ok=True)
 
 
-def refreshed_limits(path: Path, now: float, max_age_s: float = LIMITS_REFRESH_S) -> SiteLimits:
-    """The shared snapshot, taken anew if it is old. Raises SlurmError."""
-    limits = read_published(path, SiteLimits)
-    if limits is None or not 0 <= now - limits.taken_at < max_age_s:
-        limits = survey(now)
-        # The epilog and restore may not be allowed to write here, and need not.
-        with suppress(OSError):
-            publish(path, limits)
+def refreshed_limits(
+    path: Path, now: float, max_age_s: float = LIMITS_REFRESH_S, own: SiteLimits | None = None
+) -> SiteLimits:
+    """The shared snapshot, or the caller's `own` where a full disk kept that from being shared, or a new one.
+
+    Raises SlurmError.
+    """
+    for limits in (read_published(path, SiteLimits), own):
+        if limits and 0 <= now - limits.taken_at < max_age_s:
+            return limits
+    limits = survey(now)
+    # The epilog and restore may not be allowed to write here, and need not.
+    with suppress(OSError):
+        publish(path, limits)
     return limits

@@ -2,20 +2,29 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import TypeVar
 
 from feature_store import slurm
 from feature_store.journal import Journal
 from feature_store.limits import SiteLimits
 from feature_store.log_records import EventKind, LogRecord
+from feature_store.records import submission_id
 from feature_store.slurm import SlurmError, SlurmTimeout
 from job_submit.bulletins import Heartbeat, refreshed_limits
 from job_submit.complaints import log
 from job_submit.guardian.queue import QueuedJob, read_queue
-from job_submit.guardian.remedies import Remedy, restoration
+from job_submit.guardian.remedies import LONGEST_LEAD_S, Remedy, restoration
 from job_submit.state_dir import StateDir, read_published
 
-JOBS_IN_COMMAND = 200
+T = TypeVar("T")
+# Slurm's rate limit allows 2 calls a second by default. A command must end well within its time-out even then.
+CALLS_IN_COMMAND = 20
+# Keeps a command's list of ids within the 128 KiB that Linux allows an argument.
+TASKS_IN_CALL = 500
+EQUALLY_URGENT_S = 10
 
 
 def record(journal: Journal, entry: LogRecord) -> None:
@@ -32,38 +41,65 @@ def apply_remedies(
     why: str,
     journal: Journal,
     until: float = float("inf"),
-) -> tuple[int, list[str]]:
-    """Returns how many jobs were changed, and what Slurm refused. Jobs that need the same go in one command."""
-    groups: defaultdict[Remedy, list[QueuedJob]] = defaultdict(list)
-    for job, remedy in remedies:
-        if remedy:
-            groups[remedy].append(job)
-    batches = [
-        (remedy, jobs[start : start + JOBS_IN_COMMAND])
-        for remedy, jobs in groups.items()
-        for start in range(0, len(jobs), JOBS_IN_COMMAND)
-    ]
-    done = 0
-    refusals: list[str] = []
-    for remedy, jobs in batches:
+) -> tuple[int, list[SlurmError]]:
+    """Returns how many jobs were changed, and what Slurm refused."""
+    done, refusals = 0, []
+    doubtful: list[tuple[QueuedJob, Remedy, SlurmError]] = []
+
+    def note_done(job: QueuedJob, remedy: Remedy) -> None:
+        nonlocal done
+        done += 1
+        record(journal, job.event(kind, f"{remedy}{why}", time.time()))
+
+    for remedy, calls in _commands(remedies):
         if time.monotonic() > until:
             break
         try:
-            slurm.update_job(",".join(job.job_id for job in jobs), **remedy.fields)
-        except SlurmTimeout as error:
-            # Smaller batches would each wait as long.
-            return done, [*refusals, f"the remaining jobs: {error}"]
+            slurm.update_job(",".join(map(_id_of, calls)), **remedy.fields)
         except SlurmError as error:
-            # One job that has just started or ended fails the whole command.
-            if len(jobs) > 1:
-                batches += [(remedy, jobs[: len(jobs) // 2]), (remedy, jobs[len(jobs) // 2 :])]
-            else:
-                refusals.append(f"job {jobs[0].job_id}: {error}")
-            continue
-        done += len(jobs)
-        for job in jobs:
-            record(journal, job.event(kind, f"{remedy}{why}", time.time()))
+            doubtful += [(job, remedy, error) for job in chain(*calls)]
+            if isinstance(error, SlurmTimeout):
+                refusals.append(SlurmError(f"the remaining jobs: {error}"))
+                break
+        else:
+            for job in chain(*calls):
+                note_done(job, remedy)
+    # scontrol fails if one job has just started or ended, but it still changes the others.
+    current = _read_again([job for job, _, _ in doubtful]) if doubtful else {}
+    for job, remedy, failure in doubtful:
+        if job.job_id in current and remedy.shows_in(current[job.job_id]):
+            note_done(job, remedy)
+        else:
+            refusals.append(type(failure)(f"job {job.job_id}: {failure}"))
     return done, refusals
+
+
+def _commands(remedies: Iterable[tuple[QueuedJob, Remedy]]) -> Iterator[tuple[Remedy, list[list[QueuedJob]]]]:
+    """Most urgent first. Each id in a command costs a call to slurmctld, but tasks of one array can share an id."""
+    groups: defaultdict[tuple[int, Remedy], defaultdict[str, list[QueuedJob]]] = defaultdict(lambda: defaultdict(list))
+    for job, remedy in sorted((pair for pair in remedies if pair[1]), key=lambda pair: pair[0].left_s):
+        urgency = int(min(job.left_s, LONGEST_LEAD_S) // EQUALLY_URGENT_S)
+        groups[urgency, remedy][submission_id(job.job_id)].append(job)
+    for (_, remedy), submissions in groups.items():
+        calls = [call for tasks in submissions.values() for call in _pieces(tasks, TASKS_IN_CALL)]
+        yield from ((remedy, some) for some in _pieces(calls, CALLS_IN_COMMAND))
+
+
+def _pieces(items: list[T], size: int) -> Iterator[list[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _id_of(jobs: list[QueuedJob]) -> str:
+    if len(jobs) == 1:
+        return jobs[0].job_id
+    return f"{submission_id(jobs[0].job_id)}_[{','.join(job.job_id.partition('_')[2] for job in jobs)}]"
+
+
+def _read_again(jobs: list[QueuedJob]) -> dict[str, QueuedJob]:
+    with suppress(SlurmError):
+        markers = {submission_id(job.job_id): job.marker for job in jobs}
+        return {job.job_id: job for job in read_queue(remembered=markers)}
+    return {}
 
 
 def best_known_limits(state: StateDir) -> SiteLimits | None:
@@ -78,11 +114,11 @@ def left_as_set(state: StateDir) -> Container[str]:
     return frozenset(heartbeat.left_as_set if heartbeat else ())
 
 
-def restore_all(state: StateDir, why: str, jobs: list[QueuedJob] | None = None) -> tuple[int, list[str]]:
+def restore_all(state: StateDir, why: str, jobs: list[QueuedJob] | None = None) -> tuple[int, list[SlurmError]]:
     """Needs only Slurm. Returns how many jobs were restored, and what Slurm refused."""
     jobs = [job for job in (read_queue() if jobs is None else jobs) if job.waiting or job.active]
     limits, theirs, journal = best_known_limits(state), left_as_set(state), Journal(state.journal)
-    remedies = [(job, restoration(job, limits, theirs)) for job in sorted(jobs, key=lambda job: job.waiting)]
+    remedies = [(job, restoration(job, limits, theirs)) for job in jobs]
     done, refusals = apply_remedies(remedies, EventKind.RESTORED, f", because {why}", journal)
     journal.close()
     return done, refusals

@@ -41,7 +41,7 @@ class Clerk(threading.Thread):
     def run(self) -> None:
         while True:
             with self._complaints.surviving("limits"):
-                self.limits = refreshed_limits(self._config.state.limits, time.time())
+                self.limits = refreshed_limits(self._config.state.limits, time.time(), own=self.limits)
             with self._complaints.surviving("store"):
                 self._renew_lease(LEASE_S if time.time() < self.healthy_until else 0)
                 self.first_round.set()

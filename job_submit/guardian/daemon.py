@@ -1,6 +1,5 @@
 """`slurmfit guard`: watches the queue until told to stop, then gives every job its request back."""
 
-import re
 import signal
 import threading
 import time
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from feature_store.errors import SlurmfitError
 from feature_store.journal import Journal
 from feature_store.limits_survey import maintenance_starts
+from feature_store.slurm import SlurmDenied, SlurmError
 from job_submit.bulletins import Heartbeat, forget_harm
 from job_submit.complaints import Complaints, log
 from job_submit.guardian.actions import restore_all
@@ -41,10 +41,7 @@ class GuardianDaemon:
             self._complaints.report("lock", f"another guardian is using {self._state.root}; waiting to take over")
             if self._stopping.wait(1):
                 return
-        clerk, watch = (
-            Clerk(self._config, self._complaints),
-            Watch(self._state, self._config.settings.guardian, self._journal),
-        )
+        clerk, watch = Clerk(self._config, self._complaints), Watch(self._config, self._journal)
         clerk.start()
         clerk.first_round.wait(FIRST_ROUND_S)
         log.info("guarding the queue every %d s", watch.settings.interval)
@@ -60,7 +57,7 @@ class GuardianDaemon:
     def _reload(self, watch: Watch) -> None:
         self._reloading = self._powerless = False
         try:
-            watch.settings = load_config(self._config.path).settings.guardian
+            watch.config = load_config(self._config.path)
         except SlurmfitError as error:
             log.error("keeping the running configuration: %s", error)
 
@@ -71,27 +68,33 @@ class GuardianDaemon:
         if acting:
             self._complaints.clear("standby")
             with self._complaints.surviving("extending"):
-                _raise_first(watch.extend(jobs, clerk.limits))
+                self._raise_first(watch.extend(jobs, clerk.limits))
         else:
             self._complaints.report("standby", "another controller's guardian is acting; standing by")
             watch.stand_by()
+        with self._complaints.surviving("accounting"):
+            watch.command_lines.look_up(jobs)
+        watch.command_lines.note_families(jobs, seen_at)
+        if acting:
+            with self._complaints.surviving("command lines"):
+                self._raise_first(watch.heed_command_lines(jobs, clerk.limits))
         with self._complaints.surviving("reservations"):
             self._maintenance = maintenance_starts(seen_at)
         if acting:
             with self._complaints.surviving("rescuing"):
                 watch.review_ended(jobs, clerk.limits)
             with self._complaints.surviving("restoring"):
-                _raise_first(watch.restore_pending(jobs, clerk.limits, self._maintenance))
+                self._raise_first(watch.restore_pending(jobs, clerk.limits, self._maintenance))
             watch.record_sightings(jobs)
         self._journal.close()
         self._heartbeat = watch.heartbeat(jobs, seen_at, acting, self._maintenance)
         # A guardian that may not change jobs protects none, so the server must not cap on its word.
-        self._powerless |= bool(re.search("denied|Invalid user", self._complaints.current.get("extending", "")))
         if self._powerless:
             self._heartbeat = replace(self._heartbeat, fresh_until=0)
         clerk.healthy_until = self._heartbeat.fresh_until
-        publish(self._state.heartbeat, self._heartbeat)
-        forget_harm(self._state, seen_at - watch.settings.backoff)
+        with self._complaints.surviving("heartbeat"):
+            forget_harm(self._state, seen_at - watch.settings.backoff)
+            publish(self._state.heartbeat, self._heartbeat)
 
     def _stop(self, watch: Watch, clerk: Clerk) -> None:
         with suppress(OSError):
@@ -101,11 +104,11 @@ class GuardianDaemon:
             if not clerk.other_guardian_acts:
                 restored, refusals = restore_all(self._state, "the guardian stopped", watch.look())
                 log.info("stopping; restored %d jobs", restored)
-                _raise_first(refusals)
+                self._raise_first(refusals)
         finally:
             clerk.hand_over()
 
-
-def _raise_first(refusals: list[str]) -> None:
-    if refusals:
-        raise SlurmfitError(f"Slurm refused a change, {refusals[0]}")
+    def _raise_first(self, refusals: list[SlurmError]) -> None:
+        self._powerless |= any(isinstance(refusal, SlurmDenied) for refusal in refusals)
+        if refusals:
+            raise SlurmfitError(f"Slurm refused a change, {refusals[0]}")

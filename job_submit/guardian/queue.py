@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from math import inf
 
 from msgspec import Struct
 
@@ -17,7 +18,7 @@ _FIELDS = (
     "Requeue BatchFlag RestartCnt admin_comment"
 ).split()
 ACTIVE_STATES = frozenset({"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "RESIZING", "SIGNALING"})
-WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD"})
+WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "EXPEDITING", "SPECIAL_EXIT", "RESV_DEL_HOLD"})
 
 
 class QueuedJob(Struct, frozen=True, gc=False):
@@ -47,6 +48,11 @@ class QueuedJob(Struct, frozen=True, gc=False):
     @property
     def active(self) -> bool:
         return self.state in ACTIVE_STATES
+
+    @property
+    def left_s(self) -> float:
+        """The time until Slurm may kill the job at its limit."""
+        return self.minutes * MINUTE - self.used_s if self.active and self.minutes is not None else inf
 
     def allowance(self, limits: SiteLimits | None) -> Allowance:
         """The limits where the job is now, as its owner may have moved it. Its request was checked at submission."""

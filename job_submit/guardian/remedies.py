@@ -9,6 +9,8 @@ from feature_store.limits import SiteLimits
 from feature_store.units import MINUTE, format_mib, format_seconds
 from job_submit.guardian.queue import QueuedJob
 
+LONGEST_LEAD_S = 10 * MINUTE
+
 
 class Remedy(Struct, frozen=True, gc=False):
     minutes: int | None = None
@@ -22,6 +24,9 @@ class Remedy(Struct, frozen=True, gc=False):
     def fields(self) -> dict[str, int]:
         values = {"TimeLimit": self.minutes, "MinMemoryCPU" if self.per_cpu else "MinMemoryNode": self.memory_mib}
         return {name: value for name, value in values.items() if value is not None}
+
+    def shows_in(self, job: QueuedJob) -> bool:
+        return self.minutes in (None, job.minutes) and self.memory_mib in (None, job.memory_mib)
 
     def __str__(self) -> str:
         parts = [f"time limit {format_seconds(self.minutes * MINUTE)}"] if self.minutes else []
@@ -51,10 +56,12 @@ def has_our_memory_limit(job: QueuedJob) -> bool:
     return cap is not None and job.memory_mib == cap.applied
 
 
+def extension_lead_s(limit_s: int, interval_s: int) -> float:
+    return max(min(MINUTE, limit_s / 2), 3 * interval_s, min(limit_s / 20, LONGEST_LEAD_S))
+
+
 def needs_extension(job: QueuedJob, interval_s: int) -> bool:
-    limit_s = (job.minutes or 0) * MINUTE
-    lead_s = max(min(MINUTE, limit_s / 2), 3 * interval_s, min(limit_s / 20, 10 * MINUTE))
-    return job.active and limit_s - job.used_s <= lead_s
+    return job.active and job.left_s <= extension_lead_s((job.minutes or 0) * MINUTE, interval_s)
 
 
 def extension(job: QueuedJob, limits: SiteLimits | None) -> Remedy:
@@ -69,6 +76,13 @@ def restoration(job: QueuedJob, limits: SiteLimits | None, left_as_set: Containe
         allowed = floor(min(cap.requested, job.allowance(limits).max_mib(job.marker.per_cpu)))
         memory_mib = allowed if allowed > cap.applied or not cap.requested else None
     return Remedy(minutes, memory_mib, job.marker.per_cpu)
+
+
+def without_time_raise(job: QueuedJob) -> Remedy:
+    """A job that has started keeps its raise: Slurm found that it fits the deadline, and less could kill it."""
+    change = job.marker.minutes
+    raised = change and job.waiting and job.minutes == change.applied > change.requested
+    return Remedy(change.requested if change and raised else None)
 
 
 def _longer(job: QueuedJob, limits: SiteLimits | None, wanted: float) -> int | None:

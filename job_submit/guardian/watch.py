@@ -9,16 +9,22 @@ from feature_store.limits import SiteLimits
 from feature_store.log_records import EventKind, Sighting
 from feature_store.marker import Marker
 from feature_store.records import submission_id
+from feature_store.slurm import SlurmError
 from feature_store.units import MINUTE, format_seconds
 from job_submit.bulletins import Heartbeat, harm_times, note_harm
 from job_submit.complaints import log
 from job_submit.guardian import remedies
 from job_submit.guardian.actions import apply_remedies, record
+from job_submit.guardian.command_lines import CommandLines
 from job_submit.guardian.queue import QueuedJob, read_queue
+from job_submit.guardian.remedies import Remedy
 from job_submit.guardian.rescue import cap_that_killed, rescue, start_without_delay
+from job_submit.policy.config import Config
 from job_submit.policy.ledger import FailureWatch
+from job_submit.policy.reasons import Reason
+from job_submit.policy.rules import Subject
 from job_submit.policy.settings import Guardian
-from job_submit.state_dir import StateDir, read_published
+from job_submit.state_dir import read_published
 
 # Pending jobs are restored a little before their own request would reach a reservation.
 MAINTENANCE_MARGIN_S = 30 * MINUTE
@@ -27,17 +33,23 @@ MISSED_BEATS = 3
 
 
 class Watch:
-    def __init__(self, state: StateDir, settings: Guardian, journal: Journal) -> None:
-        self.settings = settings
-        self._state, self._journal = state, journal
-        last = read_published(state.heartbeat, Heartbeat)
-        self._left_as_set = set(last.left_as_set if last else ())
+    def __init__(self, config: Config, journal: Journal) -> None:
+        self.config = config
+        self._state, self._journal = config.state, journal
+        last = read_published(self._state.heartbeat, Heartbeat) or Heartbeat(time=0, fresh_until=0)
+        self.command_lines = CommandLines(last.traits_seen_at)
+        self._left_as_set = set(last.left_as_set)
+        self._extensions_behind = False
         self._markers: dict[str, Marker] = {}
         self._sighted: set[str] = set()
         # The time limits that a job may have unless a person has changed it.
         self._expected: dict[str, tuple[int | None, ...]] = {}
         self._ended: set[tuple[str, int]] = set()
         self._failures = FailureWatch()
+
+    @property
+    def settings(self) -> Guardian:
+        return self.config.settings.guardian
 
     def look(self) -> list[QueuedJob]:
         jobs = read_queue(remembered=self._markers)
@@ -47,35 +59,58 @@ class Watch:
     def heartbeat(self, jobs: list[QueuedJob], seen_at: float, acting: bool, maintenance: tuple[int, ...]) -> Heartbeat:
         unfinished = [job for job in jobs if job.waiting or job.active]
         return Heartbeat(
-            seen_at,
-            time.time() + MISSED_BEATS * self.settings.interval + 5,
-            acting,
-            dict(Counter(job.marker.family for job in unfinished if remedies.has_our_memory_limit(job))),
-            dict(Counter(job.marker.family for job in unfinished if remedies.has_our_time_limit(job))),
-            maintenance,
-            tuple(self._left_as_set),
+            time=seen_at,
+            fresh_until=time.time() + MISSED_BEATS * self.settings.interval + 5,
+            acting=acting,
+            memory_caps=dict(Counter(job.marker.family for job in unfinished if remedies.has_our_memory_limit(job))),
+            time_caps=dict(Counter(job.marker.family for job in unfinished if remedies.has_our_time_limit(job))),
+            maintenance=maintenance,
+            left_as_set=tuple(self._left_as_set),
+            traits_seen_at=self.command_lines.traits_seen_at,
         )
 
     def stand_by(self) -> None:
         self._expected = {}
 
-    def extend(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[str]:
+    def extend(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
         """Returns what Slurm refused, which the next cycle tries again."""
         capped = [job for job in jobs if job.marker.time_cap]
         self._note_changes_by_people(capped)
         due = [
             (job, remedies.extension(job, limits))
-            for job in sorted(capped, key=lambda job: (job.minutes or 0) * MINUTE - job.used_s)
+            for job in capped
             if remedies.needs_extension(job, self.settings.interval)
             and remedies.has_our_time_limit(job, self._left_as_set)
         ]
+        started = time.monotonic()
+        refusals = self._apply(due, EventKind.EXTENDED)
+        self._extensions_behind = time.monotonic() - started > self.settings.interval
+        return refusals
+
+    def _apply(self, due: list[tuple[QueuedJob, Remedy]], kind: EventKind, why: str = "") -> list[SlurmError]:
         # Noted first: a command that times out may still have worked.
         for job, remedy in due:
-            self._expected[job.job_id] = (job.minutes, remedy.minutes)
-        return apply_remedies(due, EventKind.EXTENDED, "", self._journal, self._deadline())[1]
+            self._expected[job.job_id] = (*self._expected.get(job.job_id, ()), remedy.minutes)
+        until = time.monotonic() + self.settings.interval
+        return apply_remedies(due, kind, why and f", because {why}", self._journal, until)[1]
 
-    def _deadline(self) -> float:
-        return time.monotonic() + self.settings.interval
+    def _time_back(self, job: QueuedJob, limits: SiteLimits | None) -> tuple[QueuedJob, Remedy]:
+        return job, Remedy(remedies.restoration(job, limits, self._left_as_set).minutes)
+
+    def heed_command_lines(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
+        """Undoes the changes that the server would not have made, had the hook seen the command line."""
+        cluster = self.config.settings.cluster or (limits.cluster if limits else "")
+        signalled, with_deadline = [], []
+        for job, line in self.command_lines.with_traits([job for job in jobs if job.waiting or job.active]):
+            subject = Subject(cluster, job.partition, job.account, job.qos, job.user, line.job_name)
+            if Reason.SIGNAL in line.traits and self.config.rulebook.resolve(subject)[0].exempt.signal:
+                signalled.append(self._time_back(job, limits))
+            if Reason.DEADLINE in line.traits:
+                with_deadline.append((job, remedies.without_time_raise(job)))
+        return [
+            *self._apply(signalled, EventKind.RESTORED, "it uses --signal"),
+            *self._apply(with_deadline, EventKind.RESTORED, "it has a --deadline"),
+        ]
 
     def _note_changes_by_people(self, capped: list[QueuedJob]) -> None:
         self._left_as_set &= {job.job_id for job in capped}
@@ -123,7 +158,10 @@ class Watch:
 
     def restore_pending(
         self, jobs: list[QueuedJob], limits: SiteLimits | None, maintenance: tuple[int, ...]
-    ) -> list[str]:
+    ) -> list[SlurmError]:
+        # Both draw on one rate limit, and a waiting job can wait.
+        if self._extensions_behind:
+            return []
         now = time.time()
         harmed = {family for family, at in harm_times(self._state).items() if now - at < self.settings.backoff}
         clear_s = min(maintenance, default=float("inf")) - now - MAINTENANCE_MARGIN_S
@@ -132,12 +170,8 @@ class Watch:
             if job.waiting and job.marker.family in harmed:
                 of_harmed.append((job, remedies.restoration(job, limits, self._left_as_set)))
             elif job.waiting and job.marker.time_cap and job.marker.time_cap.requested * MINUTE > clear_s:
-                near_maintenance.append(
-                    (job, remedies.Remedy(remedies.restoration(job, limits, self._left_as_set).minutes))
-                )
-        refusals = []
-        for due, why in ((near_maintenance, "maintenance is near"), (of_harmed, "a cap harmed its family")):
-            for job, remedy in due:
-                self._expected[job.job_id] = (job.minutes, remedy.minutes)
-            refusals += apply_remedies(due, EventKind.RESTORED, f", because {why}", self._journal, self._deadline())[1]
-        return refusals
+                near_maintenance.append(self._time_back(job, limits))
+        return [
+            *self._apply(near_maintenance, EventKind.RESTORED, "maintenance is near"),
+            *self._apply(of_harmed, EventKind.RESTORED, "a cap harmed its family"),
+        ]

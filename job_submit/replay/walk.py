@@ -122,7 +122,7 @@ class Enforcer:
             spent.core_seconds_lost += sign * result.killed * run.cpus * run.elapsed_s
 
 
-def _command_line_traits(run: Run) -> list[str]:
+def _command_line_traits(run: Run) -> list[Reason]:
     return [Reason.SIGNAL] * run.uses_signal + [Reason.DEADLINE] * run.has_deadline
 
 

@@ -34,15 +34,15 @@ def main():
         return text if arguments[0] == "squeue" else ""
 
     with Site() as site, mock.patch.multiple(slurm, run=canned, unguessable_delimiter=lambda: "#d#"):
-        watch, limits = (
-            Watch(site.state, site.config.settings.guardian, Journal(site.state.journal)),
-            generated_limits(0),
-        )
+        watch, limits = Watch(site.config, Journal(site.state.journal)), generated_limits(0)
         for label in ("first cycle, which records every job", "next cycle"):
             calls.clear()
             started = time.perf_counter()
             jobs = watch.look()
             watch.extend(jobs, limits)
+            watch.command_lines.look_up(jobs)
+            watch.command_lines.note_families(jobs, 0)
+            watch.heed_command_lines(jobs, limits)
             watch.review_ended(jobs, limits)
             watch.restore_pending(jobs, limits, ())
             watch.record_sightings(jobs)

@@ -10,9 +10,16 @@ from feature_store.log_records import EventKind
 from feature_store.marker import Change, Marker
 from feature_store.slurm import SlurmError, SlurmTimeout
 from job_submit.admin.demo.history import generated_limits
-from job_submit.guardian.actions import apply_remedies
+from job_submit.guardian.actions import CALLS_IN_COMMAND, apply_remedies
 from job_submit.guardian.queue import QueuedJob
-from job_submit.guardian.remedies import Remedy, extension, has_our_time_limit, needs_extension, restoration
+from job_submit.guardian.remedies import (
+    Remedy,
+    extension,
+    has_our_time_limit,
+    needs_extension,
+    restoration,
+    without_time_raise,
+)
 
 MARKER = Marker("0" * 18, 1, Change(8192, 300), False, Change(120, 5))
 RUNNING = QueuedJob("9", "9", "RUNNING", "None", 5, 0, 300, 1, 1, "main", "normal", "lab", "ada", True, 0, MARKER)
@@ -51,10 +58,28 @@ def test_a_raise_is_not_taken_back():
     assert not restoration(replace(PENDING, marker=raised), None)
 
 
-@pytest.mark.parametrize(("error", "commands"), [(SlurmError, 15), (SlurmTimeout, 1)])
-def test_a_refused_batch_is_halved_but_a_hung_controller_is_asked_once(monkeypatch, tmp_path, error, commands):
-    update = Mock(side_effect=error("no"))
-    monkeypatch.setattr(slurm, "update_job", update)
-    due = [(replace(PENDING, job_id=str(number)), Remedy(120)) for number in range(8)]
+def test_a_raise_goes_for_a_deadline_only_while_the_job_waits_and_nobody_has_changed_it():
+    raised = replace(PENDING, marker=replace(MARKER, minutes=Change(3, 5)))
+    assert without_time_raise(raised) == Remedy(3)
+    assert not any(map(without_time_raise, (replace(raised, state="RUNNING"), replace(raised, minutes=4), PENDING)))
+
+
+def test_a_job_that_slurm_is_expediting_waits():
+    assert replace(RUNNING, state="EXPEDITING").waiting
+
+
+def test_the_most_urgent_jobs_come_first_whatever_they_need(monkeypatch, tmp_path):
+    monkeypatch.setattr(slurm, "update_job", update := Mock())
+    jobs = [("1", 0, 13), ("2", 295, 13), ("3", 270, 25), ("4_1", 250, 13), ("4_7", 250, 13), ("5", 294, 13)]
+    due = [(replace(RUNNING, job_id=job_id, used_s=used_s), Remedy(minutes)) for job_id, used_s, minutes in jobs]
+    assert apply_remedies([(PENDING, Remedy(13)), *due], EventKind.EXTENDED, "", Journal(tmp_path)) == (7, [])
+    assert [call.args[0] for call in update.call_args_list] == ["2,5", "3", "4_[1,7]", "1", "9"]
+
+
+@pytest.mark.parametrize(("error", "commands"), [(SlurmError, 3), (SlurmTimeout, 1)])
+def test_a_refusal_stops_no_other_job_but_a_hung_controller_is_asked_once(monkeypatch, tmp_path, error, commands):
+    monkeypatch.setattr(slurm, "update_job", update := Mock(side_effect=error("no")))
+    monkeypatch.setattr(slurm, "queue", Mock(side_effect=error("no")))
+    due = [(replace(PENDING, job_id=str(number)), Remedy(120)) for number in range(3 * CALLS_IN_COMMAND)]
     done, refusals = apply_remedies(due, EventKind.RESTORED, "", Journal(tmp_path))
     assert (done, bool(refusals), update.call_count) == (0, True, commands)

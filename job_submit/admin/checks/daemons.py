@@ -12,6 +12,7 @@ from pathlib import Path
 from feature_store import slurm
 from feature_store.journal import backlog_bytes
 from job_submit.admin.checks.findings import WARNING, Finding, finding, status_when_enforcing
+from job_submit.admin.checks.rate_limit import check_rate_limit
 from job_submit.bulletins import Heartbeat, Pause, ServerStatus
 from job_submit.policy.config import Config
 from job_submit.server.briefing import Briefing
@@ -79,6 +80,7 @@ def check_daemons(config: Config, settings: dict[str, str], now: float) -> Itera
         fix,
         status_when_enforcing(config),
     )
+    yield check_rate_limit(config, settings)
     briefing = read_published(state.briefing, Briefing) or Briefing()
     if max(read_published(state.pause, Pause) or Pause(), briefing.pause, key=lambda pause: pause.at).paused:
         yield Finding("pause", WARNING, "paused", "Run `slurmfit resume`.")

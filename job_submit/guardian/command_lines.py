@@ -1,0 +1,81 @@
+"""Finds --signal and --deadline on queued jobs' command lines, which only accounting shows."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from msgspec import Struct
+
+from feature_store import slurm
+from feature_store.marker import token_time
+from feature_store.records import submission_id
+from feature_store.submit_line import submit_facts
+from feature_store.units import DAY, MINUTE
+from job_submit.guardian.queue import QueuedJob
+from job_submit.policy.reasons import Reason
+
+# Wide queries have taken slurmdbd down.
+JOBS_IN_QUERY = 1000
+# A slower answer is used in a later cycle, so that slurmdbd cannot delay an extension.
+ANSWER_WAIT_S = 1
+# Ingest has taken over by then, or capping has stopped.
+FAMILY_KEPT_S = DAY
+# A new job's row can arrive before its line. A job from slurmrestd may never have one.
+LINE_WAIT_S = 10 * MINUTE
+_FIELDS = ("JobID", "Submit", "JobName", "SubmitLine")
+
+
+class CommandLine(Struct, frozen=True, gc=False):
+    # Rules can match on it.
+    job_name: str
+    traits: tuple[str, ...]
+
+
+class CommandLines:
+    def __init__(self, traits_seen_at: dict[str, dict[int, float]]) -> None:
+        self.traits_seen_at = traits_seen_at
+        self._by_token: dict[str, CommandLine] = {}
+        self._thread = ThreadPoolExecutor(1)
+        self._query: Future[dict[str, CommandLine]] | None = None
+
+    def look_up(self, jobs: list[QueuedJob]) -> None:
+        """Asks about each job whose time was changed, until accounting has it. Raises SlurmError."""
+        changed = {job.marker.token: job for job in jobs if job.marker.minutes}
+        self._by_token = {token: line for token, line in self._by_token.items() if token in changed}
+        unknown = [job for token, job in changed.items() if token not in self._by_token]
+        if unknown and not self._query:
+            unknown.sort(key=lambda job: (job.active, job.marker.token), reverse=True)
+            self._query = self._thread.submit(_read_command_lines, unknown[:JOBS_IN_QUERY])
+        if self._query and wait([self._query], ANSWER_WAIT_S).done:
+            answered, self._query = self._query, None
+            self._by_token |= answered.result()
+
+    def with_traits(self, jobs: list[QueuedJob]) -> list[tuple[QueuedJob, CommandLine]]:
+        return [(job, line) for job in jobs if (line := self._by_token.get(job.marker.token)) and line.traits]
+
+    def note_families(self, jobs: list[QueuedJob], now: float) -> None:
+        self.traits_seen_at = {
+            trait: {family: at for family, at in families.items() if now - at < FAMILY_KEPT_S}
+            for trait, families in self.traits_seen_at.items()
+        }
+        for job, line in self.with_traits(jobs):
+            for trait in line.traits:
+                self.traits_seen_at.setdefault(trait, {})[job.marker.family] = now
+
+
+def _read_command_lines(jobs: list[QueuedJob]) -> dict[str, CommandLine]:
+    """By token. The lines can hold secrets, so they go no further than this."""
+    tokens = {submission_id(job.job_id): job.marker.token for job in jobs}
+    delimiter, found = slurm.unguessable_delimiter(), {}
+    layout = ("--noheader", "--parsable", f"--delimiter={delimiter}", f"--format={','.join(_FIELDS)}")
+    text = slurm.run("sacct", "--allocations", *layout, f"--jobs={','.join(tokens)}")
+    for row in text.split(delimiter + "\n")[:-1]:
+        job_id, submitted, name, line = row.split(delimiter)
+        token = tokens.get(submission_id(job_id))
+        # While accounting lags, it may answer with an older job that had the same id.
+        if not token or int(submitted) < token_time(token) - MINUTE:
+            continue
+        if line or time.time() > int(submitted) + LINE_WAIT_S:
+            facts = submit_facts(line)
+            present = {Reason.SIGNAL: facts.signal_lead_s is not None, Reason.DEADLINE: facts.has_deadline}
+            found[token] = CommandLine(job_name=name, traits=tuple(trait.value for trait in present if present[trait]))
+    return found

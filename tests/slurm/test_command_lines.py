@@ -1,0 +1,74 @@
+"""--signal and --deadline on the command line, which the hook cannot see."""
+
+import pytest
+
+from tests.support.cluster import Cluster, kind
+from tests.support.waiting import until
+
+SIGNAL = "--signal=B:USR1@600"
+KINDS = (
+    *(kind(name) for name in ("warned", "sweep", "allowed", "plain", "started")),
+    *(kind(name, uses_s=9000) for name in ("due", "slow")),
+)
+SETTINGS = {
+    "mode": "enforce",
+    "burst": 20,
+    "guardian": {"interval": "0:01"},
+    "rule": [{"match": {"name": "allowed"}, "exempt": {"signal": False}}],
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(release):
+    with Cluster(release=release, **SETTINGS) as cluster:
+        cluster.site.learn(500, KINDS).serve()
+        cluster.site.start("guard").wait_for("guarding")
+        until(cluster.site.state.heartbeat.exists)
+        yield cluster
+
+
+def changed(cluster, name, *options, **more):
+    job_id = cluster.sbatch(name, *options, **more)
+    assert "time 02:00:00 ->" in cluster.notice, cluster.site.run("log").stdout
+    return job_id
+
+
+def events(cluster, job_id):
+    return " ".join(cluster.site.json("explain", job_id)[0]["events"])
+
+
+def next_reason(cluster, name, *options):
+    cluster.sbatch(name, "-H", *options)
+    return cluster.site.json("log")[-1]["reason"]
+
+
+def test_a_job_with_a_signal_gets_its_time_back_and_its_family_keeps_it(cluster):
+    untouched = [changed(cluster, "allowed", "-H", SIGNAL), changed(cluster, "plain", "-H")]
+    tasks = changed(cluster, "sweep", "-H", "--array=1-3", SIGNAL)
+    job_id = changed(cluster, "warned", "-H", "--comment=hunter2\n1|2|\n", SIGNAL, script="sleep 35")
+    until(lambda: cluster.limits(job_id)[1] == cluster.limits(f"{tasks}_2")[1] == "02:00:00")
+    # Slurm sends such signals every 30 s, and this one would end the script.
+    cluster.run("scontrol", "release", job_id)
+    assert cluster.wait(job_id)["JobState"] == "COMPLETED"
+    assert "restored: time limit 02:00:00, because it uses --signal" in events(cluster, job_id)
+    assert [cluster.limits(each)[1] for each in untouched] == ["00:05:00"] * 2
+    assert next_reason(cluster, "warned") == "memory:capped time:signal"
+    assert next_reason(cluster, "allowed") == "capped"
+    cluster.site.run("ingest")
+    assert not any(b"hunter2" in path.read_bytes() for path in cluster.site.directory.rglob("*.*") if path.is_file())
+
+
+def test_a_running_job_gets_its_time_back_too(cluster):
+    job_id = changed(cluster, "started", "--signal=B:USR1@10", script="sleep 100")
+    until(lambda: (job := cluster.show(job_id))["JobState"] == "RUNNING" and job["TimeLimit"] == "02:00:00")
+    cluster.run("scancel", job_id)
+
+
+def test_a_job_with_a_deadline_loses_its_raise_and_its_family_gets_no_more(cluster):
+    other, job_id = changed(cluster, "slow", "-H"), changed(cluster, "due", "-H", "--deadline=now+4hours")
+    until(lambda: cluster.limits(job_id)[1] == "02:00:00")
+    until(lambda: cluster.site.json("log", "-j", job_id) and "because it has a --deadline" in events(cluster, job_id))
+    until(lambda: "deadline" in next_reason(cluster, "due"))
+    # A raise to three hours would miss this one.
+    assert cluster.wait(cluster.sbatch("due", "--deadline=now+150minutes"))["JobState"] == "COMPLETED"
+    assert cluster.limits(other)[1] == "03:00:00"
