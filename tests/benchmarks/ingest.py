@@ -1,7 +1,8 @@
-"""python -m tests.benchmarks.ingest [--runs N ...] [--slurm2sql PROGRAM]"""
+"""python -m tests.benchmarks.ingest [--runs N ...] [--slurm2sql PROGRAM] [--one-user]"""
 
 import argparse
 import csv
+import os
 import random
 from datetime import datetime
 
@@ -37,19 +38,38 @@ def export(count, families=20_000, users=1000):
             yield f"{step_id}|{step_id}||proj||COMPLETED|{started}|{span}||1|{cpus}|1||{tres}|{usage}|{step}\n"
 
 
+def one_user(postgres, counts):
+    """A run should cost the same however many its owner has. The CPU time leaves out Postgres's own."""
+    for count in counts:
+        for name, values in (("Postgres", {"database": postgres.new_database()}), ("SQLite", {})):
+            with Site(**values) as site:
+                path = site.directory / "export.psv"
+                with path.open("w") as file:
+                    file.writelines(export(count, families=20, users=1))
+                before = os.times()
+                cost = cost_of(site.command("ingest", path), env=site.environment)
+                after = os.times()
+            cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
+            print(f"{name}, one user's {count:,} runs: {cost}, {cpu_s:.2f} s of CPU", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--runs", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--runs", type=int, nargs="+")
+    parser.add_argument("--one-user", action="store_true", help="give every run one owner, on both databases")
     parser.add_argument("--slurm2sql", help="also time this program on the smallest export")
     arguments = parser.parse_args()
     with Postgres(durable=True) as postgres:
-        for count in arguments.runs:
+        if arguments.one_user:
+            return one_user(postgres, arguments.runs or [30_000, 300_000])
+        counts = arguments.runs or [100_000, 1_000_000]
+        for count in counts:
             with Site(database=postgres.new_database()) as site:
                 path = site.directory / "export.psv"
                 with path.open("w") as file:
                     file.writelines(export(count))
                 print(f"{count:,} runs: {cost_of(site.command('ingest', path), env=site.environment)}", flush=True)
-                if arguments.slurm2sql and count == min(arguments.runs):
+                if arguments.slurm2sql and count == min(counts):
                     with path.open() as piped, path.with_suffix(".csv").open("w") as converted:
                         csv.writer(converted).writerows(line.rstrip("\n").split("|") for line in piped)
                     command = [arguments.slurm2sql, "--csv-input", converted.name, site.directory / "rival.db"]
