@@ -103,7 +103,10 @@ class Watch:
         signalled, with_deadline = [], []
         for job, line in self.command_lines.with_traits([job for job in jobs if job.waiting or job.active]):
             subject = Subject(cluster, job.partition, job.account, job.qos, job.user, line.job_name)
-            if Reason.SIGNAL in line.traits and self.config.rulebook.resolve(subject)[0].exempt.signal:
+            keeps_time = Reason.SIGNAL in line.traits and self.config.rulebook.resolve(subject)[0].exempt.signal
+            # A signal cannot be taken back, and the epilog reruns the job only while its limit is ours.
+            can_rerun = job.can_requeue and limits and limits.epilog_installed
+            if keeps_time and not (can_rerun and line.may_have_signalled(job, self.settings.interval)):
                 signalled.append(self._time_back(job, limits))
             if Reason.DEADLINE in line.traits:
                 with_deadline.append((job, remedies.without_time_raise(job)))

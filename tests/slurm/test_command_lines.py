@@ -1,5 +1,7 @@
 """--signal and --deadline on the command line, which the hook cannot see."""
 
+import signal
+
 import pytest
 
 from tests.support.cluster import Cluster, kind
@@ -7,12 +9,13 @@ from tests.support.waiting import until
 
 SIGNAL = "--signal=B:USR1@600"
 KINDS = (
-    *(kind(name) for name in ("warned", "sweep", "allowed", "plain", "started")),
+    *(kind(name) for name in ("warned", "sweep", "allowed", "plain", "started", "early")),
     *(kind(name, uses_s=9000) for name in ("due", "slow")),
 )
 SETTINGS = {
     "mode": "enforce",
     "burst": 20,
+    "require_guardian": False,
     "guardian": {"interval": "0:01"},
     "rule": [{"match": {"name": "allowed"}, "exempt": {"signal": False}}],
 }
@@ -22,7 +25,7 @@ SETTINGS = {
 def cluster(release):
     with Cluster(release=release, **SETTINGS) as cluster:
         cluster.site.learn(500, KINDS).serve()
-        cluster.site.start("guard").wait_for("guarding")
+        cluster.guardian = cluster.site.start("guard").wait_for("guarding")
         until(cluster.site.state.heartbeat.exists)
         yield cluster
 
@@ -62,6 +65,20 @@ def test_a_running_job_gets_its_time_back_too(cluster):
     job_id = changed(cluster, "started", "--signal=B:USR1@10", script="sleep 100")
     until(lambda: (job := cluster.show(job_id))["JobState"] == "RUNNING" and job["TimeLimit"] == "02:00:00")
     cluster.run("scancel", job_id)
+
+
+def test_a_job_that_is_signalled_before_the_guardian_sees_it_is_still_rerun(cluster):
+    script = """[ -z "$SLURM_RESTART_COUNT" ] || exit 0
+    trap 'touch signalled' USR1
+    until [ -e checkpointed ]; do sleep 1; done"""
+    cluster.guardian.send(signal.SIGSTOP)
+    job_id = changed(cluster, "early", SIGNAL, script=script)
+    until((cluster.work / "signalled").exists, 120)
+    cluster.guardian.send(signal.SIGCONT)
+    until(lambda: "time:signal" in next_reason(cluster, "early"))
+    (cluster.work / "checkpointed").touch()
+    until(lambda: cluster.show(job_id)["Restarts"] == "1", 120, 0.5)
+    assert (cluster.wait(job_id)["JobState"], cluster.limits(job_id)[1]) == ("COMPLETED", "02:00:00")
 
 
 def test_a_job_with_a_deadline_loses_its_raise_and_its_family_gets_no_more(cluster):
