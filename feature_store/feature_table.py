@@ -1,16 +1,17 @@
 """Keeps the stored features in step with the stored runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from feature_store._windows import merged, summarise
 from feature_store.clusters import next_revision, read_state, write_state
-from feature_store.families import keys_of
-from feature_store.features import entry_of, last_end_time
+from feature_store.features.entries import entry_of
+from feature_store.features.families import keys_of
+from feature_store.features.summaries import NO_SUMMARY, summarise
+from feature_store.features.windows import last_end_time, merged
 from feature_store.overlap import written_behind
 from feature_store.records import Run
 from feature_store.run_table import read_runs
@@ -57,16 +58,16 @@ def rebuild_features(connection: sa.Connection, cluster: str, users: list[str]) 
 class _Batch(NamedTuple):
     runs: int
     # By key: its owner, and the entries of its runs.
-    entries: dict[int, tuple[str, bytearray]]
+    entries: dict[int, tuple[str, list[bytes]]]
 
 
 def _batches(source: Iterator[Run]) -> Iterator[_Batch]:
     while some := list(islice(source, RUNS_AT_ONCE)):
-        entries: dict[int, tuple[str, bytearray]] = {}
+        entries: dict[int, tuple[str, list[bytes]]] = {}
         for run in some:
             entry = entry_of(run)
             for key in keys_of(run.submission):
-                (entries.get(key) or entries.setdefault(key, (run.user, bytearray())))[1].extend(entry)
+                (entries.get(key) or entries.setdefault(key, (run.user, [])))[1].append(entry)
         yield _Batch(len(some), entries)
 
 
@@ -88,6 +89,13 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, batch: _Batch)
 def _stored_windows(connection: sa.Connection, cluster: str, keys: list[int]) -> dict[int, bytes]:
     query = sa.select(features.c.key, features.c.recent_runs).where(features.c.cluster == cluster)
     return dict(rows_among(connection, query, features.c.key, keys))
+
+
+def summaries_of(connection: sa.Connection, cluster: str, keys: Sequence[int]) -> bytes:
+    """Joined, in the order of the keys."""
+    query = sa.select(features.c.key, features.c.summary).where(features.c.cluster == cluster, features.c.key.in_(keys))
+    found = dict(connection.execute(query).all())
+    return b"".join(found.get(key, NO_SUMMARY) for key in keys)
 
 
 def read_summaries(

@@ -116,7 +116,7 @@ models = Table(
     Column("time_trees", Text),
     Column("memory_weights", LargeBinary),
     Column("time_weights", LargeBinary),
-    Column("trials", LargeBinary),
+    Column("trials", LargeBinary, key="held_out"),
     Column("checked_at", Double, nullable=False),
 )
 

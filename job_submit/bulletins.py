@@ -25,9 +25,6 @@ class Heartbeat(Struct, frozen=True):
     time: float
     fresh_until: float
     acting: bool = True
-    # By family: capped jobs that have not ended.
-    memory_caps: dict[int, int] = {}
-    time_caps: dict[int, int] = {}
     maintenance: tuple[int, ...] = ()
     # Jobs whose time limit a person changed.
     left_as_set: tuple[str, ...] = ()
@@ -40,6 +37,8 @@ class ServerStatus(Struct):
     policy: str = ""
     model: int | None = None
     feature_keys: int = 0
+    # Whether the worker has had its first try at the store.
+    synced: bool = False
     journal_problem: str = ""
     bad_requests: int = 0
     # By "mode resource reason".

@@ -15,7 +15,7 @@ def log_to_stderr() -> None:
     log.setLevel(logging.INFO)
 
 
-class Complaints:
+class ProblemLog:
     """Logs a problem when it starts or changes, and when it ends."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Complaints:
             log.info("%s: back to normal", topic)
 
     @contextmanager
-    def surviving(self, topic: str) -> Iterator[None]:
+    def catching(self, topic: str) -> Iterator[None]:
         """No fault in the block ends the daemon."""
         try:
             yield

@@ -46,7 +46,7 @@ class StateDir:
 
     @property
     def features(self) -> Path:
-        return self.root / "features-1.copy"
+        return self.root / "features.lmdb"
 
     @property
     def model(self) -> Path:
@@ -57,8 +57,20 @@ class StateDir:
         return self.root / "limits.json"
 
     @property
-    def briefing(self) -> Path:
-        return self.root / "briefing.json"
+    def store_summary(self) -> Path:
+        return self.root / "store-summary.json"
+
+    @property
+    def outcomes(self) -> Path:
+        return self.root / "outcomes.json"
+
+    @property
+    def price_list(self) -> Path:
+        return self.root / "prices.json"
+
+    @property
+    def queue(self) -> Path:
+        return self.root / "queue.json"
 
     @property
     def pause(self) -> Path:

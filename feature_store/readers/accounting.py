@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from feature_store.families import family_of, size_hints_in
+from feature_store.features.families import family_of, size_hints_in
 from feature_store.marker import find_marker
 from feature_store.originals import with_original_request
 from feature_store.readers.peaks import Step, is_trustworthy, job_peak_mib

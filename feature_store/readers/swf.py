@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from feature_store.families import family_of
+from feature_store.features.families import family_of
 from feature_store.readers.accounting import MAX_COUNT
 from feature_store.readers.rows import numbered_lines
 from feature_store.readers.tally import Tally

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from math import nan
 from typing import Any
 
 import msgspec
@@ -12,18 +13,18 @@ from msgspec import Struct
 from feature_store.clusters import local_cluster
 from feature_store.decision_queries import events_of, find_decision, policy_history
 from feature_store.errors import SlurmfitError
-from feature_store.features import MEMORY, TIME
 from feature_store.records import Run
+from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.run_table import latest_runs, read_runs
 from feature_store.schema import runs
 from feature_store.store import Store
 from feature_store.units import format_mib, format_seconds, format_time
 from job_submit.policy.reasons import Reason
 from job_submit.server.evidence import unpack_evidence
-from trainer.inputs import RESTATING_NAMES
-from trainer.model import Model
-from trainer.outlook import quantile
-from trainer.registry import load_model
+from trainer.features import first_format
+from trainer.model.curve import USUAL_USE
+from trainer.model.model import Model
+from trainer.training.registry import load_model
 
 SIMILAR_RUNS, OWN_RUNS, DRIVERS = 5, 20, 3
 
@@ -140,20 +141,22 @@ def _run_story(run: Run) -> RunStory:
     return RunStory(run.job_id, run.name, format_time(run.end_time), state, run.peak_memory_mib, run.elapsed_s)
 
 
-def _add_forecast(story: ResourceStory, resource: int, packed: bytes, model: Model | None) -> None:
-    evidence = unpack_evidence(packed)
-    outlook = (evidence.memory, evidence.time)[resource]
-    if not outlook or not story.asked or not story.given:
+def _add_forecast(story: ResourceStory, resource: Resource, packed: bytes, model: Model | None) -> None:
+    curves, inputs = unpack_evidence(packed)
+    curve, row = curves[resource], inputs[resource]
+    if not curve or not story.asked or not story.given:
         return
-    share = story.given / story.asked
-    story.predicted = [story.asked * quantile(outlook, evidence.inputs[resource], level) for level in (0.1, 0.5, 0.9)]
-    story.chance_over_limit = evidence.chance_above(resource, share)
-    story.ladder = list(zip((story.asked * outlook.ladder).tolist(), outlook.chances.tolist(), strict=True))
-    if model and (classifier := model.classifiers[resource]):
-        contributions = classifier.contributions(evidence.inputs[resource], share)
-        effects = [(name, value) for name, value in contributions.items() if name not in RESTATING_NAMES]
-        strongest = sorted(effects, key=lambda effect: -abs(effect[1]))[:DRIVERS]
-        story.drivers = [f"{name} {'raised' if value > 0 else 'lowered'} the risk" for name, value in strongest]
+    share, usual = story.given / story.asked, nan
+    if model and resource in model.classifiers:
+        row = first_format.with_margins(row) if model.stored.format == 1 and len(row) == first_format.WIDTH else row
+        usual = float(model.features.value(row, USUAL_USE))
+        strongest = sorted(model.contributions(row, resource, share).items(), key=lambda effect: -abs(effect[1]))
+        story.drivers = [
+            f"{name} {'raised' if value > 0 else 'lowered'} the risk" for name, value in strongest[:DRIVERS]
+        ]
+    story.predicted = [story.asked * curve.quantile(level, usual) for level in (0.1, 0.5, 0.9)]
+    story.chance_over_limit = curve.chance_above(share)
+    story.ladder = list(zip((story.asked * curve.limits).tolist(), curve.chances.tolist(), strict=True))
 
 
 def _rules(connection: sa.Connection, row: sa.Row[Any]) -> list[str]:

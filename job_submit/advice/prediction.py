@@ -2,28 +2,34 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from math import ceil
 from typing import Any
 
 import msgspec
+import sqlalchemy as sa
 
+from feature_store.clusters import local_cluster, read_limits, read_state
 from feature_store.errors import SlurmfitError
-from feature_store.families import size_hints_in
-from feature_store.features import MEMORY, TIME
+from feature_store.feature_table import summaries_of
+from feature_store.features.families import size_hints_in
 from feature_store.limits import SiteLimits
-from feature_store.lookups import Lookups, open_lookups
+from feature_store.resource import MEMORY, TIME, Resource
+from feature_store.run_table import latest_runs
+from feature_store.schema import runs
+from feature_store.store import Store
 from feature_store.units import format_mib, format_seconds
-from job_submit.advice.sbatch import sbatch_lines
+from job_submit.admin.reports.sbatch_lines import sbatch_lines
 from job_submit.policy.config import Config
 from job_submit.server.protocol import PROTOCOL, HookRequest, parse_request
 from job_submit.server.resolve import resolve
-from trainer.adviser import load_adviser
-from trainer.forecast import Precedent, forecast
-from trainer.habits import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, habits_of
-from trainer.inputs import UNKNOWN_MIB, UNLIMITED_S, Floats, inputs_of
-from trainer.model import Model, StoredModel
-from trainer.outlook import Outlook, quantile
-from trainer.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
+from trainer.advice.features import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, Situation, feature_table
+from trainer.advice.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
+from trainer.features.job import UNKNOWN_MIB, UNLIMITED_S
+from trainer.model.curve import USUAL_USE
+from trainer.model.forecast import Forecast, Forecaster
+from trainer.model.model import Model
+from trainer.training.registry import load_adviser, load_model
 
 # A request is called safe if this share of such jobs stay within it.
 SAFE_SHARE = 0.98
@@ -44,9 +50,8 @@ class Prediction(msgspec.Struct):
     sbatch: list[str]
 
 
-def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> Prediction:
-    cluster = lookups.cluster
-    version, stored_limits = next(iter(lookups.rows("clusters", ("model", "limits"))), (None, None))
+def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookRequest, now: float) -> Prediction:
+    version, stored_limits = read_state(connection, cluster).model, read_limits(connection, cluster)
     if version is None:
         raise SlurmfitError(
             f"cluster {cluster} has no model yet. An admin needs to run `slurmfit ingest` and `slurmfit train`."
@@ -54,21 +59,21 @@ def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> 
     limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
     request, subject, _, comment = resolve(hook, limits, cluster)
     job, (settings, _) = request.submission, config.rulebook.resolve(subject)
-    own = lookups.latest_runs(USER_RUNS, 'AND "user" = ?', job.user)
+    of_user = (runs.c.cluster == cluster, runs.c.user == job.user)
+    of_family = (*of_user, runs.c.family == job.family)
+    own = latest_runs(connection, *of_user, limit=USER_RUNS)
     if len(own) < max(1, settings.min_history):
         raise SlurmfitError(
             f"{job.user} has {len(own)} finished jobs on record, too few to go by. Ask again after a few more."
         )
 
-    (stored,) = lookups.rows("models", StoredModel.__struct_fields__, "AND version = ?", version)
-    expected = forecast(job, lookups.summaries, Model(StoredModel(*stored)), now)
-    inputs = inputs_of(expected.rows)
-    run_time = _estimate(expected.time, inputs[TIME], expected.time_precedent, job.time_limit_s or UNLIMITED_S)
-    memory = _estimate(expected.memory, inputs[MEMORY], expected.memory_precedent, job.memory_mib or UNKNOWN_MIB)
+    model = load_model(connection, cluster, version)
+    expected = Forecaster(model).forecast(job, partial(summaries_of, connection, cluster), now)
+    run_time = _estimate(TIME, expected, model, job.time_limit_s or UNLIMITED_S)
+    memory = _estimate(MEMORY, expected, model, job.memory_mib or UNKNOWN_MIB)
     hinted_time = hinted_memory = None
     if hints := size_hints_in(comment):
-        hinted_family = 'AND "user" = ? AND family = ? AND size_hints IS NOT NULL'
-        past = lookups.latest_runs(HINTED_RUNS, hinted_family, job.user, job.family)
+        past = latest_runs(connection, *of_family, runs.c.size_hints.is_not(None), limit=HINTED_RUNS)
         hinted_time = estimate_from_hints(settings.complexity, job, hints, past, lambda run: run.elapsed_s)
         hinted_memory = estimate_from_hints(
             settings.memory_complexity, job, hints, past, lambda run: run.memory_needed_mib
@@ -76,11 +81,12 @@ def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> 
     run_time, memory = hinted_time or run_time, hinted_memory or memory
 
     used_cpus = failure_chance = None
-    if adviser := load_adviser(lookups):
-        family = lookups.latest_runs(FAMILY_RUNS, 'AND "user" = ? AND family = ?', job.user, job.family)
-        used_cpus, failure_chance = adviser.advise(
-            job, habits_of(job, family, own, lookups.latest_runs(CLUSTER_RUNS), now)
-        )
+    if adviser := load_adviser(connection, cluster):
+        family = latest_runs(connection, *of_family, limit=FAMILY_RUNS)
+        everyone = latest_runs(connection, runs.c.cluster == cluster, limit=CLUSTER_RUNS)
+        table = feature_table([Situation(job=job, now=now, family=family, user=own, cluster=everyone)])
+        shares, failure_chance = adviser.cpu_shares(table), float(adviser.failure_chances(table)[0])
+        used_cpus = None if shares is None else float(shares[0]) * job.cpus
     lines = sbatch_lines(
         memory and memory.safe / request.units_per_node,
         run_time and run_time.safe,
@@ -90,26 +96,28 @@ def predict(lookups: Lookups, config: Config, hook: HookRequest, now: float) -> 
     if used_cpus and hook.tasks <= 1 and not request.per_cpu and ceil(used_cpus) <= job.cpus / 2:
         lines.append(f"#SBATCH --cpus-per-task={ceil(used_cpus)}")
     return Prediction(
-        job.user,
-        job.name,
-        int(expected.time_precedent.family_runs),
-        round(run_time.likely) if run_time else None,
-        ceil(run_time.safe) if run_time else None,
-        round(memory.likely) if memory else None,
-        ceil(memory.safe) if memory else None,
-        job.cpus,
-        used_cpus and round(used_cpus, 2),
-        failure_chance and round(failure_chance, 3),
-        bool(hinted_time or hinted_memory),
-        lines,
+        user=job.user,
+        name=job.name,
+        family_runs=int(expected.past[TIME].family_runs),
+        likely_time_s=round(run_time.likely) if run_time else None,
+        safe_time_s=ceil(run_time.safe) if run_time else None,
+        likely_memory_mib=round(memory.likely) if memory else None,
+        safe_memory_mib=ceil(memory.safe) if memory else None,
+        requested_cpus=job.cpus,
+        used_cpus=used_cpus and round(used_cpus, 2),
+        failure_chance=failure_chance and round(failure_chance, 3),
+        from_size_hints=bool(hinted_time or hinted_memory),
+        sbatch=lines,
     )
 
 
-def _estimate(outlook: Outlook | None, inputs: Floats, precedent: Precedent, asked: float) -> Estimate | None:
-    if outlook is None or not precedent.user_runs or precedent.unmeasured:
+def _estimate(resource: Resource, expected: Forecast, model: Model, asked: float) -> Estimate | None:
+    curve, past = expected.curves[resource], expected.past[resource]
+    if curve is None or not past.user_runs or past.unmeasured:
         return None
-    likely, safe = quantile(outlook, inputs, 0.5), quantile(outlook, inputs, SAFE_SHARE)
-    return Estimate(asked * likely, asked * (max(safe, precedent.short_need) if precedent.proven_short else safe))
+    usual = float(model.features.value(expected.inputs[resource], USUAL_USE))
+    likely, safe = curve.quantile(0.5, usual), curve.quantile(SAFE_SHARE, usual)
+    return Estimate(likely=asked * likely, safe=asked * (max(safe, past.short_need) if past.proven_short else safe))
 
 
 def prediction_lines(prediction: Prediction) -> Iterator[str]:
@@ -131,7 +139,9 @@ def prediction_lines(prediction: Prediction) -> Iterator[str]:
     yield from prediction.sbatch
 
 
-def predict_job(config: Config, cluster_name: str | None, user: str, fields: dict[str, Any]) -> dict[str, Any]:
+def predict_job(
+    store: Store, config: Config, cluster_name: str | None, user: str, fields: dict[str, Any]
+) -> dict[str, Any]:
     """`fields` are those of the hook's request. Whatever user they name, the answer is for `user`."""
     # The hook sends each byte of its text as one character.
     as_sent = {
@@ -142,6 +152,6 @@ def predict_job(config: Config, cluster_name: str | None, user: str, fields: dic
         hook = parse_request(msgspec.json.encode(as_sent))
     except (ValueError, OverflowError):
         raise SlurmfitError("Slurm would not take that request. Check its memory, time, nodes and CPUs.") from None
-    with open_lookups(config.database_url, cluster_name) as lookups:
-        prediction = predict(lookups, config, hook, time.time())
+    with store.transaction() as connection:
+        prediction = predict(connection, local_cluster(connection, cluster_name), config, hook, time.time())
     return {"result": msgspec.to_builtins(prediction), "lines": list(prediction_lines(prediction))}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from feature_store.errors import SlurmfitError
-from feature_store.units import DAY, HOUR, MINUTE, format_mib, format_seconds, parse_mib
+from feature_store.units import DAY, HOUR, MINUTE, parse_mib
 from job_submit.advice.directives import HETEROGENEOUS, script_options
 from job_submit.advice.options import Options, split_options
 
@@ -115,15 +115,3 @@ def _minutes(text: str) -> int:
     units = (HOUR, MINUTE, 1) if days or clock[2] else (MINUTE, 1, 0)
     seconds = int(days or 0) * DAY + sum(int(part or 0) * unit for part, unit in zip(clock, units, strict=True))
     return -(-seconds // MINUTE)
-
-
-def sbatch_lines(memory_mib: float | None, time_s: float | None, memory_option: str = "--mem") -> list[str]:
-    """Rounded up to figures that a person would write."""
-    lines = []
-    if memory_mib:
-        step = 1024 if memory_mib > 4096 else 50
-        lines.append(f"#SBATCH {memory_option}={format_mib(ceil(memory_mib / step) * step)}")
-    if time_s:
-        step = 30 * MINUTE if time_s > 240 * MINUTE else 5 * MINUTE if time_s > 20 * MINUTE else MINUTE
-        lines.append(f"#SBATCH --time={format_seconds(ceil(time_s / step) * step)}")
-    return lines

@@ -43,7 +43,7 @@ def advice_app(config: Config, store: Store, cluster_name: str | None) -> WSGIAp
         if req.path == "/v1/explain":
             resp.text = json.dumps(explain_job(store, cluster_name, str(fields.get("job_id")), owner=user))
         else:
-            resp.text = json.dumps(predict_job(config, cluster_name, user, fields))
+            resp.text = json.dumps(predict_job(store, config, cluster_name, user, fields))
 
     app = falcon.App()
     app.add_sink(answer)

@@ -11,7 +11,7 @@ from feature_store.errors import SlurmfitError
 from feature_store.limits import SiteLimits
 from feature_store.store import Store
 from job_submit.bulletins import refreshed_limits
-from job_submit.complaints import Complaints
+from job_submit.complaints import ProblemLog
 from job_submit.policy.config import Config
 from job_submit.state_dir import read_published
 
@@ -20,13 +20,13 @@ LEASE_S = 20
 
 
 class Clerk(threading.Thread):
-    def __init__(self, config: Config, complaints: Complaints) -> None:
+    def __init__(self, config: Config, problems: ProblemLog) -> None:
         super().__init__(daemon=True)
         self.limits = read_published(config.state.limits, SiteLimits)
         self.first_round = threading.Event()
         # The guardian sets this while it can read the queue. One that cannot lets the lease go to the other.
         self.healthy_until = time.time() + LEASE_S
-        self._config, self._complaints = config, complaints
+        self._config, self._problems = config, problems
         self._store = Store(config.database_url)
         # The same after a restart, so that a guardian need not wait for its own lease to run out.
         self._name = f"{socket.gethostname()}:{config.state.root}"
@@ -40,9 +40,9 @@ class Clerk(threading.Thread):
 
     def run(self) -> None:
         while True:
-            with self._complaints.surviving("limits"):
+            with self._problems.catching("limits"):
                 self.limits = refreshed_limits(self._config.state.limits, time.time(), own=self.limits)
-            with self._complaints.surviving("store"):
+            with self._problems.catching("store"):
                 self._renew_lease(LEASE_S if time.time() < self.healthy_until else 0)
                 self.first_round.set()
                 deliver_journal(self._store, self._config.state.journal, self._cluster)

@@ -12,10 +12,10 @@ from feature_store.journal import Journal
 from feature_store.limits_survey import maintenance_starts
 from feature_store.slurm import SlurmDenied, SlurmError
 from job_submit.bulletins import Heartbeat, forget_harm
-from job_submit.complaints import Complaints, log
+from job_submit.complaints import ProblemLog, log
 from job_submit.guardian.actions import restore_all
 from job_submit.guardian.clerk import Clerk
-from job_submit.guardian.watch import Watch
+from job_submit.guardian.watch import Watch, queue_listing
 from job_submit.policy.config import Config, load_config
 from job_submit.state_dir import publish
 
@@ -26,10 +26,10 @@ class GuardianDaemon:
     def __init__(self, config: Config) -> None:
         self._config, self._state = config, config.state
         self._stopping, self._reloading = threading.Event(), False
-        self._complaints = Complaints()
+        self._problems = ProblemLog()
         self._journal = Journal(self._state.journal)
         self._maintenance: tuple[int, ...] = ()
-        self._heartbeat = Heartbeat(0, 0)
+        self._heartbeat = Heartbeat(time=0, fresh_until=0)
         self._powerless = False
 
     def run(self) -> None:
@@ -38,10 +38,10 @@ class GuardianDaemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stopping.set())
         while not self._state.try_lock("guardian"):
-            self._complaints.report("lock", f"another guardian is using {self._state.root}; waiting to take over")
+            self._problems.report("lock", f"another guardian is using {self._state.root}; waiting to take over")
             if self._stopping.wait(1):
                 return
-        clerk, watch = Clerk(self._config, self._complaints), Watch(self._config, self._journal)
+        clerk, watch = Clerk(self._config, self._problems), Watch(self._config, self._journal)
         clerk.start()
         clerk.first_round.wait(FIRST_ROUND_S)
         log.info("guarding the queue every %d s", watch.settings.interval)
@@ -49,7 +49,7 @@ class GuardianDaemon:
             started = time.monotonic()
             if self._reloading:
                 self._reload(watch)
-            with self._complaints.surviving("queue"):
+            with self._problems.catching("queue"):
                 self._cycle(watch, clerk)
             self._stopping.wait(watch.settings.interval - (time.monotonic() - started))
         self._stop(watch, clerk)
@@ -66,24 +66,24 @@ class GuardianDaemon:
         jobs, acting = watch.look(), not clerk.other_guardian_acts
         # The most urgent work comes first, and a fault in one part does not stop the next.
         if acting:
-            self._complaints.clear("standby")
-            with self._complaints.surviving("extending"):
+            self._problems.clear("standby")
+            with self._problems.catching("extending"):
                 self._raise_first(watch.extend(jobs, clerk.limits))
         else:
-            self._complaints.report("standby", "another controller's guardian is acting; standing by")
+            self._problems.report("standby", "another controller's guardian is acting; standing by")
             watch.stand_by()
-        with self._complaints.surviving("accounting"):
+        with self._problems.catching("accounting"):
             watch.command_lines.look_up(jobs)
         watch.command_lines.note_families(jobs, seen_at)
         if acting:
-            with self._complaints.surviving("command lines"):
+            with self._problems.catching("command lines"):
                 self._raise_first(watch.heed_command_lines(jobs, clerk.limits))
-        with self._complaints.surviving("reservations"):
+        with self._problems.catching("reservations"):
             self._maintenance = maintenance_starts(seen_at)
         if acting:
-            with self._complaints.surviving("rescuing"):
+            with self._problems.catching("rescuing"):
                 watch.review_ended(jobs, clerk.limits)
-            with self._complaints.surviving("restoring"):
+            with self._problems.catching("restoring"):
                 self._raise_first(watch.restore_pending(jobs, clerk.limits, self._maintenance))
             watch.record_sightings(jobs)
         self._journal.close()
@@ -92,9 +92,10 @@ class GuardianDaemon:
         if self._powerless:
             self._heartbeat = replace(self._heartbeat, fresh_until=0)
         clerk.healthy_until = self._heartbeat.fresh_until
-        with self._complaints.surviving("heartbeat"):
+        with self._problems.catching("heartbeat"):
             forget_harm(self._state, seen_at - watch.settings.backoff)
             publish(self._state.heartbeat, self._heartbeat)
+            publish(self._state.queue, queue_listing(jobs, seen_at))
 
     def _stop(self, watch: Watch, clerk: Clerk) -> None:
         with suppress(OSError):

@@ -1,7 +1,7 @@
 """One look at the queue, and what follows from it."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
 
 from feature_store.journal import Journal
@@ -16,11 +16,13 @@ from job_submit.complaints import log
 from job_submit.guardian import remedies
 from job_submit.guardian.actions import apply_remedies, record
 from job_submit.guardian.command_lines import CommandLines
+from job_submit.guardian.kills import cap_that_killed
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy
-from job_submit.guardian.rescue import cap_that_killed, rescue, start_without_delay
+from job_submit.guardian.rescue import rescue, start_without_delay
 from job_submit.policy.config import Config
-from job_submit.policy.ledger import FailureWatch
+from job_submit.policy.in_flight import Queued, QueueListing
+from job_submit.policy.outcomes import FailureStreaks
 from job_submit.policy.reasons import Reason
 from job_submit.policy.rules import Subject
 from job_submit.policy.settings import Guardian
@@ -30,6 +32,25 @@ from job_submit.state_dir import read_published
 MAINTENANCE_MARGIN_S = 30 * MINUTE
 # Heartbeats that may be missed before the server stops capping.
 MISSED_BEATS = 3
+
+
+def queue_listing(jobs: list[QueuedJob], seen_at: float) -> QueueListing:
+    """For the server, whose engine counts the caps in flight."""
+    unfinished: defaultdict[str, list[QueuedJob]] = defaultdict(list)
+    for job in jobs:
+        if job.waiting or job.active:
+            unfinished[job.marker.token].append(job)
+    submissions = [
+        Queued(
+            token=token,
+            family=tasks[0].marker.family,
+            time=seen_at,
+            tasks=len(tasks),
+            caps=(sum(map(remedies.has_our_memory_limit, tasks)), sum(map(remedies.has_our_time_limit, tasks))),
+        )
+        for token, tasks in unfinished.items()
+    ]
+    return QueueListing(time=seen_at, submissions=submissions)
 
 
 class Watch:
@@ -45,7 +66,7 @@ class Watch:
         # The time limits that a job may have unless a person has changed it.
         self._expected: dict[str, tuple[int | None, ...]] = {}
         self._ended: set[tuple[str, int]] = set()
-        self._failures = FailureWatch()
+        self._failures = FailureStreaks()
 
     @property
     def settings(self) -> Guardian:
@@ -57,13 +78,10 @@ class Watch:
         return jobs
 
     def heartbeat(self, jobs: list[QueuedJob], seen_at: float, acting: bool, maintenance: tuple[int, ...]) -> Heartbeat:
-        unfinished = [job for job in jobs if job.waiting or job.active]
         return Heartbeat(
             time=seen_at,
             fresh_until=time.time() + MISSED_BEATS * self.settings.interval + 5,
             acting=acting,
-            memory_caps=dict(Counter(job.marker.family for job in unfinished if remedies.has_our_memory_limit(job))),
-            time_caps=dict(Counter(job.marker.family for job in unfinished if remedies.has_our_time_limit(job))),
             maintenance=maintenance,
             left_as_set=tuple(self._left_as_set),
             traits_seen_at=self.command_lines.traits_seen_at,
@@ -102,7 +120,14 @@ class Watch:
         cluster = self.config.settings.cluster or (limits.cluster if limits else "")
         signalled, with_deadline = [], []
         for job, line in self.command_lines.with_traits([job for job in jobs if job.waiting or job.active]):
-            subject = Subject(cluster, job.partition, job.account, job.qos, job.user, line.job_name)
+            subject = Subject(
+                cluster=cluster,
+                partition=job.partition,
+                account=job.account,
+                qos=job.qos,
+                user=job.user,
+                name=line.job_name,
+            )
             keeps_time = Reason.SIGNAL in line.traits and self.config.rulebook.resolve(subject)[0].exempt.signal
             # A signal cannot be taken back, and the epilog reruns the job only while its limit is ours.
             can_rerun = job.can_requeue and limits and limits.epilog_installed
@@ -133,7 +158,13 @@ class Watch:
             if job.marker.token not in self._sighted:
                 self._sighted.add(job.marker.token)
                 sighting = Sighting(
-                    "", job.job_id, job.user, str(job.marker), job.cpus / job.nodes, job.account, job.partition
+                    cluster="",
+                    job_id=job.job_id,
+                    user=job.user,
+                    marker=str(job.marker),
+                    cpus_per_node=job.cpus / job.nodes,
+                    account=job.account,
+                    partition=job.partition,
                 )
                 record(self._journal, sighting)
         self._sighted = {job.marker.token for job in jobs}
@@ -149,9 +180,9 @@ class Watch:
                 if rescue(job, cap, self._state, limits, self._left_as_set, self._journal):
                     log.warning("rescued job %s late; check that slurmfit-epilog is installed", job.job_id)
                     start_without_delay(job, wait_s=2)
-            elif (
-                remedies.has_our_memory_limit(job) or remedies.has_our_time_limit(job)
-            ) and self._failures.blames_caps(job.marker.family, job.state == "FAILED"):
+            elif (remedies.has_our_memory_limit(job) or remedies.has_our_time_limit(job)) and self._failures.add(
+                job.marker.family, job.state == "FAILED"
+            ):
                 with suppress(OSError):
                     note_harm(self._state, job.marker.family)
                 record(

@@ -56,6 +56,11 @@ local function count(value, unset)
   return type(value) == "number" and value >= 0 and value < unset and value or -1
 end
 
+-- The protocol's numbers end below 2^32. A larger size must not read as unset, which would take the default.
+local function size(value)
+  return type(value) == "number" and math.min(value, NO_VAL) or -1
+end
+
 local function is_set(value)
   return value ~= nil and value ~= ""
 end
@@ -149,7 +154,7 @@ local function describe(job, id)
     PROTOCOL, id, text(job.user_name), text(job.account), text(job.default_account), text(job.partition),
     text(job.qos), text(job.default_qos), text(job.name), text(job.comment), text(job.array_inx), traits_of(job),
     count(job.min_nodes, NO_VAL), count(job.min_cpus, NO_VAL), count(job.num_tasks, NO_VAL),
-    count(job.min_mem_per_node, NO_VAL), count(job.min_mem_per_cpu, NO_VAL),
+    size(job.min_mem_per_node), size(job.min_mem_per_cpu),
     minutes == INFINITE and 0 or count(minutes, NO_VAL), count(job.time_min, NO_VAL), count(job.requeue, NO_VAL16)
   )
 end

@@ -19,7 +19,7 @@ from feature_store.units import MINUTE, format_mib, format_seconds, parse_mib, p
 from job_submit.policy.rules import Rule, Rulebook
 from job_submit.policy.settings import SITE_WIDE_KEYS, JobSettings, Match, Mib, Seconds, Settings
 from job_submit.state_dir import StateDir
-from trainer.complexity import parse_complexity
+from trainer.advice.complexity import parse_complexity
 
 DEFAULT_PATH = Path("/etc/slurmfit/slurmfit.toml")
 MAX_FILE_BYTES = 2**20

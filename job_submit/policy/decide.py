@@ -1,21 +1,23 @@
-"""request + forecast + policy -> decision. A pure function, shared by the server and the replay."""
+"""request + forecast + policy -> decision. A pure function."""
 
+from collections.abc import Sequence
 from math import ceil, floor, inf
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from feature_store.features import WINDOW_RUNS
+from feature_store.features.windows import WINDOW_RUNS
 from feature_store.limits import Allowance
+from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
 from feature_store.units import HOUR, MINUTE
 from job_submit.policy import pricing
-from job_submit.policy.ledger import Standing
 from job_submit.policy.pricing import Prices
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.policy.settings import JobSettings
-from trainer.forecast import Forecast, Precedent
-from trainer.inputs import UNLIMITED_S
-from trainer.outlook import Outlook
+from trainer.features.job import UNLIMITED_S
+from trainer.model.curve import Curve
+from trainer.model.forecast import Forecast, PastRuns
 
 # Each is also the name of a trait and of its switch under [exempt].
 WHOLE_JOB_EXEMPTIONS = (
@@ -39,12 +41,13 @@ STEADY_MARGIN, STEADY_BURSTS = 2, 4
 # A job whose family has not shown that its cap will hold is taken to stake this share of its time limit.
 STAKE = 0.5
 _ROUNDING = 1.00001
+# Slurm counts whole MiB and whole minutes.
+_UNITS = {MEMORY: 1, TIME: MINUTE}
 
 
-class Site(Struct, frozen=True, gc=False):
+class Site(Struct, frozen=True, gc=False, kw_only=True):
     """The state of the cluster at this moment."""
 
-    prices: Prices
     paused: bool = False
     guardian_alive: bool = True
     epilog_installed: bool = True
@@ -54,29 +57,35 @@ class Site(Struct, frozen=True, gc=False):
     maintenance_in_s: float = inf
 
 
-class Policy(Struct, frozen=True, gc=False):
+class Policy(Struct, frozen=True, gc=False, kw_only=True):
     """Everything that bears on one job, apart from its request and its forecast."""
 
     settings: JobSettings
     site: Site
     allowance: Allowance | None
-    standing: Standing = Standing()
+    prices: Prices
+    # For each resource: the family's capped jobs that have not ended, and whether this job looks like a larger retry.
+    caps_in_flight: Sequence[int] = (0, 0)
+    outgrown: Sequence[bool] = (False, False)
+    backed_off: bool = False
     in_control_group: bool = False
 
 
-class Verdict(Struct, frozen=True, gc=False):
+class Choice(Struct, frozen=True, gc=False):
     reason: Reason
     # The new limit, in MiB of the request's form or in seconds. None leaves the request as it is.
     limit: int | None = None
 
 
-class Decision(Struct, frozen=True, gc=False):
-    memory: Verdict
-    time: Verdict
+class Decision(NamedTuple):
+    """Can be indexed by Resource."""
+
+    memory: Choice
+    time: Choice
 
     @classmethod
     def unchanged(cls, reason: Reason) -> "Decision":
-        return cls(Verdict(reason), Verdict(reason))
+        return cls(memory=Choice(reason), time=Choice(reason))
 
     @property
     def changes_job(self) -> bool:
@@ -96,9 +105,7 @@ def decide(request: Request, forecast: Forecast, policy: Policy) -> Decision:
         return Decision.unchanged(Reason.LIMITS_UNKNOWN)
     if _breaks_site_limits(request, policy.allowance):
         return Decision.unchanged(Reason.OVER_SITE_LIMIT)
-    decision = Decision(
-        _memory(request, forecast, policy, policy.allowance), _time(request, forecast, policy, policy.allowance)
-    )
+    decision = Decision(*[_choose(resource, request, forecast, policy, policy.allowance) for resource in RESOURCES])
     # Only jobs that would have changed join the control group, so that it compares with those that did.
     return Decision.unchanged(Reason.CONTROL) if policy.in_control_group and decision.changes_job else decision
 
@@ -124,157 +131,126 @@ def _breaks_site_limits(request: Request, allowance: Allowance) -> bool:
     return request.memory_mib > allowance.max_mib(request.per_cpu) or total_mib < allowance.min_mib_per_job
 
 
-def _cap_barred(forecast: Forecast, policy: Policy) -> Reason | None:
-    """What stops a cap of either kind."""
-    if policy.standing.outgrows_memory or forecast.memory_precedent.retry:
-        return Reason.RETRY
-    if policy.standing.backed_off:
-        return Reason.BACKED_OFF
-    if policy.site.ingest_stale:
-        return Reason.STALE_INGEST
-    if _needs_safety_net(policy) and not policy.site.guardian_alive:
-        return Reason.NO_GUARDIAN
-    if _needs_safety_net(policy) and not policy.site.epilog_installed:
-        return Reason.NO_EPILOG
-    return None
-
-
-def _cannot_rerun(request: Request, policy: Policy) -> bool:
-    """With the guardian dead a time cap kills too, and only a rerun saves the job."""
-    return Reason.NO_REQUEUE in request.traits and policy.settings.exempt.no_requeue
-
-
-def _needs_safety_net(policy: Policy) -> bool:
-    return policy.settings.require_guardian and policy.settings.mode == "enforce"
-
-
-def _memory(request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> Verdict:
-    settings, outlook, precedent = policy.settings, forecast.memory, forecast.memory_precedent
-    asked = request.memory_mib
-    if not policy.site.memory_scheduled:
-        return Verdict(Reason.NOT_SCHEDULED)
+def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:
+    asked, curve = (request.memory_mib, request.time_limit_s)[resource], forecast.curves[resource]
+    if resource is MEMORY and not policy.site.memory_scheduled:
+        return Choice(Reason.NOT_SCHEDULED)
     if asked is None:
-        return Verdict(Reason.MEMORY_PER_GPU if Reason.MEMORY_PER_GPU in request.traits else Reason.NO_REQUEST)
-    if outlook is None:
-        return Verdict(Reason.NO_MODEL)
-    if precedent.user_runs < settings.min_history:
-        return Verdict(Reason.LITTLE_HISTORY)
+        per_gpu = resource is MEMORY and Reason.MEMORY_PER_GPU in request.traits
+        return Choice(Reason.MEMORY_PER_GPU if per_gpu else Reason.NO_REQUEST)
+    if resource is TIME and Reason.SIGNAL in request.traits and policy.settings.exempt.signal:
+        return Choice(Reason.SIGNAL)
+    if resource is TIME and allowance.has_time_quota:
+        return Choice(Reason.TIME_QUOTA)
+    if curve is None:
+        return Choice(Reason.NO_MODEL)
+    if forecast.past[resource].user_runs < policy.settings.min_history:
+        return Choice(Reason.LITTLE_HISTORY)
+    if (share := _share_needed(resource, curve, forecast.past[resource], policy)) > _ROUNDING:
+        return _raise(resource, request, asked, share, policy, allowance)
+    if reason := _cap_barred(resource, request, asked, forecast, policy):
+        return Choice(reason)
+    if resource is MEMORY:
+        return _memory_cap(request, asked, curve, forecast, policy, allowance)
+    return _time_cap(request, asked, curve, forecast.past[TIME], policy)
 
+
+def _share_needed(resource: Resource, curve: Curve, past: PastRuns, policy: Policy) -> float:
+    """As a multiple of the request."""
+    # A family that timed out after a raise too, such as a pilot job, means to use whatever it is given.
+    if past.raise_failed:
+        return 1
+    # Runs that Slurm killed give only lower bounds, from which no model can tell how much more is enough.
+    share = past.short_need if past.proven_short >= SHORT_RUNS_FOR_RAISE else 1
     # Where Slurm enforces memory, a job that lived had enough, whatever its peak reads.
-    wanted = _proven_need(precedent)
-    if precedent.proven_short or (precedent.overused and not policy.site.memory_enforced):
-        wanted = max(wanted, pricing.best_raise(outlook, settings.memory.max_raise))
-    if wanted > _ROUNDING:
-        if not settings.memory.raise_:
-            return Verdict(Reason.SWITCHED_OFF)
-        highest = min(asked * settings.memory.max_raise, allowance.max_mib(request.per_cpu))
-        return _raised(asked, floor(min(ceil(asked * wanted / _ROUNDING), highest)))
+    if resource is MEMORY and (past.proven_short or (past.overused and not policy.site.memory_enforced)):
+        return max(share, pricing.best_raise(curve, policy.settings.memory.max_raise))
+    return share
 
-    if reason := _memory_cap_barred(request, forecast, policy):
-        return Verdict(reason)
-    return _memory_cap(request, asked, outlook, forecast, policy, allowance)
+
+def _raise(
+    resource: Resource, request: Request, asked: float, share: float, policy: Policy, allowance: Allowance
+) -> Choice:
+    settings = policy.settings.of(resource)
+    if not settings.raise_:
+        return Choice(Reason.SWITCHED_OFF)
+    if resource is TIME and Reason.DEADLINE in request.traits:
+        return Choice(Reason.DEADLINE)
+    room = allowance.max_mib(request.per_cpu), min(allowance.max_time_s, policy.site.maintenance_in_s)
+    unit = _UNITS[resource]
+    limit = min(_rounded_up(asked * share, unit), floor(min(asked * settings.max_raise, room[resource]) / unit) * unit)
+    return Choice(Reason.RAISED, limit) if limit > asked else Choice(Reason.AT_SITE_LIMIT)
+
+
+def _cap_barred(
+    resource: Resource, request: Request, asked: float, forecast: Forecast, policy: Policy
+) -> Reason | None:
+    settings, site = policy.settings, policy.site
+    needs_rescuers = settings.require_guardian and settings.mode == "enforce"
+    if not settings.of(resource).cap:
+        return Reason.SWITCHED_OFF
+    # With the guardian dead a time cap kills too, and only a rerun saves the job.
+    if Reason.NO_REQUEUE in request.traits and settings.exempt.no_requeue:
+        return Reason.NO_REQUEUE
+    if forecast.past[resource].unmeasured:
+        return Reason.UNMEASURED
+    # A retry with more memory keeps its time as well.
+    if any(policy.outgrown[each] or forecast.past[each].retry for each in {MEMORY, resource}):
+        return Reason.RETRY
+    if policy.backed_off or (resource is MEMORY and forecast.caps_failing):
+        return Reason.BACKED_OFF
+    if site.ingest_stale:
+        return Reason.STALE_INGEST
+    if needs_rescuers and not site.guardian_alive:
+        return Reason.NO_GUARDIAN
+    if needs_rescuers and not site.epilog_installed:
+        return Reason.NO_EPILOG
+    if resource is TIME and site.maintenance_in_s < asked + MAINTENANCE_MARGIN_S:
+        return Reason.MAINTENANCE
+    return Reason.OVER_BUDGET if (policy.prices.kill, policy.prices.extension)[resource] is None else None
 
 
 def _memory_cap(
-    request: Request, asked: float, outlook: Outlook, forecast: Forecast, policy: Policy, allowance: Allowance
-) -> Verdict:
-    settings, prices, precedent = policy.settings, policy.site.prices, forecast.memory_precedent
+    request: Request, asked: float, curve: Curve, forecast: Forecast, policy: Policy, allowance: Allowance
+) -> Choice:
+    settings, prices, past, time = policy.settings, policy.prices, forecast.past[MEMORY], forecast.curves[TIME]
     node_mib, time_limit_s = asked * request.units_per_node, request.time_limit_s or UNLIMITED_S
     least_mib = max(settings.memory.floor, allowance.min_mib_per_job / request.nodes)
     lowest = max(least_mib / node_mib, 1 - settings.memory.max_cut)
-    run_s = time_limit_s * (pricing.expected_share(forecast.time) if forecast.time else 1)
-    at_once = policy.standing.memory_caps_in_flight + request.tasks
+    run_s = time_limit_s * (float(pricing.expected_share(time)) if time else 1)
+    at_once = policy.caps_in_flight[MEMORY] + request.tasks
     cost = pricing.kill_cost(prices, node_mib * request.nodes, request.cpus, run_s, at_once - 1)
-    share, _ = pricing.best_memory_cap(outlook, lowest, cost)
-    fitted_runs = precedent.family_runs if share >= precedent.family_max else 0
+    share = float(pricing.best_memory_cap(curve, lowest, cost)[0])
+    fitted_runs = past.family_runs if share >= past.family_max else 0
     # A family's jobs share one mistake, so its caps in flight grow only with the runs that would have fitted.
     in_flight = settings.burst + prices.kills_allowed * fitted_runs / WINDOW_RUNS
     # Prices pass over a short job, however safe its cap, because it saves little. It would still start sooner.
-    steady = max(STEADY_MARGIN * precedent.steady_max, lowest)
-    if share >= 1 and steady < pricing.LARGEST_CAP and outlook.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
+    steady = max(STEADY_MARGIN * past.steady_max, lowest)
+    if share >= 1 and steady < pricing.LARGEST_CAP and curve.chance_above(steady) <= pricing.MAX_KILL_CHANCE:
         share, in_flight = steady, min(STEADY_BURSTS * settings.burst, settings.burst + prices.kills_left / 2)
     cap_mib = max(least_mib, share * node_mib / _ROUNDING)
-    if prices.size_classes_mib:
-        cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
+    cap_mib = next((size for size in prices.size_classes_mib if size >= cap_mib), cap_mib)
     # Slurm reads a limit of 0 as "the whole node", so never round down to it.
     cap = max(1, ceil(cap_mib / request.units_per_node))
     if share >= 1 or cap >= asked:
-        return Verdict(Reason.FITS)
+        return Choice(Reason.FITS)
     if fitted_runs < settings.min_history and STAKE * request.cpus * time_limit_s > prices.core_seconds_left:
-        return Verdict(Reason.TOO_MUCH_AT_STAKE)
-    if at_once > in_flight:
-        return Verdict(Reason.BURST)
-    return Verdict(Reason.CAPPED, cap)
+        return Choice(Reason.TOO_MUCH_AT_STAKE)
+    return Choice(Reason.BURST) if at_once > in_flight else Choice(Reason.CAPPED, cap)
 
 
-def _memory_cap_barred(request: Request, forecast: Forecast, policy: Policy) -> Reason | None:
-    if not policy.settings.memory.cap:
-        return Reason.SWITCHED_OFF
-    if _cannot_rerun(request, policy):
-        return Reason.NO_REQUEUE
-    if forecast.memory_precedent.unmeasured:
-        return Reason.UNMEASURED
-    if forecast.caps_failing:
-        return Reason.BACKED_OFF
-    if reason := _cap_barred(forecast, policy):
-        return reason
-    return Reason.OVER_BUDGET if policy.site.prices.kill is None else None
-
-
-def _time(request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> Verdict:
-    settings, outlook, precedent = policy.settings, forecast.time, forecast.time_precedent
-    asked = request.time_limit_s
-    if asked is None:
-        return Verdict(Reason.NO_REQUEST)
-    if Reason.SIGNAL in request.traits and settings.exempt.signal:
-        return Verdict(Reason.SIGNAL)
-    if allowance.has_time_quota:
-        return Verdict(Reason.TIME_QUOTA)
-    if outlook is None:
-        return Verdict(Reason.NO_MODEL)
-    if precedent.user_runs < settings.min_history:
-        return Verdict(Reason.LITTLE_HISTORY)
-
-    # A family that timed out after a raise too, such as a pilot job, means to use whatever it is given.
-    if (wanted := _proven_need(precedent)) > _ROUNDING and not precedent.raise_failed:
-        if not settings.time.raise_:
-            return Verdict(Reason.SWITCHED_OFF)
-        if Reason.DEADLINE in request.traits:
-            return Verdict(Reason.DEADLINE)
-        highest = min(asked * settings.time.max_raise, allowance.max_time_s, max(asked, policy.site.maintenance_in_s))
-        return _raised(asked, min(_whole_minutes(asked * wanted), floor(highest / MINUTE) * MINUTE))
-
-    if not settings.time.cap:
-        return Verdict(Reason.SWITCHED_OFF)
-    if _cannot_rerun(request, policy):
-        return Verdict(Reason.NO_REQUEUE)
-    if policy.standing.outgrows_time or precedent.retry:
-        return Verdict(Reason.RETRY)
-    if reason := _cap_barred(forecast, policy):
-        return Verdict(reason)
-    if policy.site.maintenance_in_s < asked + MAINTENANCE_MARGIN_S:
-        return Verdict(Reason.MAINTENANCE)
-    if policy.site.prices.extension is None:
-        return Verdict(Reason.OVER_BUDGET)
+def _time_cap(request: Request, asked: float, curve: Curve, past: PastRuns, policy: Policy) -> Choice:
+    settings = policy.settings
     least_s = max(settings.time.floor, request.time_min_s, asked * (1 - settings.time.max_cut), MINUTE)
-    share, _ = pricing.best_time_cap(outlook, least_s / asked, asked, policy.site.prices)
-    cap = max(_whole_minutes(share * asked), ceil(least_s / MINUTE) * MINUTE)
+    share = float(pricing.best_time_cap(curve, least_s / asked, asked, policy.prices))
+    cap = max(_rounded_up(share * asked, MINUTE), ceil(least_s / MINUTE) * MINUTE)
     if share >= 1 or cap >= asked:
-        return Verdict(Reason.FITS)
-    unproven = precedent.family_runs < max(1, settings.min_history)
-    if unproven and policy.standing.time_caps_in_flight + request.tasks > settings.burst:
-        return Verdict(Reason.BURST)
-    return Verdict(Reason.CAPPED, cap)
+        return Choice(Reason.FITS)
+    unproven = past.family_runs < max(1, settings.min_history)
+    if unproven and policy.caps_in_flight[TIME] + request.tasks > settings.burst:
+        return Choice(Reason.BURST)
+    return Choice(Reason.CAPPED, cap)
 
 
-def _proven_need(precedent: Precedent) -> float:
-    """Runs that Slurm killed give only lower bounds, from which no model can tell how much more is enough."""
-    return precedent.short_need if precedent.proven_short >= SHORT_RUNS_FOR_RAISE else 1
-
-
-def _raised(asked: float, limit: int) -> Verdict:
-    return Verdict(Reason.RAISED, limit) if limit > asked else Verdict(Reason.AT_SITE_LIMIT)
-
-
-def _whole_minutes(seconds: float) -> int:
-    return ceil(seconds / MINUTE / _ROUNDING) * MINUTE
+def _rounded_up(limit: float, unit: int) -> int:
+    return ceil(limit / unit / _ROUNDING) * unit

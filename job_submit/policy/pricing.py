@@ -1,19 +1,17 @@
-"""Picks a limit from a forecast, given the prices of risk. Works on one job or on arrays of jobs.
+"""Picks a limit from a curve, given the prices of risk.
 
-Limits are multiples of the request. Arguments other than outlooks are scalars, or arrays with a value a job.
+Limits are multiples of the request. Each function takes one job, or many with their other arguments as columns.
 """
 
-from collections.abc import Callable
-from math import inf
+from math import e
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
 from feature_store.units import MINUTE
-from job_submit.policy import _choice
-from trainer.dataset import ROUNDING
-from trainer.outlook import Outlook, Outlooks
+from trainer.features.inputs import Floats
+from trainer.model.curve import ROUNDING, Curve
 
 # However cheap a kill may look, a cap that would fail this often is not offered.
 MAX_KILL_CHANCE = 0.2
@@ -29,7 +27,7 @@ OVERRUN_PRICE = 0.2
 HASTE = 0.2
 
 
-class Prices(Struct, frozen=True):
+class Prices(Struct, frozen=True, kw_only=True):
     """None means that no price keeps caps within the budget."""
 
     # In MiB-seconds of memory saved: for each job killed, and for each core-second that it loses.
@@ -45,18 +43,16 @@ class Prices(Struct, frozen=True):
     core_seconds_left: float = 0
 
 
-def _choose(chooser: Callable[[Any, Any], Any], outlook: Outlook | Outlooks, terms: tuple[Any, ...]) -> Any:
-    if isinstance(outlook, Outlook):
-        return chooser(outlook.packed, terms)
-    table = np.empty((len(outlook), len(terms)), np.float32)
-    for column, term in enumerate(terms):
-        table[:, column] = term
-    return np.frombuffer(chooser(outlook, table), np.float32).reshape(-1, 2).T
+def _distribution(curve: Curve) -> tuple[Floats, Floats]:
+    """A typical use and its chance for each interval: below the first limit, between limits, and above the last."""
+    limits, chances = curve.limits, curve.chances
+    uses = np.concatenate([limits[..., :1] / e, np.sqrt(limits[..., :-1] * limits[..., 1:]), limits[..., -1:]], -1)
+    return uses, np.concatenate([1 - chances[..., :1], chances[..., :-1] - chances[..., 1:], chances[..., -1:]], -1)
 
 
-def expected_share(time: Outlook | Outlooks) -> Any:
+def expected_share(time: Curve) -> Any:
     """The expected run time as a share of the time limit."""
-    return _choose(_choice.means, time, ())[0]
+    return np.vecdot(*_distribution(time))
 
 
 def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any, siblings: int = 0) -> Any:
@@ -68,21 +64,39 @@ def kill_cost(prices: Prices, total_mib: Any, cpus: Any, run_s: Any, siblings: i
     return 1 + (crowding * (prices.kill or 0) / run_s + prices.core_second * cpus) / total_mib
 
 
-def best_memory_cap(memory: Outlook | Outlooks, lowest: Any, cost: Any) -> Any:
+def _cheapest(costs: Floats, *options: Floats) -> list[Any]:
+    """For each job, its value in each of the options at the place of its least cost."""
+    places = (*np.indices(costs.shape[:-1]), costs.argmin(-1))
+    return [values[places] for values in options]
+
+
+def best_memory_cap(memory: Curve, lowest: Any, cost: Any) -> list[Any]:
     """The limit with the best expected saving, and the chance that it kills the job. 1 and 0 if there is none."""
-    return _choose(_choice.memory_caps, memory, (lowest, LARGEST_CAP, MAX_KILL_CHANCE, cost))
+    limits, chances = np.maximum(memory.limits, lowest), memory.chances
+    costs = limits + chances * cost
+    is_option = (limits <= LARGEST_CAP) & (chances <= MAX_KILL_CHANCE) & (costs < 1)
+    return _cheapest(np.where(is_option, costs, 1), np.where(is_option, limits, 1), chances * is_option)
 
 
-def best_time_cap(time: Outlook | Outlooks, lowest: Any, request_s: Any, prices: Prices) -> Any:
-    """The limit with the best expected accuracy after the prices, and the chance that it needs extending."""
-    terms = (lowest, LARGEST_CAP, prices.extension, prices.overrun_second * request_s, HASTE, MINUTE / request_s)
-    return _choose(_choice.time_caps, time, terms)
+def best_time_cap(time: Curve, lowest: Any, request_s: Any, prices: Prices) -> Any:
+    """The limit with the best expected accuracy after the prices. The top of the curve is the request itself."""
+    uses, chances = _distribution(time)
+    limits = np.maximum(time.limits, lowest)
+    limits[limits > LARGEST_CAP] = 1
+    # For each limit and each use.
+    shares = uses[..., None, :] / limits[..., None]
+    accuracy = np.vecdot(np.minimum(shares, 1 / shares), chances[..., None, :])
+    overrun = np.vecdot(np.maximum(shares - 1, 0), chances[..., None, :]) * limits
+    brevity = np.vecdot(np.minimum(1, MINUTE / request_s / uses), chances)[..., None]
+    costs = (
+        (prices.extension or 0) * time.chances * (limits < 1)
+        + prices.overrun_second * request_s * overrun
+        + HASTE * brevity * np.log(limits)
+    )
+    return _cheapest(costs - accuracy, limits)[0]
 
 
-def best_raise(memory: Outlook, highest: float) -> float:
+def best_raise(memory: Curve, highest: float) -> float:
     """The limit at which the jobs saved are worth the most, less the memory added. 1 if there is none."""
-    best, least_cost = 1.0, inf
-    for limit, chance in zip(memory.ladder.tolist(), memory.chances.tolist(), strict=True):
-        if 1 / ROUNDING <= limit <= highest * ROUNDING and (cost := limit + RESCUE_WORTH * chance) < least_cost:
-            best, least_cost = limit, cost
-    return best
+    is_option = (memory.limits >= 1 / ROUNDING) & (memory.limits <= highest * ROUNDING)
+    return float(memory.limits[np.where(is_option, memory.limits + RESCUE_WORTH * memory.chances, np.inf).argmin()])

@@ -5,9 +5,13 @@ from collections.abc import Set
 from msgspec import Struct
 
 from feature_store.records import Submission
+from feature_store.units import DAY
+
+# A family keeps a trait from its command line until it has run for this long without it. Idle time proves nothing.
+TRAIT_LASTS_S = 14 * DAY
 
 
-class Request(Struct, frozen=True, gc=False):
+class Request(Struct, frozen=True, gc=False, kw_only=True):
     user: str
     name: str
     family: int
@@ -29,7 +33,15 @@ class Request(Struct, frozen=True, gc=False):
     @property
     def submission(self) -> Submission:
         per_node = self.memory_mib and self.memory_mib * self.units_per_node
-        return Submission(self.user, self.name, self.family, self.nodes, self.cpus, per_node, self.time_limit_s)
+        return Submission(
+            user=self.user,
+            name=self.name,
+            family=self.family,
+            nodes=self.nodes,
+            cpus=self.cpus,
+            memory_mib=per_node,
+            time_limit_s=self.time_limit_s,
+        )
 
 
 def traits_of_name(name: str) -> set[str]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from feature_store.resource import MEMORY, Resource
 from feature_store.units import DAY, HOUR, MINUTE
 
 Mode = Literal["off", "shadow", "enforce"]
@@ -89,6 +90,9 @@ class JobSettings(Section, frozen=True, kw_only=True):
     memory: Annotated[Memory, _doc("Memory requests.")] = Memory()
     time: Annotated[Time, _doc("Time limits.")] = Time()
     exempt: Annotated[Exempt, _doc("What is left untouched. Set a key to false to include those jobs.")] = Exempt()
+
+    def of(self, resource: Resource) -> Memory | Time:
+        return self.memory if resource is MEMORY else self.time
 
 
 class Hook(Section, frozen=True):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainer.inputs import Floats
+from trainer.features.inputs import Floats
 
 _MOST_CANDIDATES = 200
 

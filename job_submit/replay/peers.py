@@ -6,7 +6,7 @@ from math import ceil, log
 from statistics import fmean
 from typing import NamedTuple, Protocol
 
-from feature_store.ending import Unfinished
+from feature_store.features.unfinished import Unfinished
 from feature_store.records import Run
 from feature_store.units import DAY, MINUTE
 from job_submit.policy.settings import JobSettings

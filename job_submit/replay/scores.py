@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from feature_store.records import Run
 from feature_store.units import HOUR
+from job_submit.policy.outcomes import is_killed
 
 GIB_HOUR = 1024 * HOUR
 
@@ -35,9 +36,7 @@ class Fitted(Struct, frozen=True, gc=False):
 
     @property
     def killed(self) -> bool:
-        return self.memory_capped and (
-            self.run.out_of_memory or (self.run.peak_memory_mib or 0) > (self.memory_mib or 0)
-        )
+        return is_killed(self.run, self.memory_mib)
 
     @property
     def extended(self) -> bool:

@@ -12,7 +12,7 @@ from job_submit.replay.simulator import Cluster, QueueScore, most_in_use, simula
 
 OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
-    "Accounting does not show scripts, --no-requeue, --signal, --exclusive, reservations or which jobs were "
+    "Accounting does not show scripts, --no-requeue, --exclusive, reservations or which jobs were "
     "interactive. Live, those jobs and the control group are left alone, and ingest lags by minutes, so savings "
     "will be lower."
 )

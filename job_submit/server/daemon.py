@@ -1,61 +1,29 @@
 """`slurmfit serve`: the loop that answers the hook, and does its housekeeping between requests."""
 
 import gc
-import select
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from feature_store.errors import SlurmfitError
 from feature_store.journal import Journal
-from job_submit.complaints import Complaints, log
+from job_submit.complaints import ProblemLog, log
 from job_submit.policy.config import Config, load_config
-from job_submit.server.desk import Desk
-from job_submit.server.knowledge import Knowledge
+from job_submit.server.handler import RequestHandler
 from job_submit.server.listener import Listener
+from job_submit.server.site_state import SiteState
+from job_submit.server.worker_process import WorkerProcess
 from job_submit.state_dir import publish
+from trainer.model.trees import load_lightgbm
 
 TICK_S = 0.1
 ROTATE_S = 1
 # If the store or Slurm is this slow, the server starts from what it last knew.
 FIRST_ROUND_S = 7
-COURIER_RESTART_S = 5
 _FIXED_AT_START = ("cluster", "state_dir", "socket", "socket_group", "database", "metrics_port")
-
-
-class CourierProcess:
-    """Everything that can block runs in this child, where it cannot take the server's time or its interpreter lock."""
-
-    def __init__(self, config: Config) -> None:
-        self._started_at = time.monotonic()
-        command = [sys.executable, "-P", "-m", "job_submit.server.courier"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        self.send(config)
-
-    def send(self, config: Config) -> None:
-        assert self._process.stdin
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(msgspec.json.encode([config.values, config.path and str(config.path)]) + b"\n")
-
-    def await_first_round(self, timeout_s: float) -> None:
-        assert self._process.stdout
-        select.select([self._process.stdout], [], [], max(0, self._started_at + timeout_s - time.monotonic()))
-
-    def needs_restart(self) -> bool:
-        return self._process.poll() is not None and time.monotonic() - self._started_at > COURIER_RESTART_S
-
-    def stop(self) -> None:
-        """The courier delivers what is left in the journal when its input ends."""
-        with suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=3)
-        self._process.kill()
 
 
 class Server:
@@ -68,74 +36,75 @@ class Server:
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reloading", True))
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        self._courier = CourierProcess(config)
-        self._complaints = Complaints()
+        self._problems = ProblemLog()
         self._journal = Journal(self._state.journal)
-        self._knowledge = Knowledge(self._state, self._complaints)
-        self._desk = Desk(config, self._knowledge, self._journal, self._complaints)
+        self._known = SiteState(self._state, config.settings, self._problems)
+        self._worker = WorkerProcess(config, self._known.engine.update)
+        self._handler = RequestHandler(config, self._known, self._journal, self._problems)
         self._rotated_at = 0.0
         # Creating and renaming files can wait on a busy disk, so a thread does it.
-        self._filer = ThreadPoolExecutor(1)
+        self._file_thread = ThreadPoolExecutor(1)
         self._next_segment: Future[int] | None = None
 
     def run(self) -> None:
-        settings = self._desk.config.settings
+        settings = self._handler.config.settings
         # Features that a job lacks are NaN by design.
         np.seterr(all="ignore")
         try:
-            self._courier.await_first_round(FIRST_ROUND_S)
+            # Importing it takes seconds, which must not happen once requests are coming.
+            load_lightgbm()
+            self._worker.await_first_round(FIRST_ROUND_S)
             self._tick()
-            while self._knowledge.features.follow():
-                pass
             # Few objects to look through at a time, so that no collection holds up a request.
             gc.freeze()
             gc.set_threshold(1000)
-            listener = Listener(Path(settings.socket), settings.socket_group, self._desk.answer)
+            listener = Listener(Path(settings.socket), settings.socket_group, self._handler.answer)
             log.info("listening on %s in %s mode", settings.socket, settings.mode)
             self._loop(listener)
             listener.close()
         finally:
-            self._filer.shutdown()
+            self._file_thread.shutdown()
             self._journal.close()
             self._state.server_status.unlink(missing_ok=True)
-            self._courier.stop()
+            self._worker.stop()
 
     def _loop(self, listener: Listener) -> None:
-        next_tick, loading = 0.0, False
+        next_tick, has_updates = 0.0, False
         while not self._stopping:
-            listener.serve(0 if loading else TICK_S)
+            listener.serve(0 if has_updates else TICK_S)
             if time.monotonic() >= next_tick:
-                next_tick, loading = time.monotonic() + TICK_S, True
+                next_tick, has_updates = time.monotonic() + TICK_S, True
                 listener.drop_idle()
-                with self._complaints.surviving("housekeeping"):
+                with self._problems.catching("housekeeping"):
                     self._tick()
-            elif loading:
-                loading = self._knowledge.features.follow()
+            elif has_updates:
+                has_updates = self._worker.read_updates()
 
     def _tick(self) -> None:
         now = time.time()
         if self._reloading:
             self._reloading = False
             self._reload()
-        if self._courier.needs_restart():
-            log.error("the courier process ended; starting another")
-            self._courier = CourierProcess(self._desk.config)
-        self._knowledge.refresh(self._desk.config.settings, now)
+        if self._worker.needs_restart():
+            log.error("the worker process ended; starting another")
+            self._worker = WorkerProcess(self._handler.config, self._known.engine.update)
+        self._known.refresh(self._handler.config.settings, now)
         try:
-            self._desk.record_policy(now)
+            self._handler.record_policy(now)
             if self._next_segment and self._next_segment.done():
                 opened, self._next_segment = self._next_segment, None
                 self._journal.switch_to(opened.result())
         except OSError as error:
-            self._desk.report_journal(error)
+            self._handler.report_journal(error)
         if abs(now - self._rotated_at) >= ROTATE_S and not self._next_segment:
-            self._rotated_at = now
-            self._filer.submit(publish, self._state.server_status, self._desk.status(now))
+            self._rotated_at, status = now, self._handler.status(now)
+            status.synced = self._worker.had_first_round
+            self._file_thread.submit(publish, self._state.server_status, status)
             if self._journal.needs_segment:
-                self._next_segment = self._filer.submit(self._journal.open_segment)
+                self._next_segment = self._file_thread.submit(self._journal.open_segment)
 
     def _reload(self) -> None:
-        current = self._desk.config
+        current = self._handler.config
         try:
             config = load_config(current.path)
         except SlurmfitError as error:
@@ -146,7 +115,7 @@ class Server:
         ]:
             log.error("keeping the running configuration: a new `%s` needs a restart", changed[0])
             return
-        self._desk.adopt(config)
-        self._courier.send(config)
+        self._handler.adopt(config)
+        self._worker.send(config)
         self._rotated_at = 0
         log.info("reloaded: policy %s, %s mode", config.policy_version, config.settings.mode)

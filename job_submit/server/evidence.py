@@ -1,44 +1,28 @@
-"""The forecast behind a decision, kept in the log and read back by explain."""
+"""The forecast behind a decision, as the log keeps it: the chances of each resource, then the inputs of each."""
 
 import zlib
-from typing import NamedTuple
 
 import numpy as np
 
-from trainer.forecast import Forecast
-from trainer.inputs import LADDER, RUNGS, Floats
-from trainer.outlook import Outlook
+from feature_store.resource import RESOURCES
+from trainer.features.inputs import LADDER, Floats
+from trainer.features.ladder import RUNGS
+from trainer.model.curve import Curve
+from trainer.model.forecast import Forecast
 
-_NO_CHANCES = np.full(RUNGS, np.nan, np.float32).tobytes()
-
-
-class Evidence(NamedTuple):
-    memory: Outlook | None
-    time: Outlook | None
-    inputs: Floats
-
-    def chance_above(self, resource: int, share: float) -> float | None:
-        outlook = (self.memory, self.time)[resource]
-        return outlook.chance_above(share) if outlook else None
+_NO_CHANCES = np.full(RUNGS, np.nan, np.float32)
 
 
 def pack_evidence(expected: Forecast) -> bytes | None:
-    memory, time = expected.memory, expected.time
-    if not (memory or time):
+    if not any(expected.curves):
         return None
-    return (
-        (memory.packed_chances if memory else _NO_CHANCES)
-        + (time.packed_chances if time else _NO_CHANCES)
-        + expected.rows
-    )
+    chances = [curve.chances if curve else _NO_CHANCES for curve in expected.curves]
+    return b"".join([each.tobytes() for each in (*chances, expected.inputs)])
 
 
-def unpack_evidence(stored: bytes) -> Evidence:
-    """The store holds it compressed."""
+def unpack_evidence(stored: bytes) -> tuple[list[Curve | None], Floats]:
+    """The curves, and the inputs as the decision's model lays them out. The store holds them compressed."""
     values = np.frombuffer(zlib.decompress(stored), np.float32)
-    chances, inputs = values[: 2 * RUNGS].reshape(2, -1), values[2 * RUNGS :].reshape(2, -1)
-    memory, time = (
-        None if np.isnan(row[0]) else Outlook.of(np.exp(ladder), row)
-        for ladder, row in zip(inputs[:, LADDER], chances, strict=True)
-    )
-    return Evidence(memory, time, inputs)
+    chances, inputs = (part.reshape(len(RESOURCES), -1) for part in np.split(values, [len(RESOURCES) * RUNGS]))
+    limits = np.exp(inputs[:, LADDER])
+    return [None if np.isnan(chances[each, 0]) else Curve(limits[each], chances[each]) for each in RESOURCES], inputs

@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from feature_store.errors import SlurmfitError
@@ -16,13 +15,11 @@ from job_submit.server.protocol import MAX_REQUEST_BYTES
 MAX_CONNECTIONS = 256
 IDLE_LIMIT_S = 2
 BACKLOG = 1024
-# Sends the reply and ends the connection.
-Send = Callable[[bytes], None]
 
 
 class Listener:
-    def __init__(self, path: Path, group: str | None, answer: Callable[[bytes, Send], None]) -> None:
-        """`answer` gets each request's line, and must call its second argument once."""
+    def __init__(self, path: Path, group: str | None, answer: Callable[[bytes], bytes]) -> None:
+        """`answer` gets each request's line, and gives the reply."""
         self._path, self._answer = path, answer
         self._socket = _bind(path, group)
         self._poll = select.epoll()
@@ -51,7 +48,7 @@ class Listener:
             chunk = b""
         line, newline, _ = (received := received + chunk).partition(b"\n")
         if newline:
-            self._answer(line, partial(self._reply, descriptor))
+            self._reply(descriptor, self._answer(line))
         elif chunk and len(received) < MAX_REQUEST_BYTES:
             self._wait(descriptor, began, received)
         else:

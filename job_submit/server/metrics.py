@@ -1,7 +1,7 @@
-"""Prometheus metrics, served by the courier from what both daemons publish."""
+"""Prometheus metrics, served by the server's worker from what both daemons publish."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -11,16 +11,13 @@ from prometheus_client.registry import Collector
 from feature_store.errors import SlurmfitError
 from feature_store.journal import backlog_bytes
 from job_submit.bulletins import LATENCY_BOUNDS_S, Heartbeat, ServerStatus
-from job_submit.policy.config import Config
-from job_submit.server.briefing import Briefing
+from job_submit.server.store_sync import StoreSync
 from job_submit.state_dir import read_published
 
-Source = Callable[[], tuple[Config, Briefing, dict[str, str]]]
 
-
-def serve_metrics(port: int, source: Source) -> None:
+def serve_metrics(port: int, sync: StoreSync) -> None:
     registry = CollectorRegistry()
-    registry.register(_SiteCollector(source))
+    registry.register(_SiteCollector(sync))
     try:
         start_http_server(port, "127.0.0.1", registry)
     except OSError as error:
@@ -28,12 +25,12 @@ def serve_metrics(port: int, source: Source) -> None:
 
 
 class _SiteCollector(Collector):
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, sync: StoreSync) -> None:
+        self._sync = sync
 
     def collect(self) -> Iterator[Metric]:
-        config, briefing, problems = self._source()
-        state, settings, spent, now = config.state, config.settings, briefing.spending, time.time()
+        config, summary, problems = self._sync.config, self._sync.summary, self._sync.problems.current
+        state, settings, spent, now = config.state, config.settings, self._sync.outcomes.spent, time.time()
         status = read_published(state.server_status, ServerStatus) or ServerStatus()
         heartbeat = read_published(state.heartbeat, Heartbeat)
 
@@ -57,13 +54,13 @@ class _SiteCollector(Collector):
             budget.add_metric([kind], allowed)
         yield from (harm, budget)
         interventions = GaugeMetricFamily("slurmfit_interventions", "Guardian's acts in that window.", labels=["kind"])
-        for kind, count in briefing.events.items():
+        for kind, count in summary.events.items():
             interventions.add_metric([kind], count)
         yield interventions
 
         for name, meaning, value in (
-            ("ingest_lag_seconds", "Time since ingest last ran.", now - briefing.ingested_at),
-            ("model_age_seconds", "Time since the model was trained or checked.", now - briefing.model_checked_at),
+            ("ingest_lag_seconds", "Time since ingest last ran.", now - summary.ingested_at),
+            ("model_age_seconds", "Time since the model was trained or checked.", now - summary.model_checked_at),
             ("model_version", "The model being served; 0 for none.", status.model or 0),
             ("server_lag_seconds", "Time since the server's loop last reported.", now - status.time),
             ("journal_backlog_bytes", "Records that have not reached the store.", backlog_bytes(state.journal)),

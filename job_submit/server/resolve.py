@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from feature_store.families import family_of
+from feature_store.features.families import family_of
 from feature_store.limits import Allowance, Partition, Shape, SiteLimits
 from feature_store.units import MINUTE
 from job_submit.policy.reasons import Reason
@@ -48,17 +48,17 @@ def resolve(
         elif memory_mib == 0 and not per_cpu:
             memory_mib = min(kind.memory_mib for each in partitions for kind in each.nodes)
     request = Request(
-        user,
-        name,
-        family_of(user, name, comment),
-        nodes,
-        cpus,
-        memory_mib if memory_mib > 0 and Reason.MEMORY_PER_GPU not in traits else None,
-        per_cpu,
-        time_limit_s if time_limit_s > 0 else None,
-        max(0, hook.min_minutes) * MINUTE,
-        _array_tasks(hook.array) if hook.array else 1,
-        traits,
+        user=user,
+        name=name,
+        family=family_of(user, name, comment),
+        nodes=nodes,
+        cpus=cpus,
+        memory_mib=memory_mib if memory_mib > 0 and Reason.MEMORY_PER_GPU not in traits else None,
+        per_cpu=per_cpu,
+        time_limit_s=time_limit_s if time_limit_s > 0 else None,
+        time_min_s=max(0, hook.min_minutes) * MINUTE,
+        tasks=_array_tasks(hook.array) if hook.array else 1,
+        traits=traits,
     )
     shape = Shape(
         user=user,

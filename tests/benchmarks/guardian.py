@@ -8,7 +8,7 @@ from feature_store import slurm
 from feature_store.journal import Journal
 from feature_store.marker import Change, Marker
 from job_submit.admin.demo.history import generated_limits
-from job_submit.guardian.watch import Watch
+from job_submit.guardian.watch import Watch, queue_listing
 from tests.support.site import Site
 
 JOBS = 50_000
@@ -46,7 +46,7 @@ def main():
             watch.review_ended(jobs, limits)
             watch.restore_pending(jobs, limits, ())
             watch.record_sightings(jobs)
-            watch.heartbeat(jobs, 0, True, ())
+            queue_listing(jobs, 0)
             print(f"{label}: {time.perf_counter() - started:.2f} s, calls {dict(Counter(calls))}")
 
 

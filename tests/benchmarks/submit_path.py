@@ -41,8 +41,8 @@ end
 def echo(path):
     """The same listener as the server's, with nothing behind it but the reply that the module needs."""
 
-    def answer(line, send):
-        send(line.split(b'"')[5] + b" m t slurmfit:" + b"0" * 18 + b":" + b"0" * 16 + b" \n")
+    def answer(line):
+        return line.split(b'"')[5] + b" m t slurmfit:" + b"0" * 18 + b":" + b"0" * 16 + b" \n"
 
     listener = Listener(path, None, answer)
     while True:

@@ -2,7 +2,7 @@
 
 import gzip
 import shutil
-import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +12,17 @@ from alembic import command
 from alembic.config import Config
 
 import feature_store
-from feature_store.lookups import open_lookups
+from feature_store import schema
+from feature_store.feature_table import summaries_of
 from feature_store.marker import find_marker
 from feature_store.readers.parquet import write_parquet
 from feature_store.records import Submission
-from job_submit.server.evidence import pack_evidence
+from feature_store.store import Store
+from job_submit.server.evidence import unpack_evidence
 from tests.support.exports import SACCT, read
-from trainer.forecast import forecast
-from trainer.model import Model, StoredModel
+from trainer.features import first_format
+from trainer.model.forecast import Forecaster
+from trainer.training.registry import load_model
 
 STORED = Path(__file__).parents[1] / "data/format-1"
 
@@ -67,10 +70,12 @@ def test_the_first_parquet_columns_are_enough(tmp_path):
 
 def test_the_first_model_and_features_give_the_forecast_that_was_recorded(tmp_path):
     (tmp_path / "store.db").write_bytes(gzip.decompress((STORED / "store.db.gz").read_bytes()))
-    with open_lookups(f"sqlite:///{tmp_path}/store.db", "demo") as lookups:
-        (stored,) = lookups.rows("models", StoredModel.__struct_fields__)
-        ((now, family, evidence),) = lookups.rows("decisions", ("time", "family", "evidence"))
+    with Store(f"sqlite:///{tmp_path}/store.db").transaction() as connection:
+        now, family, evidence = connection.execute(sa.select(*schema.decisions.c["time", "family", "evidence"])).one()
         job = Submission("user1", "align", family, 1, 4, 8192, 7200)
-        expected = forecast(job, lookups.summaries, Model(StoredModel(*stored)), now)
-    recorded = np.frombuffer(zlib.decompress(evidence), np.float32)
-    np.testing.assert_allclose(np.frombuffer(pack_evidence(expected), np.float32), recorded, atol=1e-5)
+        expected = Forecaster(load_model(connection, "demo", 1)).forecast(
+            job, partial(summaries_of, connection, "demo"), now
+        )
+    curves, inputs = unpack_evidence(evidence)
+    np.testing.assert_allclose(expected.inputs, [first_format.with_margins(row) for row in inputs], atol=1e-5)
+    np.testing.assert_allclose([each.chances for each in expected.curves], [each.chances for each in curves], atol=1e-5)

@@ -1,6 +1,7 @@
 """The real server under each fault."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -165,7 +166,7 @@ def test_an_unwritable_journal_stops_changes_and_says_so(site):
 
 
 def test_a_full_disk_stops_changes_and_loses_no_record(site):
-    needs("mount", root=True)
+    needs("mount", "umount", "dd", root=True)
     site.state.journal.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", site.state.journal], check=True)
     try:
@@ -230,10 +231,10 @@ def test_bad_and_idle_clients_never_hold_up_a_good_request(site):
     assert "another server" in site.refusal("serve")
 
 
-def test_a_courier_that_dies_is_replaced(site):
+def test_a_worker_that_dies_is_replaced(site):
     server = site.serve()
-    (courier,) = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text().split()
-    subprocess.run(["kill", "-9", courier], check=True)
+    (worker,) = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text().split()
+    os.kill(int(worker), signal.SIGKILL)
     assert is_capped(site)
     site.run("train")
     until(lambda: site.status().model == 2)

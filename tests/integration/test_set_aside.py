@@ -25,11 +25,12 @@ from feature_store.marker import Change, Marker, new_token
 from feature_store.run_table import read_runs
 from feature_store.store import COPY_FROM_ROWS, Store
 from job_submit.admin.demo.history import KINDS, generated_export
-from job_submit.policy.spending import accounted_spending, event_totals, harmed_families
+from job_submit.policy.outcomes import Outcomes
+from job_submit.server.history_queries import accounted_endings, event_counts, reported_kills
 from tests.support.runs import START, generated_runs, run
 from tests.support.site import Site
 from tests.support.waiting import until
-from trainer.registry import train_cluster
+from trainer.training.registry import train_cluster
 
 NUMBERS = itertools.count(10_000)
 # Text that does not compress, since Postgres compresses the keys of an index.
@@ -87,9 +88,11 @@ def kept(path):
 def logged(store):
     """The tokens in the log, after every query that the server makes of the same tables."""
     with store.transaction() as connection:
-        accounted_spending(connection, "north", 0)
-        event_totals(connection, "north", 0)
-        harmed_families(connection, "north", 0)
+        outcomes = Outcomes()
+        for ending in (*accounted_endings(connection), *reported_kills(connection, "north", 0)):
+            outcomes.add(ending)
+        msgspec.json.decode(msgspec.json.encode(outcomes), type=Outcomes)
+        event_counts(connection, "north", 0)
         return {entry["token"] for entry in read_log(connection)}
 
 

@@ -14,18 +14,18 @@ from feature_store.decision_log import write_records
 from feature_store.decision_queries import read_log
 from feature_store.erasure import remove_expired, remove_user
 from feature_store.errors import SlurmfitError
-from feature_store.families import keys_of
-from feature_store.features import NO_SUMMARY, History
+from feature_store.features.families import keys_of
+from feature_store.features.history import History
 from feature_store.ingest import refresh_all_features, store_runs
 from feature_store.log_records import DecisionRecord, Event, EventKind, Sighting
-from feature_store.lookups import open_lookups
 from feature_store.marker import Change, Marker, new_token
 from feature_store.originals import with_original_request
 from feature_store.run_table import read_runs
 from feature_store.store import Store
-from job_submit.policy.spending import accounted_spending, event_totals, harmed_families, with_reported_kills
+from job_submit.policy.outcomes import Outcomes
+from job_submit.server.history_queries import accounted_endings, reported_kills
 from tests.support.runs import START, generated_runs, run
-from trainer.registry import list_models, load_champion, roll_back, train_cluster
+from trainer.training.registry import list_models, load_tested_model, roll_back, train_cluster
 
 RUNS = generated_runs(700)
 TOKEN = new_token(START + 3600)
@@ -52,7 +52,7 @@ def clean_pass(runs):
     """What a store should hold, worked out by the features that training and replay use."""
     history = History()
     for each in runs:
-        history.add(each, keys_of(each.submission))
+        history.add(each)
     return runs, {key: history.summaries([key]) for each in runs for key in keys_of(each.submission)}
 
 
@@ -152,12 +152,22 @@ def test_a_run_that_lost_its_marker_gets_its_request_from_the_guardians_sighting
 def test_spending_counts_kills_before_and_after_ingest(store):
     killed = Event(TOKEN, "1", EventKind.RESCUED, "", "north", START, "user1", 7, 60)
     write(store, killed, killed, replace(killed, job_id="2"))
-    add(store, [run(1, applied_memory_mib=300.0, killed_at_mib=300.0), run(2, applied_time_limit_s=30), run(3)])
+    add(
+        store,
+        [run(1, token=TOKEN, applied_memory_mib=300.0, killed_at_mib=300.0), run(2, applied_time_limit_s=30), run(3)],
+    )
+    outcomes = Outcomes()
     with store.transaction() as connection:
-        spent = accounted_spending(connection, "north", 0)
-        assert (spent.jobs, spent.killed, spent.core_seconds_lost, spent.extended) == (3, 1, 60, 1)
-        assert with_reported_kills(spent, event_totals(connection, "north", 0)).killed == 2
-        assert harmed_families(connection, "north", 0) == {7: START}
+        for ending in accounted_endings(connection):
+            outcomes.add(ending)
+        assert (
+            outcomes.spent.jobs,
+            outcomes.spent.killed,
+            outcomes.spent.core_seconds_lost,
+            outcomes.spent.extended,
+        ) == (3, 1, 60, 1)
+        assert [outcomes.add(ending) for ending in reported_kills(connection, "north", 0)].count(True) == 1
+    assert (outcomes.spent.killed, outcomes.harmed_at[7]) == (2, START)
 
 
 def test_one_guardian_holds_the_lease_at_a_time(store):
@@ -173,31 +183,19 @@ def test_one_guardian_holds_the_lease_at_a_time(store):
 
 def test_models_are_versioned_as_text_and_can_be_rolled_back(store):
     add(store, RUNS[:200])
-    assert [train_cluster(store, "north", START).winner.model.stored.version for _ in range(2)] == [1, 2]
+    assert [train_cluster(store, "north", START).chosen.model.stored.version for _ in range(2)] == [1, 2]
     assert train_cluster(store, "north", START, only_if_due=True) is None
     with store.transaction() as connection:
-        assert load_champion(connection, "north", 2).model.stored.memory_trees.startswith("tree\n")
+        assert load_tested_model(connection, "north", 2).model.stored.memory_trees.startswith("tree\n")
         assert roll_back(connection, "north", None) == read_state(connection, "north").model == 1
         assert [row.withdrawn for row in list_models(connection, "north")] == [False, True]
         with pytest.raises(SlurmfitError, match="no earlier model"):
             roll_back(connection, "north", None)
 
 
-def test_plain_lookups_migrate_a_new_store_and_read_what_was_stored(database_url, store):
-    with open_lookups(database_url, "north") as lookups:
-        assert lookups.latest_runs(5) == []
-    add(store, RUNS[:50], cluster=None)
-    runs, features = contents(store, "default")
-    last = max(runs, key=lambda each: each.end_time)
-    with open_lookups(database_url, "north") as lookups:
-        assert lookups.latest_runs(1, 'AND "user" = ?', last.user) == [replace(last, cluster="default")]
-        assert lookups.latest_runs(1, 'AND "user" = ?', "' OR ''='") == []
-        assert lookups.summaries([*features, 1]) == b"".join([*features.values(), NO_SUMMARY])
-
-
-def test_plain_lookups_say_why_the_store_cannot_be_used():
+def test_a_store_that_cannot_be_used_says_why():
     with (
         pytest.raises(SlurmfitError, match=r"cannot use the store .* Check that it is running"),
-        open_lookups("postgresql+psycopg:///gone?host=/nonexistent", None),
+        Store("postgresql+psycopg:///gone?host=/nonexistent").transaction(),
     ):
         pass

@@ -35,7 +35,8 @@ def kind(name, asked_mib=8192, asked_s=7200, uses_mib=200, uses_s=55, user=USER)
 
 class Cluster:
     def __init__(self, extra="", epilog=True, knobs=None, release=USUAL, **values):
-        needs("bash", "python3", "munged", "mariadbd", "mariadb-install-db", "ss", "cc", "setpriv", root=True)
+        needs("bash", "python3", "awk", "getent", "hostname", "setsid", "setpriv", "ss", "cc", root=True)
+        needs("munged", "mariadbd", "mariadb-admin", "mariadb-install-db")
         self.release, self.prefix = release, prefix_of(release)
         needs(*(self.prefix / name for name in ("sbin/slurmd", "sbin/slurmdbd", "bin/sbatch")))
         if not Path("/sys/fs/cgroup/memory").is_dir():

@@ -1,6 +1,6 @@
 from msgspec.structs import replace
 
-from feature_store.families import family_of
+from feature_store.features.families import family_of
 from feature_store.records import Run
 from job_submit.admin.demo.history import KINDS, generated_export
 from tests.support.exports import read

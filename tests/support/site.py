@@ -131,10 +131,12 @@ class Site:
     def serve(self):
         server = self.start("serve").wait_for("listening on")
         # On a busy host the server listens before it has the model and the site's limits.
+        started = time.time()
+        until(lambda: (status := self.status()).synced and status.time > started, 180)
         if self._has_model:
-            until(lambda: self.status().model and self.state.limits.exists() and self.state.briefing.exists(), 120)
-            since = time.time()
-            until(lambda: self.status().time > since + 0.1)
+            until(self.state.limits.exists, 120)
+        synced = time.time()
+        until(lambda: self.status().time > synced)
         return server
 
     def status(self):

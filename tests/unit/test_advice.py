@@ -9,11 +9,12 @@ import pytest
 
 from feature_store.errors import SlurmfitError
 from job_submit.admin.filters import parse_moment
-from job_submit.advice.sbatch import request_of, sbatch_lines
+from job_submit.admin.reports.sbatch_lines import sbatch_lines
+from job_submit.advice.sbatch import request_of
 from tests.support.runs import run
-from trainer.complexity import log_work, parse_complexity
-from trainer.habits import USER_HABITS, with_habits
-from trainer.size_hints import estimate_from_hints
+from trainer.advice.complexity import log_work, parse_complexity
+from trainer.advice.features import OF_USER, features_of, situations
+from trainer.advice.size_hints import estimate_from_hints
 
 SCRIPT = "#!/bin/bash\n#SBATCH -J 'my job' --mem 4G  # plenty\n\n"
 SCRIPT += "#SBATCH -t1-0 -N 2-4\n#SBATCH --ntasks-per-node=3\nrun\n#SBATCH -c 9\n"
@@ -108,8 +109,8 @@ def test_habits_come_from_the_users_finished_jobs():
         run(3, elapsed_s=9000),
         run(4),
     ]
-    habits = dict(zip(USER_HABITS, list(with_habits(runs))[-1][1], strict=False))
-    assert list(habits.values())[:5] == pytest.approx([0.2, 0.5, 3, 1440, 7200])
+    features = features_of(list(situations(runs))[-1])
+    assert [features[each.__name__] for each in OF_USER[:5]] == pytest.approx([0.2, 0.5, 3, 1440, 7200])
 
 
 @pytest.mark.parametrize(

@@ -7,34 +7,56 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from feature_store.limits import Allowance
+from job_submit.policy.attempts import ATTEMPTS_KEPT, Attempts
 from job_submit.policy.config import parse_config
 from job_submit.policy.decide import WHOLE_JOB_EXEMPTIONS, Policy, Site, decide
-from job_submit.policy.ledger import ATTEMPTS_KEPT, Ledger, Standing
 from job_submit.policy.pricing import Prices
 from job_submit.policy.request import Request
-from trainer.forecast import Forecast, Precedent
-from trainer.inputs import RUNGS
-from trainer.outlook import Outlook
+from trainer.model.curve import Curve
+from trainer.model.forecast import Forecast, PastRuns
 
-REQUEST = Request("ada", "fit", 1, 1, 4, 8000, False, 7200)
-SITE = Site(Prices(kill=1000, core_second=1000, extension=0.1, kills_allowed=30, core_seconds_left=1e9))
-PRECEDENT = Precedent(16, 16, 0.09, nan, False, False, 0, nan, False, False)
+REQUEST = Request(user="ada", name="fit", family=1, nodes=1, cpus=4, memory_mib=8000, per_cpu=False, time_limit_s=7200)
+PRICES = Prices(kill=1000, core_second=1000, extension=0.1, kills_allowed=30, core_seconds_left=1e9)
+PAST = PastRuns(
+    user_runs=16,
+    family_runs=16,
+    family_max=0.09,
+    steady_max=nan,
+    unmeasured=False,
+    overused=False,
+    proven_short=0,
+    short_need=nan,
+    raise_failed=False,
+    retry=False,
+)
+SHORT = replace(PAST, proven_short=3, short_need=1.5)
 
 
-def outlook(top, needs=0.1):
+def curve(top, needs=0.1):
     shares = [0.001, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1, *top]
-    ladder = np.pad(np.array(shares, np.float32), (0, RUNGS - len(shares)), "edge")
-    return Outlook.of(ladder, np.where(ladder < needs * 0.999, 0.999, 0.0001))
+    limits = np.array(shares, np.float32)
+    return Curve(limits, np.where(limits < needs * 0.999, 0.999, 0.0001))
 
 
-FORECAST = Forecast(outlook([1.25, 1.6, 2]), outlook([1, 1, 1]), PRECEDENT, PRECEDENT, False, 7, nan, b"")
-SHORT = replace(PRECEDENT, proven_short=3, short_need=1.5)
+def forecast(**changes):
+    parts = {"memory": curve([1.25, 1.6, 2]), "time": curve([]), "memory_past": PAST, "time_past": PAST} | changes
+    curves, past = [parts.pop("memory"), parts.pop("time")], [parts.pop("memory_past"), parts.pop("time_past")]
+    return Forecast(curves=curves, past=past, inputs=None, caps_failing=False, **{"name_ended_at": 0} | parts)
 
 
-def decided(request=None, expected=None, site=None, allowance=Allowance(), standing=None, control=False, **settings):  # noqa: B008
+def decided(
+    request=None, expected=None, site=None, prices=PRICES, allowance=Allowance(), family=None, control=False, **settings
+):  # noqa: B008
     values = parse_config({"mode": "enforce"} | settings).settings
-    policy = Policy(values, replace(SITE, **site or {}), allowance, Standing(**standing or {}), control)
-    return decide(replace(REQUEST, **request or {}), replace(FORECAST, **expected or {}), policy)
+    policy = Policy(
+        settings=values,
+        site=Site(**site or {}),
+        prices=prices,
+        allowance=allowance,
+        in_control_group=control,
+        **family or {},
+    )
+    return decide(replace(REQUEST, **request or {}), forecast(**expected or {}), policy)
 
 
 def limits(**situation):
@@ -59,7 +81,7 @@ def test_a_request_per_cpu_stays_per_cpu_and_the_floor_is_per_node():
 
 
 def test_caps_round_up_to_size_classes():
-    assert limits(site={"prices": replace(SITE.prices, size_classes_mib=(500, 1000, 4000))})[0] == 1000
+    assert limits(prices=replace(PRICES, size_classes_mib=(500, 1000, 4000)))[0] == 1000
 
 
 @pytest.mark.parametrize("reason", WHOLE_JOB_EXEMPTIONS)
@@ -85,15 +107,15 @@ def test_each_exemption_has_a_reason_and_a_switch(reason):
         ({"request": {"traits": frozenset({"no_requeue"})}}, "no_requeue"),
         ({"request": {"traits": frozenset({"no_requeue"})}, "exempt": {"no_requeue": False}}, "capped"),
         ({"expected": {"memory": None, "time": None}}, "no_model"),
-        ({"expected": {"time_precedent": replace(PRECEDENT, user_runs=2)}}, "memory:capped time:little_history"),
-        ({"expected": {"memory_precedent": replace(PRECEDENT, unmeasured=True)}}, "memory:unmeasured time:capped"),
-        ({"expected": {"memory_precedent": replace(PRECEDENT, retry=True)}}, "retry"),
-        ({"expected": {"memory": outlook([1.25, 1.6, 2], 1), "time": outlook([1, 1, 1], 1)}}, "fits"),
-        ({"standing": {"outgrows_memory": True}}, "retry"),
-        ({"standing": {"backed_off": True}}, "backed_off"),
+        ({"expected": {"time_past": replace(PAST, user_runs=2)}}, "memory:capped time:little_history"),
+        ({"expected": {"memory_past": replace(PAST, unmeasured=True)}}, "memory:unmeasured time:capped"),
+        ({"expected": {"memory_past": replace(PAST, retry=True)}}, "retry"),
+        ({"expected": {"memory": curve([1.25, 1.6, 2], 1), "time": curve([1, 1, 1], 1)}}, "fits"),
+        ({"family": {"outgrown": (True, False)}}, "retry"),
+        ({"family": {"backed_off": True}}, "backed_off"),
         ({"request": {"tasks": 500}}, "memory:burst time:capped"),
         (
-            {"request": {"tasks": 500}, "site": {"prices": replace(SITE.prices, kills_allowed=600, kills_left=600)}},
+            {"request": {"tasks": 500}, "prices": replace(PRICES, kills_allowed=600, kills_left=600)},
             "capped",
         ),
         ({"site": {"guardian_alive": False}}, "no_guardian"),
@@ -102,7 +124,7 @@ def test_each_exemption_has_a_reason_and_a_switch(reason):
         ({"site": {"epilog_installed": False}}, "no_epilog"),
         ({"site": {"epilog_installed": False}, "require_guardian": False}, "capped"),
         ({"site": {"ingest_stale": True}}, "stale_ingest"),
-        ({"site": {"prices": Prices()}}, "over_budget"),
+        ({"prices": Prices()}, "over_budget"),
         ({"site": {"maintenance_in_s": 7000}}, "memory:capped time:maintenance"),
         ({"memory": {"cap": False}, "time": {"cap": False}}, "switched_off"),
     ],
@@ -115,36 +137,33 @@ def test_every_outcome_has_its_reason(situation, reason):
 
 
 def test_an_unproven_family_is_capped_a_few_at_a_time():
-    new = dict.fromkeys(("memory_precedent", "time_precedent"), replace(PRECEDENT, family_runs=0, family_max=nan))
-    assert decided(expected=new, standing={"memory_caps_in_flight": 2, "time_caps_in_flight": 2}).reason == "capped"
-    assert decided(expected=new, standing={"memory_caps_in_flight": 3, "time_caps_in_flight": 3}).reason == "burst"
+    new = dict.fromkeys(("memory_past", "time_past"), replace(PAST, family_runs=0, family_max=nan))
+    assert decided(expected=new, family={"caps_in_flight": (2, 2)}).reason == "capped"
+    assert decided(expected=new, family={"caps_in_flight": (3, 3)}).reason == "burst"
     assert decided({"tasks": 10}, new).reason == "burst"
-    assert (
-        decided(expected=new, site={"prices": replace(SITE.prices, core_seconds_left=1000)}).memory.reason
-        == "too_much_at_stake"
-    )
+    assert decided(expected=new, prices=replace(PRICES, core_seconds_left=1000)).memory.reason == "too_much_at_stake"
 
 
 def test_a_crowd_of_caps_must_be_worth_more_than_one():
-    dear = {"prices": replace(SITE.prices, kill=2e10, kills_left=10)}
-    assert [limits(site=dear, standing={"memory_caps_in_flight": count})[0] for count in (0, 10)] == [800, None]
+    dear = replace(PRICES, kill=2e10, kills_left=10)
+    assert [limits(prices=dear, family={"caps_in_flight": (count, 0)})[0] for count in (0, 10)] == [800, None]
 
 
 def test_a_time_cap_is_longer_where_overruns_cost_more():
-    ladder = outlook([1, 1, 1]).ladder
-    mostly_short = {"time": Outlook.of(ladder, np.select([ladder < 0.09, ladder < 0.45], [1, 0.3]))}
-    sites = [{"prices": replace(SITE.prices, overrun_second=price)} for price in (0, 0.001)]
-    assert [limits(expected=mostly_short, site=site)[1] for site in sites] == [720, 3600]
+    shares = curve([1, 1, 1]).limits
+    mostly_short = {"time": Curve(shares, np.select([shares < 0.09, shares < 0.45], [1, 0.3]))}
+    prices = [replace(PRICES, overrun_second=price) for price in (0, 0.001)]
+    assert [limits(expected=mostly_short, prices=each)[1] for each in prices] == [720, 3600]
 
 
 def test_a_steady_family_is_capped_although_its_saving_is_small():
-    dear = {"prices": replace(SITE.prices, kill=1e15)}
-    assert limits(site=dear)[0] is None
-    assert limits(site=dear, expected={"memory_precedent": replace(PRECEDENT, steady_max=0.1)})[0] == 1600
+    dear = replace(PRICES, kill=1e15)
+    assert limits(prices=dear)[0] is None
+    assert limits(prices=dear, expected={"memory_past": replace(PAST, steady_max=0.1)})[0] == 1600
 
 
 def test_a_family_that_keeps_dying_is_raised_within_the_limits():
-    dying = {"memory_precedent": SHORT, "time_precedent": SHORT}
+    dying = {"memory_past": SHORT, "time_past": SHORT}
     assert limits(expected=dying, site={"guardian_alive": False}) == (12000, 10800)
     assert limits(expected=dying, site={"epilog_installed": False}, request={"traits": {"no_requeue"}}) == (
         12000,
@@ -157,34 +176,31 @@ def test_a_family_that_keeps_dying_is_raised_within_the_limits():
 
 
 def test_a_family_that_fills_any_time_limit_is_not_raised_again():
-    pilot = {"time_precedent": replace(SHORT, raise_failed=True), "time": outlook([1, 1, 1], 1)}
+    pilot = {"time_past": replace(SHORT, raise_failed=True), "time": curve([1, 1, 1], 1)}
     assert limits(expected=pilot)[1] is None
 
 
 def test_a_high_peak_raises_only_where_memory_is_not_enforced():
-    high = {"memory_precedent": replace(PRECEDENT, overused=True), "memory": outlook([1.25, 1.6, 2], 1.2)}
+    high = {"memory_past": replace(PAST, overused=True), "memory": curve([1.25, 1.6, 2], 1.2)}
     assert limits(expected=high)[0] is None
     assert limits(expected=high, site={"memory_enforced": False})[0] == 10000
 
 
 def test_a_resubmission_with_more_memory_is_a_retry_until_accounting_says_otherwise():
-    ledger, bigger = Ledger(), replace(REQUEST, memory_mib=16000).submission
-    unreported = replace(FORECAST, name_idle_s=5000)
-    ledger.note_attempt(REQUEST.submission, unreported, 1000)
-    assert ledger.standing(bigger, unreported, 1060).outgrows_memory
-    assert not ledger.standing(bigger, replace(FORECAST, name_idle_s=10), 1060).outgrows_memory
-    assert not ledger.standing(bigger, replace(unreported, name_key=8), 1060).outgrows_memory
-    assert not ledger.standing(REQUEST.submission, unreported, 1060).outgrows_memory
+    attempts, bigger = Attempts(), replace(REQUEST, memory_mib=16000).submission
+    attempts.add(REQUEST.submission, forecast(), 1000)
+    assert attempts.outgrown(bigger, forecast(), 1060) == (True, False)
+    assert not attempts.outgrown(bigger, forecast(name_ended_at=1050), 1060)[0]
+    assert not attempts.outgrown(bigger, forecast(name_key=8), 1060)[0]
+    assert not attempts.outgrown(REQUEST.submission, forecast(), 1060)[0]
 
 
-def test_the_ledger_keeps_recent_attempts_and_forgets_old_ones():
-    ledger, job, bigger = Ledger(), REQUEST.submission, replace(REQUEST, memory_mib=16000).submission
+def test_recent_attempts_are_kept_and_old_ones_forgotten():
+    attempts, bigger, expected = Attempts(), replace(REQUEST, memory_mib=16000).submission, forecast()
     for key in range(2 * ATTEMPTS_KEPT + 1):
-        ledger.note_attempt(job, replace(FORECAST, name_key=key), 1000)
-    oldest, recent, latest = (
-        ledger.standing(bigger, replace(FORECAST, name_key=step * ATTEMPTS_KEPT), 1060) for step in range(3)
-    )
-    assert (oldest.outgrows_memory, recent.outgrows_memory, latest.outgrows_memory) == (False, True, True)
+        attempts.add(REQUEST.submission, replace(expected, name_key=key), 1000)
+    kept = [attempts.outgrown(bigger, forecast(name_key=step * ATTEMPTS_KEPT), 1060)[0] for step in range(3)]
+    assert kept == [False, True, True]
 
 
 @given(
@@ -202,8 +218,8 @@ def test_no_limit_is_ever_zero_fractional_or_out_of_bounds(mib, minutes, least_m
         "time_limit_s": minutes * 60,
         "time_min_s": min(minutes, least_minutes) * 60,
     }
-    expected = {"memory": outlook([1.25, 1.6, 2], needs), "time": outlook([1, 1, 1], needs)}
-    expected |= {"memory_precedent": SHORT, "time_precedent": SHORT} if dying else {}
+    expected = {"memory": curve([1.25, 1.6, 2], needs), "time": curve([1, 1, 1], needs)}
+    expected |= {"memory_past": SHORT, "time_past": SHORT} if dying else {}
     allowance = Allowance(minutes * 70, inf if per_cpu else mib * 1.2, mib * 1.2 if per_cpu else inf)
     memory, time = limits(
         request=request, expected=expected, allowance=allowance, memory={"floor": 0}, time={"floor": 0}

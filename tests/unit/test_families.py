@@ -6,7 +6,7 @@ from hashlib import blake2b
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feature_store.families import family_of, keys_of, size_hints_in
+from feature_store.features.families import family_of, keys_of, size_hints_in
 from feature_store.records import Submission
 
 RUN_ID = "0f8e4c1a-12ab-4cde-9f00-0123456789ab"

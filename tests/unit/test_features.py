@@ -4,24 +4,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from feature_store._windows import merged
-from feature_store.families import keys_of
-from feature_store.features import History, entry_of
+from feature_store.features.entries import entry_of
+from feature_store.features.history import History
+from feature_store.features.windows import merged
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.originals import with_original_request
+from feature_store.resource import MEMORY, RESOURCES
 from tests.support.runs import START, run
-from trainer.dataset import Dataset, labels
-from trainer.forecast import forecast
-from trainer.timeline import examples_of
+from trainer.model.forecast import Forecaster
+from trainer.training.dataset import Dataset, labels
+from trainer.training.timeline import examples_of
 
 MARKER = Marker("0" * 18, 7, Change(2048, 100), True, Change(120, 5))
 
 
-def precedent(runs, job=None):
+def forecast_after(runs, job=None):
     history = History()
     for each in runs:
-        history.add(each, keys_of(each.submission))
-    return forecast((job or run()).submission, history.summaries, None, runs[-1].end_time + 60)
+        history.add(each)
+    return Forecaster(None).forecast((job or run()).submission, history.summaries, runs[-1].end_time + 60)
 
 
 @given(
@@ -37,8 +38,8 @@ def test_a_window_does_not_depend_on_order_batches_or_repeats(pairs, random):
     entries = [entry_of(run(number, peak_memory_mib=peak)) for number, peak in pairs]
     window = b""
     for entry in random.sample(entries * 2, 2 * len(entries)):
-        window = merged(window, entry)
-    assert window == merged(b"", b"".join(entries))
+        window = merged(window, [entry])
+    assert window == merged(b"", entries)
 
 
 def test_a_marker_is_found_among_other_text():
@@ -63,8 +64,8 @@ def test_a_job_is_described_only_by_runs_that_had_ended():
 def test_killed_and_timed_out_runs_are_lower_bounds():
     data = Dataset(examples_of([run(1, killed_at_mib=8192.0), run(2, timed_out=True, elapsed_s=7230)]))
     ladder = np.array([[0.5, 1, 1.5]] * 2, np.float32)
-    for resource in (0, 1):
-        exceeded, known = labels(data.outcomes, resource, ladder)
+    for resource in RESOURCES:
+        exceeded, known = labels(data.need(resource), data.is_bound(resource), ladder)
         assert exceeded[resource, :2].all()
         assert known[resource].tolist() == [True, True, False]
 
@@ -77,30 +78,30 @@ def test_a_rerun_corrects_the_example_of_its_first_run():
 
 def test_short_jobs_do_not_flush_the_measured_peaks():
     runs = [run(1, peak_memory_mib=4096.0), *(run(n, peak_trusted=False) for n in range(2, 40))]
-    assert precedent(runs).memory_precedent.family_max == pytest.approx(0.5)
-    assert precedent(runs[1:]).memory_precedent.unmeasured
+    assert forecast_after(runs).past[MEMORY].family_max == pytest.approx(0.5)
+    assert forecast_after(runs[1:]).past[MEMORY].unmeasured
 
 
 def test_a_peak_at_the_request_proves_nothing_but_a_kill_does():
-    full = precedent([run(n, peak_memory_mib=8190.0) for n in range(1, 6)]).memory_precedent
+    full = forecast_after([run(n, peak_memory_mib=8190.0) for n in range(1, 6)]).past[MEMORY]
     assert (full.overused, full.proven_short) == (False, 0)
-    killed = precedent([run(n, killed_at_mib=8192.0) for n in range(1, 6)]).memory_precedent
+    killed = forecast_after([run(n, killed_at_mib=8192.0) for n in range(1, 6)]).past[MEMORY]
     assert (killed.proven_short, killed.short_need) == (4, pytest.approx(1.5))
 
 
 def test_page_cache_does_not_ratchet_a_raise():
     raised = [run(n, applied_memory_mib=12288.0, peak_memory_mib=12280.0) for n in range(1, 6)]
-    assert precedent(raised).memory_precedent.short_need == pytest.approx(1.5)
+    assert forecast_after(raised).past[MEMORY].short_need == pytest.approx(1.5)
 
 
 def test_a_larger_request_after_a_failure_is_a_retry():
     failed = [run(1, state="FAILED")]
-    assert precedent(failed, run(requested_memory_mib=16384.0)).memory_precedent.retry
-    assert not precedent(failed).memory_precedent.retry
-    assert not precedent([run(1)], run(requested_memory_mib=16384.0)).memory_precedent.retry
+    assert forecast_after(failed, run(requested_memory_mib=16384.0)).past[MEMORY].retry
+    assert not forecast_after(failed).past[MEMORY].retry
+    assert not forecast_after([run(1)], run(requested_memory_mib=16384.0)).past[MEMORY].retry
 
 
 def test_caps_are_blamed_only_for_failures_that_came_with_them():
     capped = [run(n, state="FAILED", applied_memory_mib=300.0) for n in range(10, 13)]
-    assert precedent([*map(run, range(1, 9)), *capped]).caps_failing
-    assert not precedent([*(run(n, state="FAILED") for n in range(1, 9)), *capped]).caps_failing
+    assert forecast_after([*map(run, range(1, 9)), *capped]).caps_failing
+    assert not forecast_after([*(run(n, state="FAILED") for n in range(1, 9)), *capped]).caps_failing

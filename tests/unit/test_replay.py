@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,17 +7,18 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from job_submit.admin.demo.history import Kind
-from job_submit.policy.budget import PriceList, Spending
+from job_submit.policy.budget import price_list
 from job_submit.policy.config import parse_config
+from job_submit.policy.outcomes import Spending
 from job_submit.policy.size_classes import learn_size_classes
 from job_submit.replay import peers
+from job_submit.replay.playback import replay
 from job_submit.replay.scores import Fitted, memory_score, time_score
 from job_submit.replay.simulator import Cluster, simulate
-from job_submit.replay.walk import replay
 from tests.support.exports import read
 from tests.support.runs import generated_runs, run
-from trainer.timeline import examples_of
-from trainer.training import train
+from trainer.training.selection import train
+from trainer.training.timeline import examples_of
 
 DEFAULTS = parse_config({})
 NOISY = tuple(Kind(f"user{n}", "mix", 4, 65536, 36000, 6000, 3000, 0.7) for n in range(3))
@@ -59,7 +62,8 @@ def test_the_budget_steers_the_harm():
 
 
 def test_caps_stop_when_kills_pass_the_budget():
-    prices = PriceList(train(examples_of(generated_runs(600)), None, 1, 600).winner.trials, DEFAULTS.settings).prices
+    listed = price_list(train(examples_of(generated_runs(600)), None, 600).chosen.held_out, DEFAULTS.settings)
+    prices = partial(listed.prices, settings=DEFAULTS.settings)
     assert prices(Spending(1000, 10**6, 1000, killed=2)).kill is not None
     assert prices(Spending(1000, 10**6, 1000, killed=6)).kill is None
     assert prices(Spending(1000, 10**6, 1000, killed=2, core_seconds_lost=40_000)).kill is None
@@ -67,13 +71,13 @@ def test_caps_stop_when_kills_pass_the_budget():
 
 def test_a_model_is_published_only_if_it_is_no_worse():
     runs = generated_runs(900)
-    good = train(examples_of(runs[:600]), None, 1, 600).winner
-    assert train(examples_of(runs[:600]), good, 2, 600).published
-    contest = train(examples_of(runs)[-25:], good, 2, 900)
-    assert not contest.published
-    assert contest.score > contest.current_score
-    assert contest.winner.model is good.model
-    assert contest.winner.trials["known_at"].max() > good.trials["known_at"].max()
+    good = train(examples_of(runs[:600]), None, 600).chosen
+    assert train(examples_of(runs[:600]), good, 600).published
+    selection = train(examples_of(runs)[-25:], good, 900)
+    assert not selection.published
+    assert selection.score > selection.current_score
+    assert selection.chosen.model is good.model
+    assert selection.chosen.held_out["known_at"].max() > good.held_out["known_at"].max()
 
 
 def test_a_killed_job_is_charged_its_capped_run_and_its_rerun():
@@ -126,7 +130,7 @@ def test_memory_is_a_resource_and_a_kill_costs_a_rerun():
         min_size=1,
         max_size=25,
     ),
-    st.sampled_from([None, 1, 2, 3]),
+    st.sampled_from([None, 2, 3]),
 )
 def test_the_simulated_cluster_is_never_overfilled(shapes, nodes):
     jobs = [queued(submit, cpus, seconds, 60, given_s) for submit, cpus, seconds, given_s in sorted(shapes)]

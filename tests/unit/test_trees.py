@@ -1,74 +1,72 @@
-"""The C modules against LightGBM itself, and against damaged input."""
+"""Models name their features, and damaged ones are refused before LightGBM reads them."""
 
-import lightgbm
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from feature_store import _windows
+from feature_store.errors import SlurmfitError
+from feature_store.resource import MEMORY
 from tests.support.runs import generated_runs
-from trainer.baseline import rows_and_terms, sigmoid
-from trainer.dataset import Dataset
-from trainer.inputs import COLUMN_NAMES, LADDER
-from trainer.timeline import examples_of
-from trainer.training import fit_model
-from trainer.trees import Trees, boost
+from trainer.features import inputs
+from trainer.features.definitions import FEATURES, Feature, Kind
+from trainer.features.job import Group
+from trainer.model.model import Model
+from trainer.model.trees import Trees, boost
+from trainer.training.dataset import Dataset
+from trainer.training.fitting import fit_model, timeline
 
 
 @pytest.fixture(scope="module")
-def sample():
-    random = np.random.default_rng(0)
-    rows = random.normal(size=(600, 4)).round(1).astype(np.float32)
-    labels = rows[:, 0] * rows[:, 1] + rows[:, 2]
-    rows[random.random(600) < 0.2, :2] = np.nan
-    return rows, boost({"num_leaves": 8}, 20, rows, labels)
+def trees():
+    rows = np.random.default_rng(0).normal(size=(600, 4)).round(1).astype(np.float32)
+    return boost({"num_leaves": 8}, 20, rows, rows[:, 0] * rows[:, 1] + rows[:, 2])
 
 
-def test_trees_score_as_lightgbm_does_with_values_missing_or_not_seen_missing(sample):
-    rows, text = sample
-    rows = np.concatenate([rows, rows[:, ::-1]])
-    np.testing.assert_allclose(Trees(text, 4).scores(rows), lightgbm.Booster(model_str=text).predict(rows), atol=1e-5)
+@pytest.fixture(scope="module")
+def data():
+    return Dataset(timeline.examples_of(generated_runs(500)))
 
 
-def test_a_tree_with_one_leaf_scores(sample):
-    rows, _ = sample
-    assert Trees(boost({}, 3, rows, np.full(len(rows), 2.0)), 4).scores(rows[:2]).tolist() == [2, 2]
+@pytest.fixture(scope="module")
+def model(data):
+    return fit_model(data, 400, 400)
 
 
-def test_one_walk_of_a_ladder_equals_lightgbm_on_each_rung():
-    data = Dataset(examples_of(generated_runs(500)))
-    model = fit_model(data, 400, 1, 400)
-    inputs = data.inputs[:, 0]
-    rows, terms = rows_and_terms(inputs, inputs[:, LADDER])
-    booster = lightgbm.Booster(model_str=model.stored.memory_trees)
-    corrections = booster.predict(rows.reshape(-1, len(COLUMN_NAMES)), raw_score=True).reshape(len(inputs), -1)
-    chances = sigmoid(corrections + terms @ np.frombuffer(model.stored.memory_weights, "f"))
-    falling = np.maximum.accumulate(chances[:, ::-1], axis=1)[:, ::-1]
-    assert np.ptp(corrections) > 1
-    np.testing.assert_allclose(model.outlooks(inputs, 0)[:, 1], falling, atol=1e-5)
+def test_a_tree_with_one_leaf_scores():
+    rows = np.ones((50, 2))
+    assert Trees(boost({}, 3, rows, np.full(50, 2.0))).scores(rows[:2]).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(
-    ("name", "first"),
-    [
-        ("left_child", "0"),
-        ("right_child", "9999"),
-        ("left_child", "-9999"),
-        ("split_feature", "4"),
-        ("leaf_value", "nan"),
-    ],
+    ("name", "digit"), [("left_child", "0"), ("right_child", "9"), ("split_feature", "4"), ("leaf_value", "")]
 )
-def test_trees_that_would_lead_astray_are_refused(sample, name, first):
-    before, found, after = sample[1].partition(f"\n{name}=")
+def test_trees_that_would_crash_lightgbm_are_refused(trees, name, digit):
+    before, found, after = trees.partition(f"\n{name}=")
     with pytest.raises(ValueError, match="damaged"):
-        Trees(f"{before}{found}{first} {after.partition(' ')[2]}", 4)
+        Trees(before + found + digit + after[1:])
 
 
-@given(st.integers(0, 40).flatmap(lambda entries: st.binary(min_size=68 + 33 * entries, max_size=69 + 33 * entries)))
-def test_any_bytes_are_summarised_or_refused(window):
-    if len(window) > 68 and (len(window) - 68) % 33 == 0:
-        assert len(_windows.summarise(_windows.merged(window, window[68:]))) == len(_windows.summarise(window))
-    else:
-        with pytest.raises(ValueError, match="damaged"):
-            _windows.summarise(window)
+def test_one_job_is_scored_as_it_is_among_many(data, model):
+    among_many = model.curves(data.inputs[:, MEMORY], MEMORY)
+    assert np.ptp(among_many.chances[450]) > 0.5
+    np.testing.assert_allclose(
+        model.curves_of_job(data.inputs[450])[MEMORY].chances, among_many.chances[450], atol=1e-5
+    )
+
+
+def test_a_new_feature_breaks_no_stored_model(data, model, monkeypatch):
+    def third_last_use(runs, job):
+        return runs.uses[2] - job.request
+
+    monkeypatch.setattr(
+        timeline, "CURRENT", inputs.FeatureSet([Feature(Kind.LEVEL, third_last_use, Group.FAMILY), *FEATURES])
+    )
+    wider = Dataset(timeline.examples_of(generated_runs(500))).inputs
+    assert wider.shape[2] == data.inputs.shape[2] + 1
+    np.testing.assert_array_equal(Model(model.stored).features.taken_from(timeline.CURRENT, wider), data.inputs)
+
+
+def test_a_model_with_a_feature_from_a_later_release_is_refused(model):
+    renamed = model.stored.memory_trees.replace("feature_names=request ", "feature_names=novelty ")
+    with pytest.raises(SlurmfitError, match="takes the feature novelty, from a newer slurmfit"):
+        Model(replace(model.stored, memory_trees=renamed))

@@ -15,7 +15,8 @@ from job_submit.admin.checks.findings import WARNING, Finding, finding, status_w
 from job_submit.admin.checks.rate_limit import check_rate_limit
 from job_submit.bulletins import Heartbeat, Pause, ServerStatus
 from job_submit.policy.config import Config
-from job_submit.server.briefing import Briefing
+from job_submit.policy.outcomes import Outcomes
+from job_submit.server.store_summary import StoreSummary
 from job_submit.state_dir import read_published
 
 LARGE_BACKLOG_BYTES = 10 * 2**20
@@ -81,11 +82,10 @@ def check_daemons(config: Config, settings: dict[str, str], now: float) -> Itera
         status_when_enforcing(config),
     )
     yield check_rate_limit(config, settings)
-    briefing = read_published(state.briefing, Briefing) or Briefing()
-    if max(read_published(state.pause, Pause) or Pause(), briefing.pause, key=lambda pause: pause.at).paused:
+    summary = read_published(state.store_summary, StoreSummary) or StoreSummary()
+    if max(read_published(state.pause, Pause) or Pause(), summary.pause, key=lambda pause: pause.at).paused:
         yield Finding("pause", WARNING, "paused", "Run `slurmfit resume`.")
-    within = not briefing.spending.passes_memory_budget(config.settings)
+    spent = (read_published(state.outcomes, Outcomes) or Outcomes()).spent
+    within = not spent.passes_memory_budget(config.settings)
     fix = "See `slurmfit report`. Caps resume as more jobs finish, or with a larger budget."
-    yield finding(
-        "budget", within, f"{briefing.spending.killed} recent kills", "spent, so capping has stopped", fix, WARNING
-    )
+    yield finding("budget", within, f"{spent.killed} recent kills", "spent, so capping has stopped", fix, WARNING)

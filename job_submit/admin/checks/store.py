@@ -12,7 +12,7 @@ from feature_store.store_terms import REVISION
 from feature_store.units import DAY, format_seconds
 from job_submit.admin.checks.findings import OK, PROBLEM, WARNING, Finding, finding
 from job_submit.admin.invocation import Invocation
-from trainer.registry import checked_at, load_champion
+from trainer.training.registry import checked_at, load_tested_model
 
 OLD_DATA_S, OLD_MODEL_S = 7 * DAY, 30 * DAY
 
@@ -48,7 +48,7 @@ def _model(connection: sa.Connection, cluster: str, version: int | None, now: fl
     fix = "Run `slurmfit train`, and enable slurmfit-train.timer."
     if version is None:
         return Finding("model", PROBLEM, f"cluster {cluster} has no model", fix)
-    load_champion(connection, cluster, version)
+    load_tested_model(connection, cluster, version)
     age_s = now - (checked_at(connection, cluster, version) or 0)
     found = f"version {version}, last trained or checked {format_seconds(age_s)} ago"
     return finding("model", age_s < OLD_MODEL_S, found, found, fix, WARNING)

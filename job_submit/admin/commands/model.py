@@ -16,7 +16,7 @@ def command() -> None:
 def list_(invocation: Invocation, style: str | None) -> None:
     """List the models. Lower scores are better, but each is on other jobs."""
     from feature_store.clusters import read_state
-    from trainer.registry import list_models
+    from trainer.training.registry import list_models
 
     with invocation.store.transaction() as connection:
         records = [
@@ -42,7 +42,7 @@ def list_(invocation: Invocation, style: str | None) -> None:
 @pass_invocation
 def rollback(invocation: Invocation, version: int | None) -> None:
     """Serve VERSION, or else the model before the current one. Servers follow within seconds."""
-    from trainer.registry import roll_back
+    from trainer.training.registry import roll_back
 
     cluster = invocation.cluster
     with invocation.store.transaction() as connection:

@@ -23,7 +23,7 @@ def command(invocation: Invocation, words: tuple[str, ...], user: str | None, sr
         from job_submit.advice.prediction import predict_job
 
         user = user or pwd.getpwuid(os.getuid()).pw_name
-        answer = predict_job(invocation.config_with_store, invocation.cluster_name, user, fields)
+        answer = predict_job(invocation.store, invocation.config, invocation.cluster_name, user, fields)
     elif user:
         raise SlurmfitError("--user is for admins, who can read `state_dir`. Leave it out for advice on your own jobs.")
     else:

@@ -26,8 +26,8 @@ def command(
     """Show what the policy would have done to the jobs in sacct exports or SWF logs. Needs no store."""
     from job_submit.admin.history import load_history
     from job_submit.admin.reports.text import print_summary
+    from job_submit.replay.playback import replay
     from job_submit.replay.summary import summarise_replay
-    from job_submit.replay.walk import replay
 
     config, histories = invocation.config, load_history(invocation, files, columns)
     if clash := next(

@@ -31,16 +31,16 @@ def command(invocation: Invocation, if_due: bool) -> None:
 
 
 def _train(invocation: Invocation, cluster: str, if_due: bool) -> None:
-    from trainer.registry import train_cluster
+    from trainer.training.registry import train_cluster
 
-    contest = train_cluster(invocation.store, cluster, time.time(), if_due)
-    if contest is None:
+    selection = train_cluster(invocation.store, cluster, time.time(), if_due)
+    if selection is None:
         return say(f"{cluster}: too few new runs; training is not due")
-    stored = contest.winner.model.stored
-    against = "" if contest.current_score is None else f" against {contest.current_score:.4f}"
+    stored = selection.chosen.model.stored
+    against = "" if selection.current_score is None else f" against {selection.current_score:.4f}"
     outcome = (
-        f"published model {stored.version}" if contest.published else f"kept model {stored.version}, which is better"
+        f"published model {stored.version}" if selection.published else f"kept model {stored.version}, which is better"
     )
-    say(f"{cluster}: {outcome}; log loss {contest.score:.4f}{against} on the {contest.held_out:,} latest runs")
+    say(f"{cluster}: {outcome}; log loss {selection.score:.4f}{against} on the {selection.test_jobs:,} latest runs")
     if stored.memory_trees is None:
         warn(f"{cluster}: too few runs have a usable memory peak, so only time is modelled. See `slurmfit doctor`.")

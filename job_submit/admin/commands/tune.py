@@ -33,7 +33,7 @@ def command(
     from job_submit.admin.reports.text import print_scores
     from job_submit.policy.config import load_config
     from job_submit.replay import tuning
-    from job_submit.replay.walk import replay
+    from job_submit.replay.playback import replay
 
     if proposed and (html or choose is not None):
         raise click.UsageError("--compare cannot be used with --html or --choose.")

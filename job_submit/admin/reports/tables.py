@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from feature_store.units import format_mib, format_seconds
 from job_submit.admin.output import percent
-from job_submit.advice.sbatch import sbatch_lines
+from job_submit.admin.reports.sbatch_lines import sbatch_lines
 from job_submit.policy.reasons import Reason
 from job_submit.policy.settings import Settings
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore

@@ -1,0 +1,65 @@
+"""Which jobs count as similar."""
+
+import re
+from functools import lru_cache
+from hashlib import blake2b
+
+from feature_store.records import Submission
+
+MAX_NAME_LENGTH = 200
+
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_RUN_ID = re.compile(_UUID + "$")
+_SNAKEMAKE_RULE = re.compile(r"((?:rule|group)_.+?)(?:_wildcards_|$)", re.DOTALL)
+_TAGS = re.compile(rf"{_UUID}|(?<![a-z])[0-9a-f]{{8,}}(?![a-z])|\d+|\(.*".encode())
+_HEX_AS_ZEROS, _SHORTEST_HASH = bytes.maketrans(b"123456789abcdef", b"0" * 15), b"0" * 8
+_SEPARATORS_AS_SPACES = bytes.maketrans(b"-_.", b"   ")
+# slurmdbd may store quotes as backticks and other scripts as question marks.
+_ALTERED_BY_ACCOUNTING = bytes([*range(32), *b"\"'`\\", *range(127, 256)])
+_AS_QUESTION_MARKS = bytes.maketrans(_ALTERED_BY_ACCOUNTING, b"?" * len(_ALTERED_BY_ACCOUNTING))
+_SIZE_HINT = re.compile(r"(?<![^\s,;])size\.([a-z_]{1,20})=(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?)(?![^\s,;])")
+_EMPTY_HASH = blake2b(digest_size=8)
+
+
+def _digest(text: bytes) -> int:
+    hashed = _EMPTY_HASH.copy()
+    hashed.update(text)
+    return int.from_bytes(hashed.digest()) >> 1
+
+
+_common_digest = lru_cache(maxsize=2**14)(_digest)
+
+
+def _plain(name: str) -> bytes:
+    plain = name.encode(errors="replace").translate(_AS_QUESTION_MARKS)
+    return (re.sub(rb"\?+", b"?", plain) if plain.count(b"??") else plain)[:MAX_NAME_LENGTH]
+
+
+def family_of(user: str, name: str, comment: str = "") -> int:
+    """Of the user, and of the name without its digits and tags."""
+    # Snakemake names jobs after the run and puts the rule in the comment.
+    if comment and _RUN_ID.search(name) and (rule := _SNAKEMAKE_RULE.match(comment)):
+        name = rule[1]
+    plain = _plain(name)
+    # The search is slow, and most names have no tags but their digits.
+    if plain.count(b"(") or plain.translate(_HEX_AS_ZEROS).count(_SHORTEST_HASH):
+        plain = _TAGS.sub(b"", plain)
+    words = plain.translate(_SEPARATORS_AS_SPACES, b"0123456789").split()
+    return _digest(user.encode() + b"\0" + b"_".join(words))
+
+
+def keys_of(job: Submission) -> tuple[int, ...]:
+    """The job's groups: user; user and CPUs; user and request; family; exact name; family and request."""
+    user, cpus = _common_digest(b"u" + job.user.encode()), _common_digest(b"c%d" % job.cpus)
+    # Two significant digits, because sacct rounds sizes that the hook sees exactly.
+    request = _common_digest(b"r%d %.1e %a" % (job.cpus, (job.memory_mib or 0) * job.nodes, job.time_limit_s))
+    # Digests are independent, so the exclusive or of two is as good as a digest of both.
+    family = job.family
+    return user, user ^ cpus, user ^ request, family, family ^ _digest(b"n" + _plain(job.name)), family ^ request
+
+
+def size_hints_in(comment: str) -> str | None:
+    """Keep only the `size.NAME=NUMBER` words of a comment, which may otherwise hold anything."""
+    if "size." not in comment:
+        return None
+    return ",".join(f"{name}={value}" for name, value in _SIZE_HINT.findall(comment)[:8]) or None

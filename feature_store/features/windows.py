@@ -1,0 +1,55 @@
+"""A group's window: the entries of its latest runs, and its largest uses over two months.
+
+Merging is commutative and idempotent, so the order of ingest does not matter. The layout is stored, and so is fixed.
+"""
+
+import struct
+from collections.abc import Iterable
+from math import inf
+
+from feature_store.features.entries import ENTRY, FLAGS_AT, MEASURED
+from feature_store.units import DAY
+
+WINDOW_RUNS = 16
+# The largest use is also kept for four periods, since a spell of quick failures can flush a window.
+PERIODS, PERIOD_S = 4, 15 * DAY
+# For each period, the largest use and the largest share of the request, of memory and then of time.
+PEAKS_IN_PERIOD = 4
+# The newest period's number, then the peaks, newest first. The entries follow, newest first.
+HEADER = struct.Struct(f">I{PERIODS * PEAKS_IN_PERIOD}f")
+_NO_PEAKS = [-inf] * (PERIODS * PEAKS_IN_PERIOD)
+
+
+def merged(window: bytes, added: Iterable[bytes]) -> bytes:
+    """An empty window is one with no runs yet."""
+    new = sorted(added, reverse=True)
+    old = [window[start : start + ENTRY.size] for start in range(HEADER.size, len(window), ENTRY.size)]
+    kept, measured = [], 0
+    for entry in dict.fromkeys(sorted(new + old, reverse=True)):
+        is_measured = bool(entry[FLAGS_AT] & MEASURED)
+        # Older runs stay for as long as the latest have too few measured peaks.
+        if len(kept) < WINDOW_RUNS or is_measured:
+            kept.append(entry)
+            measured += is_measured
+        if measured == WINDOW_RUNS:
+            break
+    return _merged_header(window, new) + b"".join(kept)
+
+
+def _merged_header(window: bytes, newest_first: list[bytes]) -> bytes:
+    old_period, *peaks = HEADER.unpack_from(window) if window else (0, *_NO_PEAKS)
+    period = max(old_period, ENTRY.unpack(newest_first[0])[0] // PERIOD_S)
+    peaks = (_NO_PEAKS[: (period - old_period) * PEAKS_IN_PERIOD] + peaks)[: len(_NO_PEAKS)]
+    for end_time, _, _, memory, asked_memory, _, time, asked_time, _ in map(ENTRY.unpack, newest_first):
+        age = period - end_time // PERIOD_S
+        if age >= PERIODS:
+            break
+        for place, value in enumerate((memory, memory - asked_memory, time, time - asked_time), age * PEAKS_IN_PERIOD):
+            if value > peaks[place]:
+                peaks[place] = value
+    return HEADER.pack(period, *peaks)
+
+
+def last_end_time(window: bytes) -> int:
+    end_time: int = ENTRY.unpack_from(window, HEADER.size)[0]
+    return end_time

@@ -1,0 +1,140 @@
+"""How jobs ended, and what follows from that: the risk budget's spending, and which families are left alone."""
+
+from msgspec import Struct, field
+from msgspec.structs import astuple
+
+from feature_store.features.summaries import FAILURES_TO_BLAME_CAPS
+from feature_store.records import Run
+from feature_store.units import DAY
+from job_submit.policy.settings import JobSettings
+
+# Spending is counted over this many days, or over the latest jobs if those reach further back.
+WINDOW_DAYS, WINDOW_JOBS = 30, 20_000
+
+
+class Spending(Struct, frozen=True, gc=False, array_like=True):
+    """Jobs, and the harm that caps did them. The first two count only jobs whose memory is known."""
+
+    measured_jobs: int = 0
+    core_seconds: int = 0
+    jobs: int = 0
+    killed: int = 0
+    core_seconds_lost: int = 0
+    extended: int = 0
+
+    def plus(self, other: "Spending", times: int = 1) -> "Spending":
+        return Spending(*[ours + times * theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)])
+
+    @property
+    def killed_share(self) -> float:
+        return self.killed / max(1, self.measured_jobs)
+
+    @property
+    def lost_share(self) -> float:
+        return self.core_seconds_lost / max(1, self.core_seconds)
+
+    @property
+    def extended_share(self) -> float:
+        return self.extended / max(1, self.jobs)
+
+    def passes_memory_budget(self, settings: JobSettings) -> bool:
+        # One kill says nothing about a rate.
+        budget = settings.memory
+        return self.killed > 1 and (
+            self.killed_share > budget.max_killed or self.lost_share > budget.max_core_hours_lost
+        )
+
+
+class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
+    """One job, or one task of an array, has ended."""
+
+    # Of its decision; empty if it had none.
+    token: str
+    job_id: str
+    family: int
+    time: float
+    spending: Spending
+    capped: bool = False
+    failed: bool = False
+
+
+def is_killed(run: Run, memory_mib: float | None) -> bool:
+    """Whether this limit killed the run, or would have."""
+    given_mib = memory_mib or 0
+    return given_mib < (run.requested_memory_mib or 0) and (run.out_of_memory or (run.peak_memory_mib or 0) > given_mib)
+
+
+def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: float | None) -> Ending:
+    """Under the limits that its decision gave it. In shadow mode and in a replay it did not really run under them."""
+    time_capped = (time_limit_s or 0) < (run.time_limit_s or 0)
+    measured, killed = bool(run.peak_memory_mib or run.out_of_memory), is_killed(run, memory_mib)
+    return Ending(
+        token=token,
+        job_id=run.job_id,
+        family=run.family,
+        time=run.end_time,
+        spending=Spending(
+            jobs=1,
+            measured_jobs=int(measured),
+            core_seconds=measured * run.cpus * run.elapsed_s,
+            killed=int(killed),
+            core_seconds_lost=killed * run.cpus * run.elapsed_s,
+            extended=int(time_capped and run.elapsed_s > (time_limit_s or 0)),
+        ),
+        capped=time_capped or (memory_mib or 0) < (run.requested_memory_mib or 0),
+        failed=run.state == "FAILED",
+    )
+
+
+class FailureStreaks(Struct):
+    """Notices when a family's capped jobs fail one after another, as when a program sizes itself from the cap."""
+
+    by_family: dict[int, int] = {}
+
+    def add(self, family: int, failed: bool) -> bool:
+        """Returns whether the caps are now to blame."""
+        streak = self.by_family.pop(family, 0) + 1
+        if failed and streak < FAILURES_TO_BLAME_CAPS:
+            self.by_family[family] = streak
+        return failed and streak >= FAILURES_TO_BLAME_CAPS
+
+
+class Outcomes(Struct, tag=True):
+    """The sum of recent endings. It is small, so it can be saved and sent whole."""
+
+    spent: Spending = Spending()
+    spent_by_day: dict[int, Spending] = {}
+    # By token and job id. A kill is heard of from the epilog, from accounting, and again as its rerun.
+    killed_at: dict[str, float] = {}
+    # By family.
+    harmed_at: dict[int, float] = {}
+    failures: FailureStreaks = field(default_factory=FailureStreaks)
+
+    def add(self, ending: Ending) -> bool:
+        """Returns whether it was counted."""
+        job = f"{ending.token} {ending.job_id}"
+        if job in self.killed_at:
+            return False
+        if ending.spending.killed:
+            self.killed_at[job] = ending.time
+        if ending.spending.killed or (ending.capped and self.failures.add(ending.family, ending.failed)):
+            self.note_harm(ending.family, ending.time)
+        day = int(ending.time // DAY)
+        is_new_day = day not in self.spent_by_day
+        self.spent_by_day[day] = self.spent_by_day.get(day, Spending()).plus(ending.spending)
+        self.spent = self.spent.plus(ending.spending)
+        if is_new_day:
+            self._drop_days_before(day - WINDOW_DAYS)
+        return True
+
+    def note_harm(self, family: int, time: float) -> None:
+        self.harmed_at[family] = max(time, self.harmed_at.get(family, 0))
+
+    def _drop_days_before(self, first_day: int) -> None:
+        for day, spending in sorted(self.spent_by_day.items()):
+            if day >= first_day or self.spent.jobs - spending.jobs < WINDOW_JOBS:
+                break
+            self.spent = self.spent.plus(self.spent_by_day.pop(day), -1)
+        start = min(self.spent_by_day) * DAY
+        self.killed_at = {job: time for job, time in self.killed_at.items() if time >= start}
+        self.harmed_at = {family: time for family, time in self.harmed_at.items() if time >= start}

@@ -1,0 +1,141 @@
+"""Plays history through the live features, training and engine, as if the policy had been enforced."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+from msgspec.structs import asdict, replace
+
+from feature_store.features.unfinished import Unfinished
+from feature_store.limits import Allowance
+from feature_store.records import Run
+from feature_store.resource import MEMORY
+from job_submit.policy.budget import price_list
+from job_submit.policy.config import Config, parse_config
+from job_submit.policy.decide import Site
+from job_submit.policy.engine import Engine
+from job_submit.policy.outcomes import ending_of
+from job_submit.policy.reasons import Reason
+from job_submit.policy.request import TRAIT_LASTS_S, Request, traits_of_name
+from job_submit.policy.rules import Subject
+from job_submit.replay.scores import Fitted
+from trainer.model.forecast import Forecast, Forecaster
+from trainer.training.fitting import MIN_RUNS
+from trainer.training.selection import TestedModel, is_due, train
+from trainer.training.timeline import Timeline
+
+
+class _SimulatedSite:
+    """Stands in for Slurm under one policy: tells the engine of each submission and ending."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = parse_config(config.values | {"mode": "enforce"}, config.path)
+        self.results: list[Fitted] = []
+        self._engine = Engine(self.config.settings)
+        # By family and trait: the end of the last run that had it on its command line.
+        self._traits_seen_at: dict[int, dict[str, int]] = {}
+        self._memory_enforced = False
+        self._largest_mib = self._longest_s = 0.0
+
+    def use_model(self, tested: TestedModel) -> None:
+        settings = self.config.settings
+        self._engine.update(price_list(tested.held_out, settings, settings.replay.max_memory or self._largest_mib))
+
+    def submit(self, run: Run, expected: Forecast) -> None:
+        subject = Subject(
+            cluster=run.cluster, partition=run.partition, account=run.account, qos=run.qos, user=run.user, name=run.name
+        )
+        traits = traits_of_name(run.name) | ({Reason.HETEROGENEOUS.value} if "+" in run.job_id else set())
+        # The run's own command line counts too, since the guardian would have undone the change.
+        traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
+        memory, time = decision = self._engine.submit(
+            Request(**asdict(run.submission), per_cpu=False, traits=traits),
+            expected,
+            token=str(len(self.results)),
+            now=run.submit_time,
+            settings=self.config.rulebook.resolve(subject)[0],
+            site=Site(memory_enforced=self._memory_enforced),
+            allowance=self._allowance(run),
+        )
+        curve, kill_chance = expected.curves[MEMORY], 0.0
+        if curve and memory.reason is Reason.CAPPED:
+            kill_chance = curve.chance_above((memory.limit or 0) / (run.requested_memory_mib or 1))
+        self.results.append(
+            Fitted(
+                run=run,
+                memory_mib=memory.limit or run.requested_memory_mib,
+                time_limit_s=time.limit or run.time_limit_s,
+                reason=decision.reason,
+                kill_chance=kill_chance,
+            )
+        )
+
+    def _allowance(self, run: Run) -> Allowance:
+        limits = self.config.settings.replay
+        return Allowance(
+            max_time_s=limits.max_time or max(self._longest_s, run.time_limit_s or inf),
+            max_mib_per_node=limits.max_memory or max(self._largest_mib, run.requested_memory_mib or 0),
+        )
+
+    def end(self, token: str) -> None:
+        result = self.results[int(token)]
+        run = result.run
+        self._engine.update(ending_of(run, token, result.memory_mib, result.time_limit_s))
+        seen_at = self._traits_seen_at.pop(run.family, {}) | dict.fromkeys(_command_line_traits(run), run.end_time)
+        if recent := {trait: at for trait, at in seen_at.items() if run.end_time <= at + TRAIT_LASTS_S}:
+            self._traits_seen_at[run.family] = recent
+        self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
+        self._longest_s = max(self._longest_s, run.time_limit_s or 0)
+        self._memory_enforced |= run.out_of_memory
+
+
+def _command_line_traits(run: Run) -> list[Reason]:
+    return [Reason.SIGNAL] * run.uses_signal + [Reason.DEADLINE] * run.has_deadline
+
+
+def replay(
+    runs: Sequence[Run], configs: Sequence[Config], progress: Callable[[int], object] = int
+) -> list[list[Fitted]]:
+    """One cluster's runs, in order of submission, under each configuration.
+
+    Training happens once, on the history that the first configuration would have left.
+    """
+    timeline, sites = Timeline(), [_SimulatedSite(config) for config in configs]
+    forecaster, unfinished = Forecaster(None), Unfinished[str]()
+    tested: TestedModel | None = None
+    trained_at = 0
+    for index, run in enumerate(runs):
+        timeline.advance(run.submit_time)
+        for token in unfinished.ended_before(run.submit_time):
+            for site in sites:
+                site.end(token)
+        if is_due(timeline.finished, trained_at) and len(timeline.examples) >= MIN_RUNS:
+            trained_at = timeline.finished
+            tested = train(timeline.examples, tested, trained_at).chosen
+            forecaster = Forecaster(tested.model)
+            for site in sites:
+                site.use_model(tested)
+        expected = forecaster.forecast(run.submission, timeline.history.summaries, run.submit_time)
+        for site in sites:
+            site.submit(run, expected)
+        unfinished.add(run.end_time, str(index))
+        for position, accounted in enumerate(_as_accounted(sites[0].results[-1], str(index))):
+            timeline.start(accounted, None if position else expected.inputs)
+        progress(1)
+    return [site.results for site in sites]
+
+
+def _as_accounted(result: Fitted, token: str) -> list[Run]:
+    """The runs that accounting would have shown for this job."""
+    recorded = result.run
+    run = replace(recorded, token=token, applied_memory_mib=None, applied_time_limit_s=None)
+    if result.killed:
+        # When the kill would have come is unknown, so it comes last, and only the rerun shows the true peak.
+        killed = replace(run, applied_memory_mib=result.memory_mib, killed_at_mib=result.memory_mib, state="REQUEUED")
+        end_time = run.end_time + run.elapsed_s
+        return [killed, replace(run, submit_time=run.end_time, start_time=run.end_time, end_time=end_time)]
+    if result.memory_capped:
+        run = replace(run, applied_memory_mib=result.memory_mib)
+    if (result.time_limit_s or 0) > (run.time_limit_s or 0):
+        # A run that timed out is taken to have used up a raise as well, since nothing says otherwise.
+        run = replace(run, applied_time_limit_s=result.time_limit_s)
+    return [run]

@@ -1,0 +1,15 @@
+"""What the server needs from the store, apart from features and the model. With it, it can start without the store."""
+
+from msgspec import Struct
+
+from job_submit.bulletins import Pause
+
+
+class StoreSummary(Struct, frozen=True, kw_only=True):
+    cluster: str = ""
+    ingested_at: float = 0
+    model_checked_at: float = 0
+    pause: Pause = Pause()
+    # How many of each kind of event fell in the budget's window.
+    events: dict[str, int] = {}
+    families_by_trait: dict[str, frozenset[int]] = {}

@@ -1,0 +1,1 @@
+"""Predictions that only advise: CPU use, failure, and use by size hints."""

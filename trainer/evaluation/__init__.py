@@ -1,0 +1,1 @@
+"""Scores the models against rival predictors."""

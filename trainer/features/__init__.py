@@ -1,0 +1,1 @@
+"""What the models of memory and time read about a job."""

@@ -1,0 +1,39 @@
+"""The chance that use of one resource exceeds each limit on a ladder."""
+
+from bisect import bisect_left
+from math import exp
+
+import numpy as np
+from msgspec import Struct
+
+from trainer.features.inputs import Floats
+
+# Limits and uses are float32, so one that equals another may read a little above or below it.
+ROUNDING = 1.0001
+USUAL_USE = "median_use.similar_3"
+
+
+class Curve(Struct, frozen=True, gc=False):
+    """Of one job, or of many with a row each. Limits are rising multiples of the request."""
+
+    limits: Floats
+    chances: Floats
+
+    def chance_above(self, share: float) -> float:
+        """The chance of exceeding the highest limit that is not above this multiple of the request."""
+        rung = int(self.limits.searchsorted(share * ROUNDING, side="right"))
+        return self.chances.item(rung - 1) if rung else 1.0
+
+    def quantile(self, share: float, usual: float) -> float:
+        """The multiple of the request that `share` of such jobs stay within, or the top of the ladder.
+
+        `usual` is the value of the feature USUAL_USE.
+        """
+        sizes, within = np.log(self.limits).tolist(), [0, *(1 - self.chances).tolist()]
+        sizes.insert(0, min(sizes[0] - 2, usual - 0.1))
+        # Rungs are far apart. Between the two around what similar jobs usually use, that marks the middle.
+        if usual < sizes[-1]:
+            above = bisect_left(sizes, usual)
+            sizes.insert(above, usual)
+            within.insert(above, (within[above - 1] + within[above]) / 2)
+        return exp(float(np.interp(share, within, sizes)))

@@ -1,0 +1,101 @@
+"""What is expected of one job."""
+
+from collections.abc import Callable
+from math import exp, log, nan
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from feature_store.features.families import keys_of
+from feature_store.records import Submission
+from feature_store.resource import MEMORY, TIME
+from feature_store.units import DAY, MINUTE
+from trainer.features.inputs import CURRENT, Floats
+from trainer.features.job import Group, Job, jobs_of
+from trainer.model.curve import Curve
+from trainer.model.model import Model
+
+RETRY_WITHIN_S = 2 * DAY
+STEADY_RUNS, STEADY_SPREAD = 8, log(1.5)
+_RISING_FROM = 0.05
+# The time since the last run is a feature, so a kept forecast slowly goes out of date.
+KEPT_S, MAX_KEPT = MINUTE, 1000
+
+
+class PastRuns(Struct, frozen=True, gc=False, kw_only=True):
+    """What the owner's earlier runs show of one resource, apart from any model."""
+
+    user_runs: float
+    family_runs: float
+    # The largest recent use by the family, as a multiple of this request; NaN with no runs.
+    family_max: float
+    # The same over two months, if enough runs with this name and request all used much the same; else NaN.
+    steady_max: float
+    # The family has runs that succeeded, but accounting measured none of them well enough.
+    unmeasured: bool
+    overused: bool
+    # How many of the latest runs with this name and request Slurm proved short, and what they need.
+    proven_short: float
+    short_need: float
+    raise_failed: bool
+    # The last run of this name failed, and this request is larger.
+    retry: bool
+
+
+class Forecast(Struct, frozen=True, gc=False, kw_only=True):
+    # Each has one for each resource. A resource with no model has no curve.
+    curves: list[Curve | None]
+    past: list[PastRuns]
+    inputs: Floats
+    caps_failing: bool
+    # The key of this exact name, and when its last known run ended; 0 if there is none.
+    name_key: int = 0
+    name_ended_at: float
+
+
+class Forecaster:
+    def __init__(self, model: Model | None) -> None:
+        self.model = model
+        self._kept: dict[tuple[object, ...], Forecast] = {}
+        self._kept_since = 0.0
+
+    def forecast(
+        self, submission: Submission, summaries_of: Callable[[tuple[int, ...]], bytes], now: float
+    ) -> Forecast:
+        """Jobs come in bursts, so a forecast is kept for a little while, for jobs with the same request and history."""
+        keys = keys_of(submission)
+        summaries = summaries_of(keys)
+        if not 0 <= now - self._kept_since < KEPT_S or len(self._kept) >= MAX_KEPT:
+            self._kept, self._kept_since = {}, now
+        situation = (summaries, submission.nodes, submission.cpus, submission.memory_mib, submission.time_limit_s)
+        if situation not in self._kept:
+            self._kept[situation] = self._forecast(jobs_of(submission, summaries, now))
+        return replace(self._kept[situation], name_key=keys[Group.EXACT_NAME])
+
+    def _forecast(self, jobs: list[Job]) -> Forecast:
+        inputs = (self.model.features if self.model else CURRENT).inputs(jobs)
+        return Forecast(
+            curves=self.model.curves_of_job(inputs) if self.model else [None, None],
+            past=[_past_runs(job) for job in jobs],
+            inputs=inputs,
+            caps_failing=jobs[MEMORY].groups[Group.FAMILY].caps_failing > 0,
+            name_ended_at=jobs[TIME].groups[Group.EXACT_NAME].last_end,
+        )
+
+
+def _past_runs(job: Job) -> PastRuns:
+    user, _, user_and_request, family, exact_name, same_request = job.groups[: Group.SIMILAR_1]
+    is_steady = same_request.count >= STEADY_RUNS and same_request.spread <= STEADY_SPREAD
+    just_failed = exact_name.last_failed > 0 and job.now - exact_name.last_end < RETRY_WITHIN_S
+    return PastRuns(
+        user_runs=user.count,
+        family_runs=family.count,
+        family_max=exp(family.max - job.request),
+        steady_max=exp(family.long_max - job.request) if is_steady else nan,
+        unmeasured=not family.count and family.failed_share < 1,
+        overused=user.overused + user_and_request.overused + family.overused > 0,
+        proven_short=same_request.proven_short,
+        short_need=exp(same_request.short_need - job.request),
+        raise_failed=family.raise_failed > 0,
+        retry=just_failed and job.request - exact_name.last_request > _RISING_FROM,
+    )

@@ -1,0 +1,73 @@
+"""Grows and loads LightGBM's trees, always on one thread, since the host may be running slurmctld."""
+
+import os
+import re
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feature_store.errors import SlurmfitError
+
+
+def load_lightgbm() -> ModuleType:
+    # On a busy host, threads that spin while they wait make everything many times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    try:
+        import lightgbm
+    except OSError as error:
+        raise SlurmfitError(f"LightGBM does not load ({error}). Install libgomp: libgomp1 on Debian.") from None
+    return lightgbm
+
+
+def boost(
+    parameters: dict[str, Any], count: int, rows: Any, labels: Any, names: Sequence[str] = (), **per_row: Any
+) -> str:
+    """Trees in LightGBM's text format, which names their features. The same rows always give the same trees."""
+    lightgbm = load_lightgbm()
+    fixed = {"deterministic": True, "force_col_wise": True, "feature_pre_filter": False, "verbose": -1}
+    fixed |= {"bin_construct_sample_cnt": 20_000, "num_threads": 1}
+    data = lightgbm.Dataset(rows, labels, feature_name=list(names) or "auto", **per_row)
+    return str(lightgbm.train(parameters | fixed, data, count).model_to_string())
+
+
+class Trees:
+    def __init__(self, text: str) -> None:
+        """Raises ValueError unless the text is a whole model."""
+        if not _is_sound(text):
+            raise ValueError("its trees are damaged")
+        self._booster = load_lightgbm().Booster(model_str=text)
+        self.feature_names = tuple(self._booster.feature_name())
+
+    def scores(self, rows: Any) -> NDArray[np.float64]:
+        """A raw score for each row."""
+        scores: NDArray[np.float64] = self._booster.predict(rows, raw_score=True, num_threads=1)
+        return scores
+
+    def contributions(self, row: NDArray[Any]) -> NDArray[np.float64]:
+        return np.array(self._booster.predict(row[None], pred_contrib=True, num_threads=1)[0, :-1])
+
+
+def _is_sound(text: str) -> bool:
+    """LightGBM follows a model's sizes and indexes unchecked, so a damaged one would crash the server."""
+
+    def numbers(name: str, part: str) -> list[float]:
+        return [float(word) for line in re.findall(rf"\n{name}=(.*)", part) for word in line.split()]
+
+    body, ending, _ = text.partition("end of trees")
+    header, *trees = re.split(r"(?=Tree=)", body)
+    columns = range(int(max(numbers("max_feature_idx", header), default=-1)) + 1)
+    return (
+        bool(ending and columns)
+        and numbers("tree_sizes", header) == [len(tree) for tree in trees]
+        and all(
+            np.isfinite(leaves := numbers("leaf_value", tree)).all()
+            and all(column in columns for column in numbers("split_feature", tree))
+            # Every node but the root, and every leaf, is the child of one node. Leaves are negative.
+            and sorted(numbers("(?:left|right)_child", tree))
+            == ([*range(-len(leaves), 0), *range(1, len(leaves) - 1)] if len(leaves) > 1 else [])
+            for tree in trees
+        )
+    )

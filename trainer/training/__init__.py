@@ -1,0 +1,1 @@
+"""Fits models to history, and keeps their versions in the store."""

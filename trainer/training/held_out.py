@@ -1,0 +1,70 @@
+"""Forecasts for recent jobs, each by a model that had not seen the job, beside what happened.
+
+They are stored with a model, and the policy sets its prices of risk by them.
+"""
+
+import io
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feature_store.errors import SlurmfitError
+from feature_store.resource import RESOURCES, Resource
+from trainer.features.inputs import CURRENT
+from trainer.features.ladder import RUNGS
+from trainer.model.curve import Curve
+from trainer.model.model import Model
+
+if TYPE_CHECKING:
+    from trainer.training.dataset import Dataset
+
+MAX_HELD_OUT = 8000
+_OF_JOB = ("peak", "request_mib", "request_s", "elapsed_s", "nodes", "cpus")
+# The stored layout. Fields are as in Dataset.outcomes, and the pairs have a value for each resource.
+_RECORD = np.dtype(
+    [
+        ("known_at", "<i8"),
+        ("need", "<f4", 2),
+        ("is_bound", "?", 2),
+        *((name, "<f4") for name in _OF_JOB),
+        ("user_runs", "<f4", 2),
+        ("ladder", "<f4", (2, RUNGS)),
+        ("chances", "<f4", (2, RUNGS)),
+    ]
+)
+HeldOut = NDArray[Any]
+
+
+def forecast_held_out(model: Model, data: "Dataset", part: slice) -> HeldOut:
+    rows = np.arange(len(data.inputs))[part][-MAX_HELD_OUT:]
+    jobs, inputs = np.zeros(len(rows), _RECORD), data.inputs[rows]
+    for name in ("known_at", *_OF_JOB):
+        jobs[name] = data.outcomes[name].iloc[rows]
+    jobs["user_runs"] = CURRENT.value(inputs, "run_count.user")
+    for resource in RESOURCES:
+        curves = model.curves(model.features.taken_from(CURRENT, inputs[:, resource]), resource)
+        jobs["ladder"][:, resource], jobs["chances"][:, resource] = curves.limits, curves.chances
+        jobs["need"][:, resource], jobs["is_bound"][:, resource] = (
+            data.need(resource)[rows],
+            data.is_bound(resource)[rows],
+        )
+    return jobs
+
+
+def curves_of(jobs: HeldOut, resource: Resource) -> Curve:
+    return Curve(jobs["ladder"][:, resource].copy(), jobs["chances"][:, resource].copy())
+
+
+def held_out_to_bytes(jobs: HeldOut) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, jobs, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def held_out_from_bytes(content: bytes) -> HeldOut:
+    try:
+        jobs: HeldOut = np.load(io.BytesIO(content), allow_pickle=False).astype(_RECORD, casting="equiv")
+    except (ValueError, TypeError, EOFError):
+        raise SlurmfitError("the model's held-out forecasts are damaged. Run `slurmfit train` again.") from None
+    return jobs
