@@ -9,6 +9,10 @@ class Resource(IntEnum):
     MEMORY = 0
     TIME = 1
 
+    def __bool__(self) -> bool:
+        # Otherwise memory would be false, like "no resource".
+        return True
+
     def __str__(self) -> str:
         return self.name.lower()
 

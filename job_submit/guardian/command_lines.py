@@ -10,7 +10,6 @@ from feature_store.marker import token_time
 from feature_store.records import submission_id
 from feature_store.submit_line import submit_facts
 from feature_store.units import DAY, MINUTE
-from job_submit.guardian.kills import AccountedRun
 from job_submit.guardian.queue import QueuedJob
 from job_submit.policy.reasons import Reason
 
@@ -29,18 +28,7 @@ class CommandLine(Struct, frozen=True, gc=False):
     # Rules can match on it.
     job_name: str
     traits: tuple[str, ...]
-    signal_lead_s: int | None
-
-    def may_have_signalled(self, job: QueuedJob, within_s: int) -> bool:
-        """By the epilog's own test, so that it reruns every job that is left to it."""
-        run = AccountedRun(
-            state=job.state,
-            submitted_at=0,
-            elapsed_s=job.used_s + within_s,
-            signal_lead_s=self.signal_lead_s,
-            out_of_memory=False,
-        )
-        return job.active and run.signalled_early(job.marker)
+    signal_lead_s: int
 
 
 class CommandLines:
@@ -90,6 +78,9 @@ def _read_command_lines(jobs: list[QueuedJob]) -> dict[str, CommandLine]:
         if line or time.time() > int(submitted) + LINE_WAIT_S:
             facts = submit_facts(line)
             present = {Reason.SIGNAL: facts.signal_lead_s is not None, Reason.DEADLINE: facts.has_deadline}
-            traits = tuple(trait.value for trait in present if present[trait])
-            found[token] = CommandLine(job_name=name, traits=traits, signal_lead_s=facts.signal_lead_s)
+            found[token] = CommandLine(
+                job_name=name,
+                traits=tuple(trait.value for trait in present if present[trait]),
+                signal_lead_s=facts.signal_lead_s or 0,
+            )
     return found

@@ -2,22 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
 from feature_store import slurm
 from feature_store.marker import Marker, token_time
+from feature_store.resource import MEMORY, TIME, Resource
+from feature_store.slurm import SlurmError
 from feature_store.submit_line import submit_facts
 from feature_store.units import MINUTE
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit
 
-MEMORY, TIME = "memory", "time"
 # A run that was cancelled or preempted, or lost its node, did not end because of a cap.
 RERUNNABLE_STATES = ("COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
 # slurmctld looks at time limits this often, and sends --signal at the last look before it is due.
 SIGNAL_EARLY_S = 30
+# The guardian asks about so many jobs in a cycle, and waits so long: extensions matter more.
+LATE_JOBS, LATE_WAIT_S = 500, 3
 _FIELDS = ("JobID", "State", "Partition", "Submit", "ElapsedRaw", "TRESUsageInTot", "SubmitLine")
+
+
+def signalled_early(marker: Marker, lead_s: int | None, elapsed_s: int) -> bool:
+    """Whether --signal can have come by now, and sooner than it would have without the cap."""
+    if lead_s is None or not (cap := marker.time_cap):
+        return False
+    return cap.applied * MINUTE - elapsed_s <= lead_s + SIGNAL_EARLY_S < cap.requested * MINUTE
+
+
+def may_be_stopping(job: QueuedJob, lead_s: int, within_s: int) -> bool:
+    """Whether a running job can be acting on an early signal. One that outlives the signal's lead has carried on."""
+    cap_s = job.marker.time_cap.applied * MINUTE if job.marker.time_cap else 0
+    carried_on = job.used_s > max(cap_s, lead_s) + MINUTE
+    return job.active and not carried_on and signalled_early(job.marker, lead_s, job.used_s + within_s)
 
 
 class AccountedRun(Struct):
@@ -29,11 +47,7 @@ class AccountedRun(Struct):
     has_open_steps: bool = False
 
     def signalled_early(self, marker: Marker) -> bool:
-        """Whether --signal can have come sooner than it would have without the cap."""
-        if self.signal_lead_s is None or not marker.time_cap:
-            return False
-        lead_s, cap = self.signal_lead_s + SIGNAL_EARLY_S, marker.time_cap
-        return cap.applied * MINUTE - lead_s <= self.elapsed_s and lead_s < cap.requested * MINUTE
+        return signalled_early(marker, self.signal_lead_s, self.elapsed_s)
 
     def met_a_cap(self, marker: Marker) -> bool:
         timed_out = marker.time_cap is not None and self.elapsed_s >= marker.time_cap.applied * MINUTE
@@ -83,7 +97,7 @@ def may_yet_show_a_kill(job: QueuedJob, run: AccountedRun) -> bool:
     return has_our_memory_limit(job) and run.state in RERUNNABLE_STATES and run.has_open_steps and not run.out_of_memory
 
 
-def cap_that_killed(job: QueuedJob, theirs: Container[str], run: AccountedRun | None = None) -> str | None:
+def cap_that_killed(job: QueuedJob, theirs: Container[str], run: AccountedRun | None = None) -> Resource | None:
     """Without `run`, only what the queue shows, which leaves out kills of steps and early signals."""
     if has_our_memory_limit(job) and (job.reason == "OutOfMemory" or job.state == "OUT_OF_MEMORY"):
         return MEMORY
@@ -94,3 +108,20 @@ def cap_that_killed(job: QueuedJob, theirs: Container[str], run: AccountedRun | 
     if run and has_our_time_limit(job, theirs) and run.signalled_early(job.marker) and run.state in RERUNNABLE_STATES:
         return TIME
     return None
+
+
+def caps_that_killed(jobs: Sequence[QueuedJob], theirs: Container[str]) -> dict[str, Resource | None]:
+    """By job, for jobs that have ended. Does not wait for accounting, and leaves out those that it cannot yet judge."""
+    caps = {job.job_id: cap_that_killed(job, theirs) for job in jobs}
+    unclear = [job for job in jobs if not caps[job.job_id] and (has_our_memory_limit(job) or has_our_time_limit(job))]
+    runs = {}
+    if unclear:
+        with suppress(SlurmError):
+            runs = read_runs((job.job_id for job in unclear[:LATE_JOBS]), timeout_s=LATE_WAIT_S)
+    for job in unclear:
+        own = ended_runs(job, runs)
+        if len(own) > job.restarts and not may_yet_show_a_kill(job, own[-1]):
+            caps[job.job_id] = cap_that_killed(job, theirs, own[-1])
+        else:
+            del caps[job.job_id]
+    return caps

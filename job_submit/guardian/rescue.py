@@ -17,6 +17,7 @@ from feature_store import slurm
 from feature_store.journal import Journal
 from feature_store.limits import SiteLimits
 from feature_store.log_records import EventKind
+from feature_store.resource import MEMORY, Resource
 from feature_store.slurm import SlurmError
 from job_submit.bulletins import note_harm
 from job_submit.complaints import log, log_to_stderr
@@ -24,8 +25,7 @@ from job_submit.guardian import kills
 from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
 from job_submit.guardian.cancellations import cancelled_since_its_end
 from job_submit.guardian.dependents import repair_dependents
-from job_submit.guardian.kills import MEMORY, AccountedRun
-from job_submit.guardian.kills import cap_that_killed as cap_that_killed
+from job_submit.guardian.kills import AccountedRun, cap_that_killed
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit, has_our_time_limit, restoration
 from job_submit.state_dir import StateDir, read_published
@@ -45,7 +45,7 @@ _OUT_OF_MEMORY_CODE = "253"
 
 def rescue(
     job: QueuedJob,
-    cap: str,
+    cap: Resource,
     state: StateDir,
     limits: SiteLimits | None,
     theirs: Container[str],
@@ -59,7 +59,7 @@ def rescue(
         return best_known_limits(state) if limits_may_be_old else limits
 
     def helps(remedy: Remedy) -> bool:
-        return (remedy.memory_mib if cap == MEMORY else remedy.minutes) is not None
+        return (remedy.memory_mib if cap is MEMORY else remedy.minutes) is not None
 
     # Slurm ignores scancel from the job's end until its requeue, so all that can wait comes after that.
     requeued = job.can_requeue and (
@@ -104,7 +104,7 @@ def _row_of(job: QueuedJob, *fields: str) -> list[str] | None:
     return next((row[1:] for row in rows if row[0] == job.raw_id), None)
 
 
-def _tell_owner(job: QueuedJob, cap: str, keep_output: bool) -> None:
+def _tell_owner(job: QueuedJob, cap: Resource, keep_output: bool) -> None:
     comment, output, errors = _row_of(job, "Comment", "StdOut", "StdErr") or ("", "", "")
     if output == errors and output.endswith(f"/slurm-{job.raw_id}.out"):
         # squeue gets an array task's default name wrong.

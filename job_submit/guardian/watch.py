@@ -16,7 +16,7 @@ from job_submit.complaints import log
 from job_submit.guardian import remedies
 from job_submit.guardian.actions import apply_remedies, record
 from job_submit.guardian.command_lines import CommandLines
-from job_submit.guardian.kills import cap_that_killed
+from job_submit.guardian.kills import caps_that_killed, may_be_stopping
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy
 from job_submit.guardian.rescue import rescue, start_without_delay
@@ -131,7 +131,7 @@ class Watch:
             keeps_time = Reason.SIGNAL in line.traits and self.config.rulebook.resolve(subject)[0].exempt.signal
             # A signal cannot be taken back, and the epilog reruns the job only while its limit is ours.
             can_rerun = job.can_requeue and limits and limits.epilog_installed
-            if keeps_time and not (can_rerun and line.may_have_signalled(job, self.settings.interval)):
+            if keeps_time and not (can_rerun and may_be_stopping(job, line.signal_lead_s, self.settings.interval)):
                 signalled.append(self._time_back(job, limits))
             if Reason.DEADLINE in line.traits:
                 with_deadline.append((job, remedies.without_time_raise(job)))
@@ -172,10 +172,13 @@ class Watch:
     def review_ended(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> None:
         ended = [job for job in jobs if job.state in ("COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")]
         self._ended &= {(job.job_id, job.restarts) for job in ended}
+        caps = caps_that_killed(
+            [job for job in ended if (job.job_id, job.restarts) not in self._ended], self._left_as_set
+        )
         for job in sorted(ended, key=lambda job: int(job.raw_id)):
-            if (job.job_id, job.restarts) in self._ended:
+            if job.job_id not in caps:
                 continue
-            if cap := cap_that_killed(job, self._left_as_set):
+            if cap := caps[job.job_id]:
                 # The epilog did not get to it. Its dependents have moved on, but the job itself can be saved.
                 if rescue(job, cap, self._state, limits, self._left_as_set, self._journal):
                     log.warning("rescued job %s late; check that slurmfit-epilog is installed", job.job_id)

@@ -29,7 +29,7 @@ WRAPPER = """#!/bin/sh
 export PATH=/usr/bin:/bin TMPDIR={work}/tmp
 stop() {{ touch "{work}/at.$1.$SLURM_JOB_ID"; while [ -e "{work}/stop.$1.$SLURM_JOB_NAME" ]; do sleep 0.1; done; }}
 stop before
-{site}/slurmfit-epilog 2>>{work}/epilog.log
+[ "$SLURM_JOB_NAME" = overlooked ] || {site}/slurmfit-epilog 2>>{work}/epilog.log
 stop after
 """
 
@@ -216,6 +216,23 @@ def test_the_epilog_outwaits_slow_accounting_and_heeds_a_cancel_meanwhile(cluste
     finally:
         signal_slurmdbd(cluster, signal.SIGCONT)
     assert ends(cluster, kept, cancelled) == [RERAN, ("CANCELLED", 1)]
+    assert runs_of(cluster, cancelled) == 1
+
+
+def test_the_guardian_sees_the_same_kills_and_does_not_hide_an_early_signal(cluster):
+    script = '[ "$SLURM_RESTART_COUNT" ] && exit; trap "touch got.signal; sleep 10; exit 0" USR1; sleep 200 & wait'
+    warned = capped(cluster, "warned", script, "--signal=B:USR1@600", caps=TIME_CAP)
+    step, cancelled = (capped(cluster, "overlooked", f"{COUNTED}; srun {HUNGRY}; true") for _ in range(2))
+    release_jobs(cluster, warned, step, cancelled)
+    assert ends(cluster, step, cancelled) == [RAN] * 2
+    cluster.run("scancel", cancelled, user=USER, check=False)
+    until((cluster.work / "got.signal").exists)
+    guardian = cluster.site.start("guard")
+    try:
+        until(lambda: [cluster.show(job_id)["Restarts"] for job_id in (warned, step, cancelled)] == ["1"] * 3)
+        assert ends(cluster, warned, step, cancelled) == [RERAN, RERAN, ("CANCELLED", 1)]
+    finally:
+        guardian.stop(signal.SIGKILL)
     assert runs_of(cluster, cancelled) == 1
 
 
