@@ -26,7 +26,7 @@ slurm:
 check: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	luacheck --no-color job_submit/lua tests/support
+	luacheck --no-color job_submit/hook tests/support
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -4,7 +4,7 @@ import time
 import pytest
 from hypothesis import settings
 
-from feature_store.store import Store
+from feature_store.db.store import Store
 from tests.support.cluster import RELEASES
 from tests.support.postgres import Postgres
 from tests.support.site import Site

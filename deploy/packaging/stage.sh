@@ -18,7 +18,7 @@ sed -i '/^command = /d' "$environment/pyvenv.cfg"
 "$python" -m compileall -q -j 0 --invalidation-mode unchecked-hash -s "$root" -p / -x '/tests?/' "$environment/lib"
 
 install -d "$root"/usr/{bin,lib/slurmfit,lib/systemd/system,share/doc/slurmfit,share/slurmfit} "$root/etc/slurmfit"
-printf '#!/opt/slurmfit/bin/python -P\nfrom job_submit.admin.cli import main\n\nif __name__ == "__main__":\n    main()\n' >"$root/usr/bin/slurmfit"
+printf '#!/opt/slurmfit/bin/python -P\nfrom job_submit.cli.main import main\n\nif __name__ == "__main__":\n    main()\n' >"$root/usr/bin/slurmfit"
 chmod 755 "$root/usr/bin/slurmfit"
 slurmfit() { "$environment/bin/python" -P "$root/usr/bin/slurmfit" "$@"; }
 slurmfit config sample |
@@ -32,10 +32,10 @@ done
 cp -r "$project"/deploy/systemd/. "$root/usr/lib/systemd/system"
 install -D -m 644 "$project/deploy/packaging/sysusers.conf" "$root/usr/lib/sysusers.d/slurmfit.conf"
 install -D -m 644 "$project/deploy/packaging/tmpfiles.conf" "$root/usr/lib/tmpfiles.d/slurmfit.conf"
-cp "$project"/deploy/monitoring/{alerts.yml,dashboard.json} "$project/job_submit/spank/predict_time.c" "$root/usr/share/slurmfit"
+cp "$project"/deploy/monitoring/{alerts.yml,dashboard.json} "$project/job_submit/advice/predict_time.c" "$root/usr/share/slurmfit"
 cp -r "$project/README.md" "$project/docs" "$root/usr/share/doc/slurmfit"
 # A SPANK plugin works only with the Slurm release that it was built against.
 if echo '#include <slurm/spank.h>' | cc -E - >/dev/null 2>&1; then
-    cc -O2 -shared -fPIC -o "$root/usr/lib/slurmfit/predict_time.so" "$project/job_submit/spank/predict_time.c"
+    cc -O2 -shared -fPIC -o "$root/usr/lib/slurmfit/predict_time.so" "$project/job_submit/advice/predict_time.c"
 fi
 chmod -R u+w,go-w,a+rX "$root"

@@ -24,7 +24,8 @@ def merged(window: bytes, added: Iterable[bytes]) -> bytes:
     """An empty window is one with no runs yet."""
     new = sorted(added, reverse=True)
     old = [window[start : start + ENTRY.size] for start in range(HEADER.size, len(window), ENTRY.size)]
-    kept, measured = [], 0
+    kept: list[bytes] = []
+    measured = 0
     for entry in dict.fromkeys(sorted(new + old, reverse=True)):
         is_measured = bool(entry[FLAGS_AT] & MEASURED)
         # Older runs stay for as long as the latest have too few measured peaks.
@@ -38,8 +39,8 @@ def merged(window: bytes, added: Iterable[bytes]) -> bytes:
 
 def _merged_header(window: bytes, newest_first: list[bytes]) -> bytes:
     old_period, *peaks = HEADER.unpack_from(window) if window else (0, *_NO_PEAKS)
-    period = max(old_period, ENTRY.unpack(newest_first[0])[0] // PERIOD_S)
-    peaks = (_NO_PEAKS[: (period - old_period) * PEAKS_IN_PERIOD] + peaks)[: len(_NO_PEAKS)]
+    period = int(max(old_period, ENTRY.unpack(newest_first[0])[0] // PERIOD_S))
+    peaks = (_NO_PEAKS[: (period - int(old_period)) * PEAKS_IN_PERIOD] + peaks)[: len(_NO_PEAKS)]
     for end_time, _, _, memory, asked_memory, _, time, asked_time, _ in map(ENTRY.unpack, newest_first):
         age = period - end_time // PERIOD_S
         if age >= PERIODS:

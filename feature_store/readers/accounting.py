@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from feature_store.features.families import family_of, size_hints_in
 from feature_store.marker import find_marker
-from feature_store.originals import with_original_request
+from feature_store.original_request import with_original_request
+from feature_store.readers.counts import ReadCounts
 from feature_store.readers.peaks import Step, is_trustworthy, job_peak_mib
-from feature_store.readers.tally import Tally
 from feature_store.records import Run
-from feature_store.submit_line import SubmitFacts
+from feature_store.slurm.submit_line import SubmitFacts
 
 FINISHED_STATES = (
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REQUEUED RESIZING TIMEOUT".split()
@@ -70,23 +70,23 @@ def storable(text: str) -> str:
 _storable_word = lru_cache(maxsize=4096)(storable)
 
 
-def to_runs(jobs: Iterable[Job], tally: Tally, sample_interval_s: int) -> Iterator[Run]:
-    return filter(None, (_to_run(job, tally, sample_interval_s) for job in jobs))
+def to_runs(jobs: Iterable[Job], counts: ReadCounts, sample_interval_s: int) -> Iterator[Run]:
+    return filter(None, (_to_run(job, counts, sample_interval_s) for job in jobs))
 
 
-def _to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
+def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
     steps = job.steps
     if job.state not in FINISHED_STATES:
-        tally.skip("not finished", job.place)
+        counts.skip("not finished", job.place)
         return None
     if job.start_time is None or not (job.elapsed_s or steps or job.state == "COMPLETED"):
-        tally.skip("never started", job.place)
+        counts.skip("never started", job.place)
         return None
     if not job.user:
-        tally.skip("no user", job.place)
+        counts.skip("no user", job.place)
         return None
     if len(steps) > MAX_STEPS:
-        tally.skip(f"the peak of a job with over {MAX_STEPS:,} steps", job.place)
+        counts.skip(f"the peak of a job with over {MAX_STEPS:,} steps", job.place)
         job.lost_a_step = True
     # The step that is missing may have been the largest.
     peak_mib = None if job.lost_a_step else job_peak_mib(steps, job.elapsed_s)
@@ -129,7 +129,7 @@ def _to_run(job: Job, tally: Tally, sample_interval_s: int) -> Run | None:
     if marker:
         run = with_original_request(run, marker)
     if not in_range(run):
-        tally.skip("a number out of range", job.place)
+        counts.skip("a number out of range", job.place)
         return None
     return run
 

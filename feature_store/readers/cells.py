@@ -12,7 +12,7 @@ from feature_store.readers.accounting import FINISHED_STATES, PER_CPU_FLAG, Job
 from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.peaks import LIFELONG_STEPS, Step
 from feature_store.readers.spellings import Ambiguous, any_time, plain_number
-from feature_store.submit_line import submit_facts
+from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE, parse_mib, parse_seconds, parse_time, parse_tres
 
 T = TypeVar("T")

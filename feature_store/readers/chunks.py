@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import to_runs
+from feature_store.readers.counts import ReadCounts
 from feature_store.readers.layout import Layout, Line
 from feature_store.readers.rows import read_rows
 from feature_store.readers.sacct_text import read_jobs, starts_a_job
-from feature_store.readers.tally import Tally
 from feature_store.records import Run
 
 CHUNK_CHARACTERS, CHUNKS_AHEAD = 2**21, 8
@@ -57,7 +57,7 @@ class _Cutter:
         return chain(self._held, self._lines)
 
 
-def read_in_chunks(layout: Layout, lines: Iterator[Line], tally: Tally, sample_interval_s: int) -> Iterator[Run]:
+def read_in_chunks(layout: Layout, lines: Iterator[Line], counts: ReadCounts, sample_interval_s: int) -> Iterator[Run]:
     cutter, workers = _Cutter(layout, lines), min(MOST_WORKERS, len(os.sched_getaffinity(0)))
     chunks = iter(cutter.cut, None)
     # Read but not yet yielded. A short export is not worth starting workers for.
@@ -71,21 +71,21 @@ def read_in_chunks(layout: Layout, lines: Iterator[Line], tally: Tally, sample_i
             reading = deque(pool.submit(read, chunk) for chunk in unread)
             while reading and (result := reading.popleft().result()):
                 unread.popleft()
-                tally.include(result[1])
+                counts.include(result[1])
                 yield from result[0]
                 if chunk := next(chunks, None):
                     unread.append(chunk)
                     reading.append(pool.submit(read, chunk))
     rest = chain(*(chunk.lines() for chunk in unread), cutter.rest())
-    yield from to_runs(read_jobs(layout, read_rows(layout, rest), tally), tally, sample_interval_s)
+    yield from to_runs(read_jobs(layout, read_rows(layout, rest), counts), counts, sample_interval_s)
 
 
-def _read_chunk(layout: Layout, sample_interval_s: int, chunk: _Chunk) -> tuple[list[Run], Tally] | None:
+def _read_chunk(layout: Layout, sample_interval_s: int, chunk: _Chunk) -> tuple[list[Run], ReadCounts] | None:
     """None if it cannot be read by itself: it has an error, or a header that bears on later chunks."""
-    tally = Tally()
+    counts = ReadCounts()
     with suppress(SlurmfitError):
-        runs = list(to_runs(read_jobs(layout, read_rows(layout, chunk.lines()), tally), tally, sample_interval_s))
-        return None if tally.new_headers else (runs, tally)
+        runs = list(to_runs(read_jobs(layout, read_rows(layout, chunk.lines()), counts), counts, sample_interval_s))
+        return None if counts.new_headers else (runs, counts)
     return None
 
 

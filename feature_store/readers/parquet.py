@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import in_range
-from feature_store.readers.tally import Tally
+from feature_store.readers.counts import ReadCounts
 from feature_store.records import Run
 
 BATCH_ROWS = 20_000
@@ -32,18 +32,18 @@ def write_parquet(runs: Iterable[Run], path: Path) -> int:
     return count
 
 
-def read_parquet(file: BinaryIO, tally: Tally) -> Iterator[Run]:
+def read_parquet(file: BinaryIO, counts: ReadCounts) -> Iterator[Run]:
     try:
         table = pyarrow.parquet.ParquetFile(file)
         if missing := [name for name in _REQUIRED if name not in table.schema_arrow.names]:
             raise SlurmfitError(f"it has no {missing[0]} column. Write it with: slurmfit jobs --parquet FILE")
         for batch in table.iter_batches(BATCH_ROWS):
             for row in batch.to_pylist():
-                tally.rows += 1
+                counts.rows += 1
                 if run := _run(row):
                     yield run
                 else:
-                    tally.skip("a value of the wrong type or out of range", f"row {tally.rows}")
+                    counts.skip("a value of the wrong type or out of range", f"row {counts.rows}")
     except pyarrow.ArrowException as error:
         raise SlurmfitError(f"it is not a whole Parquet file ({error}). Copy or write it again.") from None
 

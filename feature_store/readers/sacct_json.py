@@ -7,9 +7,9 @@ import ijson
 
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import PER_CPU_FLAG, Job
+from feature_store.readers.counts import ReadCounts
 from feature_store.readers.peaks import Step
-from feature_store.readers.tally import Tally
-from feature_store.submit_line import submit_facts
+from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE
 
 MAX_JOB_BYTES = 64 * 2**20
@@ -29,22 +29,22 @@ class _MeteredSource:
         return chunk
 
 
-def read_sacct_json(stream: TextIO, tally: Tally) -> Iterator[Job]:
+def read_sacct_json(stream: TextIO, counts: ReadCounts) -> Iterator[Job]:
     source = _MeteredSource(stream)
     count = 0
     try:
         for count, record in enumerate(ijson.items(source, "jobs.item", multiple_values=True), start=1):
             source.bytes_in_job = 0
-            tally.rows += 1
+            counts.rows += 1
             try:
                 yield _job(record, f"job {count}")
             except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
-                tally.skip("not a job as sacct --json prints it", f"job {count}")
+                counts.skip("not a job as sacct --json prints it", f"job {count}")
     except (ijson.JSONError, EOFError) as error:
         if not count:
             cause = str(error).splitlines()[0]
             raise SlurmfitError(f"it is not valid JSON ({cause}). Export it again with sacct --json.") from None
-        tally.skip("the JSON is cut short or broken", f"after job {count}")
+        counts.skip("the JSON is cut short or broken", f"after job {count}")
 
 
 def _number(value: Any) -> int | None:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import Job
 from feature_store.readers.cells import CellReader, UnreadableCell
+from feature_store.readers.counts import ReadCounts
 from feature_store.readers.layout import Layout
 from feature_store.readers.peaks import LIFELONG_STEPS
 from feature_store.readers.rows import Damaged, Item
-from feature_store.readers.tally import Tally
 
 # With this many unreadable jobs and no good one, the fault is the export's and not a row's.
 HOPELESS_AFTER_JOBS = 1000
@@ -19,26 +19,28 @@ _TIME_FIX = (
 )
 
 
-def read_jobs(layout: Layout, rows: Iterator[tuple[int, Item]], tally: Tally, sound: bool = False) -> Iterator[Job]:
+def read_jobs(
+    layout: Layout, rows: Iterator[tuple[int, Item]], counts: ReadCounts, sound: bool = False
+) -> Iterator[Job]:
     """Unless the source is known to be `sound`, it is refused if a cell is ambiguous or no job can be read."""
     date_order = layout.date_order
     reader = CellReader(layout.columns, date_order)
     job: Job | None = None
     first_fault = ""
     # Runs from an earlier part of the export show that it is sound.
-    good, bad = tally.runs + sound, 0
+    good, bad = counts.runs + sound, 0
     for number, cells in rows:
         if isinstance(cells, Layout):
             layout, reader = cells, CellReader(cells.columns, date_order)
-            tally.new_headers += 1
+            counts.new_headers += 1
             continue
-        tally.rows += 1
+        counts.rows += 1
         if isinstance(cells, Damaged):
-            tally.skip("the file is cut short" if cells.cut_short else "not a whole row", f"line {number}")
+            counts.skip("the file is cut short" if cells.cut_short else "not a whole row", f"line {number}")
             if job and not _is_of_another_job(layout, cells, job):
                 job.lost_a_step = True
                 if cells.cut_short:
-                    tally.skip("the file is cut short", job.place)
+                    counts.skip("the file is cut short", job.place)
                     job = None
             continue
         job_id, step_name = _split_id(cells[layout.id_index].strip())
@@ -64,13 +66,13 @@ def read_jobs(layout: Layout, rows: Iterator[tuple[int, Item]], tally: Tally, so
             elif job and job.job_id == job_id:
                 job.add(reader.step(step_name, cells))
             else:
-                tally.skip("a step that does not follow its job's row", f"line {number}")
+                counts.skip("a step that does not follow its job's row", f"line {number}")
         except UnreadableCell as error:
             if error.doubt and not sound:
                 raise SlurmfitError(f"line {number} has {error.text!r}, {error.doubt}") from None
             # Where a row was split wrongly, the cell may be a piece of its submit line.
             shown = repr(error.text) if sound or "submitline" not in layout.columns else "not shown"
-            tally.skip(f"unreadable {error.kind}", f"line {number} ({shown})")
+            counts.skip(f"unreadable {error.kind}", f"line {number} ({shown})")
             if job:
                 job.lost_a_step = True
             else:

@@ -6,8 +6,8 @@ from typing import TextIO
 
 from feature_store.features.families import family_of
 from feature_store.readers.accounting import MAX_COUNT
+from feature_store.readers.counts import ReadCounts
 from feature_store.readers.rows import numbered_lines
-from feature_store.readers.tally import Tally
 from feature_store.records import Run
 
 FIELD_COUNT = 18
@@ -20,22 +20,22 @@ def looks_like_swf(head: str) -> bool:
     return bool(re.match(r"\s*(?:;[^;\n]*\n|;\s*\w+:|(?:-?[\d.]+[ \t]+){17}-?[\d.]+\s)", head))
 
 
-def read_swf(stream: TextIO, tally: Tally, header: dict[str, int]) -> Iterator[Run]:
+def read_swf(stream: TextIO, counts: ReadCounts, header: dict[str, int]) -> Iterator[Run]:
     """Fills `header` with the log's UnixStartTime and MaxProcs."""
     for number, line in numbered_lines(stream):
         if match := _HEADER.match(line.strip()):
             header[match[1]] = int(match[2])
         if not line.strip() or line.lstrip().startswith(";"):
             continue
-        tally.rows += 1
+        counts.rows += 1
         try:
             fields = [int(float(field)) for field in line.split()]
         except (ValueError, OverflowError):
             fields = []
         if len(fields) != FIELD_COUNT or sum(fields[1:4]) > MAX_COUNT or max(fields) > MAX_COUNT or fields[1] < 0:
-            tally.skip(f"not {FIELD_COUNT} numbers", f"line {number}")
+            counts.skip(f"not {FIELD_COUNT} numbers", f"line {number}")
         elif fields[3] <= 0 or max(fields[4], fields[7]) <= 0:
-            tally.skip("never started", f"line {number}")
+            counts.skip("never started", f"line {number}")
         else:
             yield _run(fields, header.get("UnixStartTime", 0))
 

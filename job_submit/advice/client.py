@@ -6,7 +6,7 @@ from typing import Any
 
 from feature_store.errors import SlurmfitError
 from job_submit.advice.munge import seal
-from job_submit.policy.settings import Advice
+from job_submit.config.settings import Advice
 
 CONNECT_TIMEOUT_S, ANSWER_TIMEOUT_S = 1, 5
 

@@ -13,7 +13,7 @@ from waitress.server import TcpWSGIServer
 from waitress.task import ErrorTask
 
 from feature_store.errors import SlurmfitError
-from job_submit.complaints import log
+from job_submit.state.problem_log import log
 
 MAX_REQUEST_BYTES = 16 * 1024
 MAX_IDLE_CONNECTIONS = 32

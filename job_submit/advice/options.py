@@ -75,7 +75,7 @@ def _split(words: Sequence[str], short: str, long: list[str]) -> tuple[Options, 
 
 def _site_options(program: str, known: list[str]) -> list[str]:
     """Plugins and newer releases add options, which the program lists if this host has it."""
-    from feature_store import slurm
+    from feature_store.slurm import commands as slurm
 
     try:
         text = slurm.run(program, "--help", timeout_s=3)

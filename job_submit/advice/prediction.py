@@ -9,18 +9,18 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from feature_store.clusters import local_cluster, read_limits, read_state
+from feature_store.db.clusters import local_cluster, read_limits, read_state
+from feature_store.db.feature_table import summaries_of
+from feature_store.db.run_table import latest_runs
+from feature_store.db.schema import runs
+from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
-from feature_store.feature_table import summaries_of
 from feature_store.features.families import size_hints_in
-from feature_store.limits import SiteLimits
 from feature_store.resource import MEMORY, TIME, Resource
-from feature_store.run_table import latest_runs
-from feature_store.schema import runs
-from feature_store.store import Store
+from feature_store.slurm.limits import SiteLimits
 from feature_store.units import format_mib, format_seconds
-from job_submit.admin.reports.sbatch_lines import sbatch_lines
-from job_submit.policy.config import Config
+from job_submit.config.loading import Config
+from job_submit.reports.sbatch_lines import sbatch_lines
 from job_submit.server.protocol import PROTOCOL, HookRequest, parse_request
 from job_submit.server.resolve import resolve
 from trainer.advice.features import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, Situation, feature_table
@@ -58,7 +58,7 @@ def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookR
         )
     limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
     request, subject, _, comment = resolve(hook, limits, cluster)
-    job, (settings, _) = request.submission, config.rulebook.resolve(subject)
+    job, (settings, _) = request.submission, config.rule_set.resolve(subject)
     of_user = (runs.c.cluster == cluster, runs.c.user == job.user)
     of_family = (*of_user, runs.c.family == job.family)
     own = latest_runs(connection, *of_user, limit=USER_RUNS)

@@ -10,14 +10,13 @@ from limits import RateLimitItemPerMinute
 from limits.storage import MemoryStorage
 from limits.strategies import MovingWindowRateLimiter
 
+from feature_store.db.store import Store, StoreError
 from feature_store.errors import SlurmfitError
-from feature_store.store import Store
-from feature_store.store_terms import StoreError
-from job_submit.admin.explanation import explain_job
 from job_submit.advice.munge import MungeError, unseal
 from job_submit.advice.prediction import predict_job
-from job_submit.complaints import log
-from job_submit.policy.config import Config
+from job_submit.config.loading import Config
+from job_submit.reports.explanation import explain_job
+from job_submit.state.problem_log import log
 
 
 def advice_app(config: Config, store: Store, cluster_name: str | None) -> WSGIApplication:

@@ -7,17 +7,17 @@ from contextlib import suppress
 from itertools import chain
 from typing import TypeVar
 
-from feature_store import slurm
-from feature_store.journal import Journal
-from feature_store.limits import SiteLimits
-from feature_store.log_records import EventKind, LogRecord
+from feature_store.journal.records import EventKind, LogRecord
+from feature_store.journal.segments import Journal
 from feature_store.records import submission_id
-from feature_store.slurm import SlurmError, SlurmTimeout
-from job_submit.bulletins import Heartbeat, refreshed_limits
-from job_submit.complaints import log
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.commands import SlurmError, SlurmTimeout
+from feature_store.slurm.limits import SiteLimits
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import LONGEST_LEAD_S, Remedy, restoration
-from job_submit.state_dir import StateDir, read_published
+from job_submit.state.directory import StateDir, read_published
+from job_submit.state.problem_log import log
+from job_submit.state.status import Heartbeat, refreshed_limits
 
 T = TypeVar("T")
 # Slurm's rate limit allows 2 calls a second by default. A command must end well within its time-out even then.

@@ -5,8 +5,8 @@ import pwd
 import re
 from pathlib import Path
 
-from feature_store import slurm
-from feature_store.slurm import SlurmError
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.commands import SlurmError
 from job_submit.guardian.queue import QueuedJob
 
 _TAIL_BYTES = 2**22

@@ -5,10 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from msgspec import Struct
 
-from feature_store import slurm
 from feature_store.marker import token_time
 from feature_store.records import submission_id
-from feature_store.submit_line import submit_facts
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import DAY, MINUTE
 from job_submit.guardian.queue import QueuedJob
 from job_submit.policy.reasons import Reason

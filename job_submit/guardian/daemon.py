@@ -8,16 +8,16 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from feature_store.errors import SlurmfitError
-from feature_store.journal import Journal
-from feature_store.limits_survey import maintenance_starts
-from feature_store.slurm import SlurmDenied, SlurmError
-from job_submit.bulletins import Heartbeat, forget_harm
-from job_submit.complaints import ProblemLog, log
+from feature_store.journal.segments import Journal
+from feature_store.slurm.commands import SlurmDenied, SlurmError
+from feature_store.slurm.limits_reader import maintenance_starts
+from job_submit.config.loading import Config, load_config
 from job_submit.guardian.actions import restore_all
-from job_submit.guardian.clerk import Clerk
-from job_submit.guardian.watch import Watch, queue_listing
-from job_submit.policy.config import Config, load_config
-from job_submit.state_dir import publish
+from job_submit.guardian.monitor import QueueMonitor, queue_listing
+from job_submit.guardian.store_thread import StoreThread
+from job_submit.state.directory import publish
+from job_submit.state.problem_log import ProblemLog, log
+from job_submit.state.status import Heartbeat, forget_harm
 
 FIRST_ROUND_S = 6
 
@@ -41,73 +41,73 @@ class GuardianDaemon:
             self._problems.report("lock", f"another guardian is using {self._state.root}; waiting to take over")
             if self._stopping.wait(1):
                 return
-        clerk, watch = Clerk(self._config, self._problems), Watch(self._config, self._journal)
-        clerk.start()
-        clerk.first_round.wait(FIRST_ROUND_S)
-        log.info("guarding the queue every %d s", watch.settings.interval)
+        store_thread, monitor = StoreThread(self._config, self._problems), QueueMonitor(self._config, self._journal)
+        store_thread.start()
+        store_thread.first_round.wait(FIRST_ROUND_S)
+        log.info("guarding the queue every %d s", monitor.settings.interval)
         while not self._stopping.is_set():
             started = time.monotonic()
             if self._reloading:
-                self._reload(watch)
+                self._reload(monitor)
             with self._problems.catching("queue"):
-                self._cycle(watch, clerk)
-            self._stopping.wait(watch.settings.interval - (time.monotonic() - started))
-        self._stop(watch, clerk)
+                self._cycle(monitor, store_thread)
+            self._stopping.wait(monitor.settings.interval - (time.monotonic() - started))
+        self._stop(monitor, store_thread)
 
-    def _reload(self, watch: Watch) -> None:
+    def _reload(self, monitor: QueueMonitor) -> None:
         self._reloading = self._powerless = False
         try:
-            watch.config = load_config(self._config.path)
+            monitor.config = load_config(self._config.path)
         except SlurmfitError as error:
             log.error("keeping the running configuration: %s", error)
 
-    def _cycle(self, watch: Watch, clerk: Clerk) -> None:
+    def _cycle(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
         seen_at = time.time()
-        jobs, acting = watch.look(), not clerk.other_guardian_acts
+        jobs, acting = monitor.look(), not store_thread.other_guardian_acts
         # The most urgent work comes first, and a fault in one part does not stop the next.
         if acting:
             self._problems.clear("standby")
             with self._problems.catching("extending"):
-                self._raise_first(watch.extend(jobs, clerk.limits))
+                self._raise_first(monitor.extend(jobs, store_thread.limits))
         else:
             self._problems.report("standby", "another controller's guardian is acting; standing by")
-            watch.stand_by()
+            monitor.stand_by()
         with self._problems.catching("accounting"):
-            watch.command_lines.look_up(jobs)
-        watch.command_lines.note_families(jobs, seen_at)
+            monitor.command_lines.look_up(jobs)
+        monitor.command_lines.note_families(jobs, seen_at)
         if acting:
             with self._problems.catching("command lines"):
-                self._raise_first(watch.heed_command_lines(jobs, clerk.limits))
+                self._raise_first(monitor.heed_command_lines(jobs, store_thread.limits))
         with self._problems.catching("reservations"):
             self._maintenance = maintenance_starts(seen_at)
         if acting:
             with self._problems.catching("rescuing"):
-                watch.review_ended(jobs, clerk.limits)
+                monitor.review_ended(jobs, store_thread.limits)
             with self._problems.catching("restoring"):
-                self._raise_first(watch.restore_pending(jobs, clerk.limits, self._maintenance))
-            watch.record_sightings(jobs)
+                self._raise_first(monitor.restore_pending(jobs, store_thread.limits, self._maintenance))
+            monitor.record_sightings(jobs)
         self._journal.close()
-        self._heartbeat = watch.heartbeat(jobs, seen_at, acting, self._maintenance)
+        self._heartbeat = monitor.heartbeat(jobs, seen_at, acting, self._maintenance)
         # A guardian that may not change jobs protects none, so the server must not cap on its word.
         if self._powerless:
             self._heartbeat = replace(self._heartbeat, fresh_until=0)
-        clerk.healthy_until = self._heartbeat.fresh_until
+        store_thread.healthy_until = self._heartbeat.fresh_until
         with self._problems.catching("heartbeat"):
-            forget_harm(self._state, seen_at - watch.settings.backoff)
+            forget_harm(self._state, seen_at - monitor.settings.backoff)
             publish(self._state.heartbeat, self._heartbeat)
             publish(self._state.queue, queue_listing(jobs, seen_at))
 
-    def _stop(self, watch: Watch, clerk: Clerk) -> None:
+    def _stop(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
         with suppress(OSError):
             publish(self._state.heartbeat, replace(self._heartbeat, fresh_until=0))
         self._journal.close()
         try:
-            if not clerk.other_guardian_acts:
-                restored, refusals = restore_all(self._state, "the guardian stopped", watch.look())
+            if not store_thread.other_guardian_acts:
+                restored, refusals = restore_all(self._state, "the guardian stopped", monitor.look())
                 log.info("stopping; restored %d jobs", restored)
                 self._raise_first(refusals)
         finally:
-            clerk.hand_over()
+            store_thread.hand_over()
 
     def _raise_first(self, refusals: list[SlurmError]) -> None:
         self._powerless |= any(isinstance(refusal, SlurmDenied) for refusal in refusals)

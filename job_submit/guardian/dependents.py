@@ -9,11 +9,11 @@ import time
 from collections import defaultdict
 from collections.abc import Container
 
-from feature_store import slurm
-from feature_store.slurm import SlurmError
-from job_submit.complaints import log
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.commands import SlurmError
 from job_submit.guardian import kills
 from job_submit.guardian.queue import QueuedJob, read_queue
+from job_submit.state.problem_log import log
 
 STEPS_WAIT_S = 40
 _JOBS_IN_COMMAND = 200

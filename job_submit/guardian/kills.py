@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from feature_store import slurm
 from feature_store.marker import Marker, token_time
 from feature_store.resource import MEMORY, TIME, Resource
-from feature_store.slurm import SlurmError
-from feature_store.submit_line import submit_facts
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.commands import SlurmError
+from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit

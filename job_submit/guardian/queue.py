@@ -6,11 +6,11 @@ from math import inf
 
 from msgspec import Struct
 
-from feature_store import slurm
-from feature_store.limits import Allowance, Shape, SiteLimits
-from feature_store.log_records import Event, EventKind
+from feature_store.journal.records import Event, EventKind
 from feature_store.marker import Marker, find_marker
 from feature_store.records import submission_id
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.limits import Allowance, Shape, SiteLimits
 from feature_store.units import MINUTE, parse_mib, parse_seconds
 
 _FIELDS = (

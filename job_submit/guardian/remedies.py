@@ -5,7 +5,7 @@ from math import floor
 
 from msgspec import Struct
 
-from feature_store.limits import SiteLimits
+from feature_store.slurm.limits import SiteLimits
 from feature_store.units import MINUTE, format_mib, format_seconds
 from job_submit.guardian.queue import QueuedJob
 

@@ -13,14 +13,12 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-from feature_store import slurm
-from feature_store.journal import Journal
-from feature_store.limits import SiteLimits
-from feature_store.log_records import EventKind
+from feature_store.journal.records import EventKind
+from feature_store.journal.segments import Journal
 from feature_store.resource import MEMORY, Resource
-from feature_store.slurm import SlurmError
-from job_submit.bulletins import note_harm
-from job_submit.complaints import log, log_to_stderr
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.commands import SlurmError
+from feature_store.slurm.limits import SiteLimits
 from job_submit.guardian import kills
 from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
 from job_submit.guardian.cancellations import cancelled_since_its_end
@@ -28,7 +26,9 @@ from job_submit.guardian.dependents import repair_dependents
 from job_submit.guardian.kills import AccountedRun, cap_that_killed
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit, has_our_time_limit, restoration
-from job_submit.state_dir import StateDir, read_published
+from job_submit.state.directory import StateDir, read_published
+from job_submit.state.problem_log import log, log_to_stderr
+from job_submit.state.status import note_harm
 
 T = TypeVar("T")
 RERUN_SUFFIX = ".slurmfit-rerun"

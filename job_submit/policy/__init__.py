@@ -1,1 +1,1 @@
-"""Configuration, the risk budget and decide()."""
+"""Decides on limits. It is pure: no SQL, files or clock."""

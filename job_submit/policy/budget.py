@@ -11,10 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feature_store.resource import MEMORY, TIME, Resource
+from job_submit.config.settings import JobSettings
 from job_submit.policy import pricing
 from job_submit.policy.outcomes import Spending
 from job_submit.policy.pricing import Prices
-from job_submit.policy.settings import JobSettings
 from job_submit.policy.size_classes import learn_size_classes
 from trainer.model.curve import ROUNDING
 from trainer.training.held_out import HeldOut, curves_of

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from feature_store.features.windows import WINDOW_RUNS
-from feature_store.limits import Allowance
 from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
+from feature_store.slurm.limits import Allowance
 from feature_store.units import HOUR, MINUTE
+from job_submit.config.settings import JobSettings
 from job_submit.policy import pricing
 from job_submit.policy.pricing import Prices
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
-from job_submit.policy.settings import JobSettings
 from trainer.features.job import UNLIMITED_S
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns

@@ -3,7 +3,8 @@
 The server, in either mode, and the replay only tell it of submissions and endings. It has no files, SQL or clock.
 """
 
-from feature_store.limits import Allowance
+from feature_store.slurm.limits import Allowance
+from job_submit.config.settings import JobSettings, Settings
 from job_submit.policy.attempts import Attempts
 from job_submit.policy.budget import PriceList
 from job_submit.policy.decide import Decision, Policy, Site, decide
@@ -12,7 +13,6 @@ from job_submit.policy.outcomes import Ending, Outcomes
 from job_submit.policy.pricing import Prices
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
-from job_submit.policy.settings import JobSettings, Settings
 from trainer.model.forecast import Forecast
 
 # Everything that the engine can be told, apart from a submission.

@@ -6,7 +6,7 @@ from msgspec.structs import astuple
 from feature_store.features.summaries import FAILURES_TO_BLAME_CAPS
 from feature_store.records import Run
 from feature_store.units import DAY
-from job_submit.policy.settings import JobSettings
+from job_submit.config.settings import JobSettings
 
 # Spending is counted over this many days, or over the latest jobs if those reach further back.
 WINDOW_DAYS, WINDOW_JOBS = 30, 20_000

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from feature_store.log_records import REBUILT
+from feature_store.journal.records import REBUILT
 
 
 class Reason(StrEnum):

@@ -6,17 +6,17 @@ from math import inf
 from msgspec.structs import asdict, replace
 
 from feature_store.features.unfinished import Unfinished
-from feature_store.limits import Allowance
 from feature_store.records import Run
 from feature_store.resource import MEMORY
+from feature_store.slurm.limits import Allowance
+from job_submit.config.loading import Config, parse_config
+from job_submit.config.rules import Subject
 from job_submit.policy.budget import price_list
-from job_submit.policy.config import Config, parse_config
 from job_submit.policy.decide import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import TRAIT_LASTS_S, Request, traits_of_name
-from job_submit.policy.rules import Subject
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
 from trainer.training.fitting import MIN_RUNS
@@ -52,7 +52,7 @@ class _SimulatedSite:
             expected,
             token=str(len(self.results)),
             now=run.submit_time,
-            settings=self.config.rulebook.resolve(subject)[0],
+            settings=self.config.rule_set.resolve(subject)[0],
             site=Site(memory_enforced=self._memory_enforced),
             allowance=self._allowance(run),
         )

@@ -1,12 +1,12 @@
-"""A replay's figures, beside the peers'."""
+"""A replay's figures, beside the simple rules'."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from job_submit.policy.settings import Settings
-from job_submit.replay import peers
+from job_submit.config.settings import Settings
+from job_submit.replay import simple_rules
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, Victim, memory_score, time_score, victims
 from job_submit.replay.simulator import Cluster, QueueScore, most_in_use, simulate
 
@@ -31,7 +31,7 @@ class Summary(Struct, frozen=True):
 
 
 def summarise(cluster: str, ours: Sequence[Fitted]) -> Summary:
-    """Without peers or a simulation."""
+    """Without simple rules or a simulation."""
     memory, time = memory_score(ours), time_score(ours)
     reasons = Counter(word for job in ours for word in job.reason.split())
     return Summary(
@@ -47,12 +47,12 @@ def summarise(cluster: str, ours: Sequence[Fitted]) -> Summary:
 
 def summarise_replay(cluster: str, ours: Sequence[Fitted], settings: Settings, logged_cpus: int | None) -> Summary:
     runs, summary = [job.run for job in ours], summarise(cluster, ours)
-    requested = peers.as_requested(runs)
-    for name, peer in {AS_REQUESTED: None, **peers.PEERS}.items():
-        jobs = peers.play(peer, runs, settings) if peer else requested
+    requested = simple_rules.as_requested(runs)
+    for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():
+        jobs = simple_rules.play(rule, runs, settings) if rule else requested
         if memory := memory_score(jobs):
             summary.memory[name] = memory
-        if (peer is None or peer.sets_time) and (time := time_score(jobs)):
+        if (rule is None or rule.sets_time) and (time := time_score(jobs)):
             summary.time[name] = time
     size = simulated_cluster(ours, settings, logged_cpus)
     queue = {name: score for name, jobs in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(jobs, size))}

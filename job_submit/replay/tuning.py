@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from feature_store.errors import SlurmfitError
-from job_submit.policy.config import Config, parse_config
-from job_submit.policy.rules import overlaid
-from job_submit.policy.settings import Memory, Settings
+from job_submit.config.loading import Config, parse_config
+from job_submit.config.rules import overlaid
+from job_submit.config.settings import Memory, Settings
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate
 from job_submit.replay.summary import simulated_cluster

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from feature_store.errors import SlurmfitError
-from feature_store.journal import Journal
-from job_submit.complaints import ProblemLog, log
-from job_submit.policy.config import Config, load_config
+from feature_store.journal.segments import Journal
+from job_submit.config.loading import Config, load_config
 from job_submit.server.handler import RequestHandler
 from job_submit.server.listener import Listener
 from job_submit.server.site_state import SiteState
 from job_submit.server.worker_process import WorkerProcess
-from job_submit.state_dir import publish
+from job_submit.state.directory import publish
+from job_submit.state.problem_log import ProblemLog, log
 from trainer.model.trees import load_lightgbm
 
 TICK_S = 0.1

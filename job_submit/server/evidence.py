@@ -5,12 +5,12 @@ import zlib
 import numpy as np
 
 from feature_store.resource import RESOURCES
-from trainer.features.inputs import LADDER, Floats
-from trainer.features.ladder import RUNGS
+from trainer.features.inputs import LIMITS, Floats
+from trainer.features.limits import LIMIT_COUNT
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast
 
-_NO_CHANCES = np.full(RUNGS, np.nan, np.float32)
+_NO_CHANCES = np.full(LIMIT_COUNT, np.nan, np.float32)
 
 
 def pack_evidence(expected: Forecast) -> bytes | None:
@@ -23,6 +23,6 @@ def pack_evidence(expected: Forecast) -> bytes | None:
 def unpack_evidence(stored: bytes) -> tuple[list[Curve | None], Floats]:
     """The curves, and the inputs as the decision's model lays them out. The store holds them compressed."""
     values = np.frombuffer(zlib.decompress(stored), np.float32)
-    chances, inputs = (part.reshape(len(RESOURCES), -1) for part in np.split(values, [len(RESOURCES) * RUNGS]))
-    limits = np.exp(inputs[:, LADDER])
+    chances, inputs = (part.reshape(len(RESOURCES), -1) for part in np.split(values, [len(RESOURCES) * LIMIT_COUNT]))
+    limits = np.exp(inputs[:, LIMITS])
     return [None if np.isnan(chances[each, 0]) else Curve(limits[each], chances[each]) for each in RESOURCES], inputs

@@ -8,13 +8,11 @@ from time import perf_counter, time
 from msgspec.structs import replace
 
 from feature_store.features.families import size_hints_in
-from feature_store.journal import Journal
-from feature_store.log_records import DecisionRecord, PolicyRecord
+from feature_store.journal.records import DecisionRecord, PolicyRecord
+from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker, new_token
 from feature_store.units import MINUTE
-from job_submit.bulletins import LATENCY_BOUNDS_S, ServerStatus
-from job_submit.complaints import ProblemLog
-from job_submit.policy.config import Config
+from job_submit.config.loading import Config
 from job_submit.policy.decide import Decision
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
@@ -22,6 +20,8 @@ from job_submit.server.evidence import pack_evidence
 from job_submit.server.protocol import HookRequest, encode_reply, notice_of, parse_request
 from job_submit.server.resolve import resolve
 from job_submit.server.site_state import SiteState
+from job_submit.state.problem_log import ProblemLog
+from job_submit.state.status import LATENCY_BOUNDS_S, ServerStatus
 
 
 class RequestHandler:
@@ -68,7 +68,7 @@ class RequestHandler:
     def reply_to(self, hook: HookRequest, now: float) -> bytes:
         known, token = self._known, new_token(now)
         request, subject, allowance, comment = resolve(hook, known.limits(now), known.summary.cluster)
-        settings, rule_numbers = self.config.rulebook.resolve(subject)
+        settings, rule_numbers = self.config.rule_set.resolve(subject)
         if traits := known.command_line_traits(request.family):
             request = replace(request, traits=traits.union(request.traits))
         job = request.submission

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from feature_store.decided_runs import read_decided_runs
-from feature_store.log_records import EventKind
-from feature_store.schema import HAS_SUBMIT_FACTS, events, features, runs
+from feature_store.db.decided_runs import read_decided_runs
+from feature_store.db.schema import HAS_SUBMIT_FACTS, events, features, runs
+from feature_store.journal.records import EventKind
 from feature_store.units import DAY
 from job_submit.policy.outcomes import WINDOW_DAYS, WINDOW_JOBS, Ending, Spending, ending_of
 from job_submit.policy.reasons import Reason

@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from feature_store.errors import SlurmfitError
-from feature_store.journal import backlog_bytes
-from job_submit.bulletins import LATENCY_BOUNDS_S, Heartbeat, ServerStatus
+from feature_store.journal.segments import backlog_bytes
 from job_submit.server.store_sync import StoreSync
-from job_submit.state_dir import read_published
+from job_submit.state.directory import read_published
+from job_submit.state.status import LATENCY_BOUNDS_S, Heartbeat, ServerStatus
 
 
 def serve_metrics(port: int, sync: StoreSync) -> None:

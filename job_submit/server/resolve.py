@@ -4,11 +4,11 @@ import re
 from functools import lru_cache
 
 from feature_store.features.families import family_of
-from feature_store.limits import Allowance, Partition, Shape, SiteLimits
+from feature_store.slurm.limits import Allowance, Partition, Shape, SiteLimits
 from feature_store.units import MINUTE
+from job_submit.config.rules import Subject
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request, traits_of_name
-from job_submit.policy.rules import Subject
 from job_submit.server.protocol import UNSET, HookRequest, text_of
 
 _ARRAY_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?")

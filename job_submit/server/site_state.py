@@ -4,17 +4,17 @@ import os
 from contextlib import suppress
 from math import inf
 
-from feature_store.limits import SiteLimits
-from job_submit.bulletins import LIMITS_VALID_S, Heartbeat, Pause, harm_times
-from job_submit.complaints import ProblemLog, log
+from feature_store.slurm.limits import SiteLimits
+from job_submit.config.settings import Settings
 from job_submit.policy.budget import PriceList
 from job_submit.policy.decide import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import Outcomes
-from job_submit.policy.settings import Settings
 from job_submit.server.feature_copy import FeatureCopy
 from job_submit.server.store_summary import StoreSummary
-from job_submit.state_dir import StateDir, Watched, read_published
+from job_submit.state.directory import StateDir, Watched, read_published
+from job_submit.state.problem_log import ProblemLog, log
+from job_submit.state.status import LIMITS_VALID_S, Heartbeat, Pause, harm_times
 from trainer.model.forecast import Forecaster
 from trainer.model.model import Model, StoredModel
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from job_submit.bulletins import Pause
+from job_submit.state.status import Pause
 
 
 class StoreSummary(Struct, frozen=True, kw_only=True):

@@ -8,19 +8,17 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from feature_store.clusters import ClusterState, local_cluster, read_limits, read_state, write_state
-from feature_store.decision_log import deliver_journal
+from feature_store.db.clusters import ClusterState, local_cluster, read_limits, read_state, write_state
+from feature_store.db.decision_log import deliver_journal
+from feature_store.db.feature_table import read_summaries
+from feature_store.db.schema import runs
+from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
-from feature_store.feature_table import read_summaries
-from feature_store.limits import SiteLimits
-from feature_store.schema import runs
-from feature_store.slurm import SlurmError
-from feature_store.store import Store
+from feature_store.slurm.commands import SlurmError
+from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY
-from job_submit.bulletins import LIMITS_VALID_S, Pause, refreshed_limits
-from job_submit.complaints import ProblemLog
+from job_submit.config.loading import Config
 from job_submit.policy.budget import price_list
-from job_submit.policy.config import Config
 from job_submit.policy.engine import Update
 from job_submit.policy.outcomes import Ending, Outcomes
 from job_submit.server.feature_copy import MAX_KEYS, FeatureCopy
@@ -32,7 +30,9 @@ from job_submit.server.history_queries import (
     window_start,
 )
 from job_submit.server.store_summary import StoreSummary
-from job_submit.state_dir import publish, read_published
+from job_submit.state.directory import publish, read_published
+from job_submit.state.problem_log import ProblemLog
+from job_submit.state.status import LIMITS_VALID_S, Pause, refreshed_limits
 from trainer.training.held_out import HeldOut
 from trainer.training.registry import checked_at, load_tested_model
 

@@ -15,15 +15,15 @@ from pathlib import Path
 import msgspec
 
 from feature_store.units import MINUTE
-from job_submit.bulletins import LIMITS_REFRESH_S
-from job_submit.complaints import log_to_stderr
-from job_submit.policy.config import Config, parse_config
+from job_submit.config.loading import Config, parse_config
 from job_submit.policy.engine import Update
 from job_submit.policy.in_flight import QueueListed, QueueListing
 from job_submit.server.feature_copy import FeatureCopy
 from job_submit.server.metrics import serve_metrics
 from job_submit.server.store_sync import StoreSync
-from job_submit.state_dir import StateDir, Watched
+from job_submit.state.directory import StateDir, Watched
+from job_submit.state.problem_log import log_to_stderr
+from job_submit.state.status import LIMITS_REFRESH_S
 
 ROUND_S = 1
 LIMITS_RETRY_S = 5

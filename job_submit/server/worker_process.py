@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from job_submit.policy.config import Config
+from job_submit.config.loading import Config
 from job_submit.policy.engine import Update
 
 RESTART_AFTER_S = 5

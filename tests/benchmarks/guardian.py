@@ -4,11 +4,11 @@ import time
 from collections import Counter
 from unittest import mock
 
-from feature_store import slurm
-from feature_store.journal import Journal
+from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker
-from job_submit.admin.demo.history import generated_limits
-from job_submit.guardian.watch import Watch, queue_listing
+from feature_store.slurm import commands as slurm
+from job_submit.cli.demo.history import generated_limits
+from job_submit.guardian.monitor import QueueMonitor, queue_listing
 from tests.support.site import Site
 
 JOBS = 50_000
@@ -34,18 +34,18 @@ def main():
         return text if arguments[0] == "squeue" else ""
 
     with Site() as site, mock.patch.multiple(slurm, run=canned, unguessable_delimiter=lambda: "#d#"):
-        watch, limits = Watch(site.config, Journal(site.state.journal)), generated_limits(0)
+        monitor, limits = QueueMonitor(site.config, Journal(site.state.journal)), generated_limits(0)
         for label in ("first cycle, which records every job", "next cycle"):
             calls.clear()
             started = time.perf_counter()
-            jobs = watch.look()
-            watch.extend(jobs, limits)
-            watch.command_lines.look_up(jobs)
-            watch.command_lines.note_families(jobs, 0)
-            watch.heed_command_lines(jobs, limits)
-            watch.review_ended(jobs, limits)
-            watch.restore_pending(jobs, limits, ())
-            watch.record_sightings(jobs)
+            jobs = monitor.look()
+            monitor.extend(jobs, limits)
+            monitor.command_lines.look_up(jobs)
+            monitor.command_lines.note_families(jobs, 0)
+            monitor.heed_command_lines(jobs, limits)
+            monitor.review_ended(jobs, limits)
+            monitor.restore_pending(jobs, limits, ())
+            monitor.record_sightings(jobs)
             queue_listing(jobs, 0)
             print(f"{label}: {time.perf_counter() - started:.2f} s, calls {dict(Counter(calls))}")
 

@@ -5,7 +5,7 @@ import time
 
 import sqlalchemy as sa
 
-from feature_store.store import Store
+from feature_store.db.store import Store
 from tests.benchmarks.measure import median_cost
 from tests.support.postgres import Postgres
 from tests.support.site import Site

@@ -1,4 +1,4 @@
-"""python -m tests.benchmarks.submit_path [--requests N] [--slurm]"""
+"""python -m tests.benchmarks.submit_path [--beside PROGRAM]"""
 
 import argparse
 import multiprocessing
@@ -7,23 +7,33 @@ import random
 import subprocess
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import sqlalchemy as sa
 
-from feature_store.clusters import write_state
-from feature_store.schema import features
-from feature_store.store import Store
-from job_submit.admin.hook_files import module_text
+from feature_store.db.clusters import write_state
+from feature_store.db.schema import features
+from feature_store.marker import find_marker
+from job_submit.hook.install import module_text
 from job_submit.server.listener import Listener
 from tests.benchmarks.ingest import export
 from tests.benchmarks.measure import resident_mib, word
 from tests.support.cluster import Cluster
 from tests.support.postgres import Postgres
-from tests.support.site import Site
+from tests.support.site import SLURMFIT, Site
+from tests.support.waiting import until
 
-FAMILIES, RUNS, ROUNDS, JOBS_A_TURN = 100_000, 300_000, 400, 25
-SETTINGS = {"mode": "enforce", "require_guardian": False, "cluster": "lab", "hook": {"deadline_ms": 20}}
+JOBS_A_TURN = 25
+# With no guardian to report on the queue, the families would soon reach the limit on bursts.
+SETTINGS = {
+    "burst": 100_000,
+    "mode": "enforce",
+    "require_guardian": False,
+    "cluster": "lab",
+    "hook": {"deadline_ms": 20},
+}
 
 
 TIMED_HOOK = """
@@ -49,9 +59,9 @@ def echo(path):
         listener.serve(0.1)
 
 
-def round_trips(site, label, count, gap_s):
+def round_trips(site, label, count, families):
     driver = Path(__file__).with_name("round_trip.lua")
-    command = ["lua5.1", driver, site.directory / "echo.lua", site.directory / "real.lua", count, FAMILIES, gap_s]
+    command = ["lua5.1", driver, site.directory / "echo.lua", site.directory / "real.lua", count, families, 0]
     *sides, totals = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, check=True
     ).stdout.splitlines()
@@ -72,7 +82,8 @@ class Churn(threading.Thread):
 
     def __init__(self, site):
         super().__init__()
-        self._store, self._stopping = Store(site.config.database_url), threading.Event()
+        # Not a Store, which would migrate the other release's database.
+        self._engine, self._stopping = sa.create_engine(site.config.database_url), threading.Event()
 
     def __enter__(self):
         self.start()
@@ -83,98 +94,104 @@ class Churn(threading.Thread):
 
     def run(self):
         while not self._stopping.wait(2):
-            with self._store.transaction() as connection:
+            with self._engine.begin() as connection:
                 revision = write_state(connection, "lab", ingested_at=time.time()).revision + 1
                 some = features.c.key.between((revision % 100) << 56, ((revision % 100) << 56) + (1 << 56))
                 connection.execute(features.update().where(features.c.cluster == "lab", some).values(revision=revision))
                 write_state(connection, "lab", revision=revision, features_revision=revision, model=1 + revision % 2)
 
 
-def seconds_for_turn(cluster, hook_text):
+def seconds_for_turn(cluster, hook_text, families, bursts):
     hook = cluster.etc / "job_submit.lua"
     # slurmctld reloads a script by its time of change, in whole seconds.
     later = max(time.time(), hook.stat().st_mtime) + 1
     hook.write_text(hook_text)
     os.utime(hook, (later, later))
 
-    def submit(family):
-        request = [f"--mem={2 ** (family % 7)}G", "-t", random.randint(200, 300)]
+    def submit(family, minutes):
+        request = [f"--mem={2 ** (family % 7)}G", "-t", minutes]
         cluster.run("sbatch", "-H", "-J", word(family), *request, "--wrap", "true")
 
-    loads_the_script, *families = random.sample(range(0, FAMILIES, 1000), 1 + JOBS_A_TURN)
-    submit(loads_the_script)
+    loads_the_script, *jobs = [
+        (random.randrange(0, families, 1000), random.randint(200, 300)) for _ in range(1 + JOBS_A_TURN)
+    ]
+    submit(*loads_the_script)
     started = time.perf_counter()
-    for family in families:
-        submit(family)
+    for job in jobs[:1] * JOBS_A_TURN if bursts else jobs:
+        submit(*job)
     took_s = time.perf_counter() - started
     cluster.run("scancel", "-u", "root")
     return took_s
 
 
-def take_turns(cluster, hooks, rounds):
+def take_turns(cluster, hooks, rounds, families, bursts):
     """Each hook's seconds in each round. Turns are short and shuffled, because the machine's speed drifts."""
     seconds = np.zeros((len(hooks), rounds))
     for number in range(rounds):
         for side in random.sample(range(len(hooks)), len(hooks)):
-            seconds[side, number] = seconds_for_turn(cluster, hooks[side])
+            seconds[side, number] = seconds_for_turn(cluster, hooks[side], families, bursts)
     return seconds
 
 
-def on_slurm(database, echo_socket):
-    # With no guardian to see them leave the queue, a hundred families would soon reach the limit on bursts.
-    values = SETTINGS | {"database": database, "burst": 100_000}
-    with Cluster("MaxJobCount=100000\nMinJobAge=5", **values) as cluster, Churn(cluster.site):
-        site = cluster.site
-        site.serve()
-        ours = (cluster.etc / "job_submit.lua").read_text().replace("/slurmfit.lua", "/real.lua")
-        empty = ours.partition("-- Keep")[0]
+def on_slurm(sites, echo_socket, families, rounds):
+    with Cluster("MaxJobCount=100000\nMinJobAge=5") as cluster:
+        empty = "function slurm_job_submit() return slurm.SUCCESS end\nslurm_job_modify = slurm_job_submit\n"
+        directory, first = cluster.site.directory, next(iter(sites.values()))
         # The history's users do not exist on this host. The name is still looked up, as that takes time.
-        module = module_text(site.config).replace("text(job.user_name)", '(text(job.user_name) and "user0")')
-        site.write("real.lua", module)
-        site.write("echo.lua", module.replace(str(site.socket), str(echo_socket)))
+        module = module_text(first.config).replace("text(job.user_name)", '(text(job.user_name) and "user0")')
+        for name, socket in {"echo": echo_socket, **{name: site.socket for name, site in sites.items()}}.items():
+            cluster.site.write(f"{name}.lua", module.replace(str(first.socket), str(socket)))
+        hooks = [empty, *(f'{empty}dofile("{directory}/{name}.lua").attach()' for name in sites)]
+        for label, bursts in (("every job differs", False), ("bursts of one job", True)):
+            empty_s, *others = take_turns(cluster, hooks, rounds, families, bursts)
+            for name, seconds in zip(sites, others, strict=True):
+                share = empty_s.sum() / seconds.sum()
+                error = 2 * np.std(empty_s - share * seconds) / seconds.mean() / rounds**0.5
+                rates = f"{JOBS_A_TURN / seconds.mean():.0f} a second against {JOBS_A_TURN / empty_s.mean():.0f}"
+                print(f"sbatch, {label}, {name}: {rates} ({share:.1%}, give or take {error:.1%})", flush=True)
+            timed = [empty + TIMED_HOOK.format(site=directory, name=name) for name in ("echo", *sites)]
+            take_turns(cluster, timed, rounds // 5, families, bursts)
+            for name in sites:
+                times = [(directory / f"{side}.us").read_text() for side in ("echo", name)]
+                print(f"inside slurmctld, {label}, {name}: {compared(*times)}", flush=True)
+            for path in directory.glob("*.us"):
+                path.unlink()
 
-        ours_s, empty_s = take_turns(cluster, [ours, empty], ROUNDS)
-        share = empty_s.sum() / ours_s.sum()
-        error = 2 * np.std(empty_s - share * ours_s) / ours_s.mean() / ROUNDS**0.5
-        changed = len(site.json("log", "--changed", "-A", "root"))
-        print(
-            f"sbatch: {JOBS_A_TURN / ours_s.mean():.0f} a second against {JOBS_A_TURN / empty_s.mean():.0f} "
-            f"({share:.1%}, give or take {error:.1%}); {changed} of {ROUNDS * (1 + JOBS_A_TURN)} changed"
-        )
-        sides = ("echo", "real")
-        take_turns(cluster, [empty + TIMED_HOOK.format(site=site.directory, name=name) for name in sides], ROUNDS // 5)
-        times = [(site.directory / f"{name}.us").read_text() for name in sides]
-        print(f"inside slurmctld, with swaps and refreshes: {compared(*times)}")
+
+def started(stack, postgres, program, families):
+    site = stack.enter_context(Site(program=program, database=postgres.new_database(), **SETTINGS))
+    site.run("ingest", site.write("export.psv", "".join(export(3 * families, families))))
+    site.run("train")
+    site.run("train")
+    began = time.perf_counter()
+    site.server = site.pretend_slurm("lab").start("serve").wait_for("listening on")
+    print(f"{program}: listening after {time.perf_counter() - began:.1f} s", flush=True)
+    until(lambda: site.status().feature_keys and find_marker(site.ask(user="user0", name=word(0))).time_cap, 300)
+    print(f"  {site.status().feature_keys:,} keys in {resident_mib(site.server.process.pid):.0f} MiB")
+    return site
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--requests", type=int, default=20_000, help="of the longest run, for the server's growth")
-    parser.add_argument("--slurm", action="store_true", help="also measure sbatch on a real cluster")
+    parser.add_argument("--families", type=int, default=100_000)
+    parser.add_argument("--requests", type=int, default=20_000, help="from plain Lua, back to back")
+    parser.add_argument("--rounds", type=int, default=200, help="of sbatch on a real cluster; 0 for none")
+    parser.add_argument("--beside", help="the slurmfit command of another release, to measure in the same run")
     arguments = parser.parse_args()
     random.seed(0)
-    with Postgres() as postgres, Site(database=postgres.new_database(), **SETTINGS) as site:
-        site.run("ingest", site.write("export.psv", "".join(export(RUNS, FAMILIES))))
-        site.run("train")
-        site.run("train")
-        started = time.perf_counter()
-        server = site.pretend_slurm("lab").serve()
-        print(f"ready in {time.perf_counter() - started:.1f} s", flush=True)
-        site.write("real.lua", module_text(site.config))
-        site.write("echo.lua", module_text(site.config).replace("hook.sock", "echo.sock"))
-        multiprocessing.Process(target=echo, args=[site.directory / "echo.sock"], daemon=True).start()
-        time.sleep(2)
-        print(f"{site.status().feature_keys:,} keys in {resident_mib(server.process.pid):.0f} MiB")
-        round_trips(site, "5 ms apart", 2000, 0.005)
-        round_trips(site, "back to back", 10_000, 0)
-        with Churn(site):
-            round_trips(site, "5 ms apart, with swaps and refreshes", 2000, 0.005)
-            for _ in range(4):
-                round_trips(site, "back to back, with swaps and refreshes", arguments.requests // 4, 0)
-                print(f"  the server holds {resident_mib(server.process.pid):.0f} MiB", flush=True)
-        server.stop()
-        if arguments.slurm:
-            on_slurm(site.values["database"], site.directory / "echo.sock")
+    programs = {"this": SLURMFIT} | ({"other": arguments.beside} if arguments.beside else {})
+    with Postgres() as postgres, ExitStack() as stack:
+        sites = {name: started(stack, postgres, program, arguments.families) for name, program in programs.items()}
+        echo_socket = sites["this"].directory / "echo.sock"
+        multiprocessing.Process(target=echo, args=[echo_socket], daemon=True).start()
+        for name, site in sites.items():
+            stack.enter_context(Churn(site))
+            site.write("real.lua", module_text(site.config))
+            site.write("echo.lua", module_text(site.config).replace(str(site.socket), str(echo_socket)))
+            round_trips(site, f"plain Lua, {name}", arguments.requests, arguments.families)
+            print(f"  the server holds {resident_mib(site.server.process.pid):.0f} MiB", flush=True)
+        if arguments.rounds:
+            on_slurm(sites, echo_socket, arguments.families, arguments.rounds)
 
 
 if __name__ == "__main__":

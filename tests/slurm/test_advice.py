@@ -13,7 +13,7 @@ from tests.support.cluster import OTHER_USER, USER, USUAL, Cluster, kind, prefix
 from tests.support.site import SLURMFIT, as_user
 from tests.support.waiting import needs, until
 
-SOURCE = Path(__file__).parents[2] / "job_submit/spank/predict_time.c"
+SOURCE = Path(__file__).parents[2] / "job_submit/advice/predict_time.c"
 FLAGS = ("-J", "steady", "--mem=8G", "-t", "120")
 
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from job_submit.admin.demo.history import generated_export
+from job_submit.cli.demo.history import generated_export
 from tests.support.cluster import OLDEST, OTHER_USER, USER, Cluster, kind
 from tests.support.waiting import until
 

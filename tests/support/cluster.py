@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from job_submit.admin.demo.history import Kind
+from job_submit.cli.demo.history import Kind
 from tests.support.site import Site
 from tests.support.waiting import needs, until
 

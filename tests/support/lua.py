@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from job_submit.admin.site_hook import lua_text
+from job_submit.hook.site_script import lua_text
 from tests.support.waiting import needs
 
 VERSIONS = ("5.1", "5.2", "5.3", "5.4")

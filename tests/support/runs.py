@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from feature_store.features.families import family_of
 from feature_store.records import Run
-from job_submit.admin.demo.history import KINDS, generated_export
+from job_submit.cli.demo.history import KINDS, generated_export
 from tests.support.exports import read
 
 START = 1_750_000_000

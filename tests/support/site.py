@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from job_submit.admin.config_text import toml_value
-from job_submit.admin.demo.history import KINDS, generated_export, generated_limits
-from job_submit.bulletins import ServerStatus
-from job_submit.policy.config import load_config
-from job_submit.policy.rules import overlaid
-from job_submit.state_dir import StateDir, publish, read_published
+from job_submit.cli.demo.history import KINDS, generated_export, generated_limits
+from job_submit.config.loading import load_config
+from job_submit.config.rules import overlaid
+from job_submit.config.text import toml_value
+from job_submit.state.directory import StateDir, publish, read_published
+from job_submit.state.status import ServerStatus
 from tests.support.waiting import until
 
 SLURMFIT = str(Path(sys.executable).with_name("slurmfit"))
@@ -58,7 +58,8 @@ class Daemon:
 
 
 class Site:
-    def __init__(self, environment=None, **values):
+    def __init__(self, environment=None, program=SLURMFIT, **values):
+        self._program = str(program)
         # Short, because a socket's path is limited to 107 bytes.
         self.directory = Path(tempfile.mkdtemp(prefix="site-", dir="/tmp"))
         self.directory.chmod(0o755)
@@ -90,7 +91,7 @@ class Site:
         self.config_path.write_text("\n".join(lines) + "\n")
 
     def command(self, *arguments, user=None):
-        return [*as_user(user), SLURMFIT, "--config", str(self.config_path), *map(str, arguments)]
+        return [*as_user(user), self._program, "--config", str(self.config_path), *map(str, arguments)]
 
     def run(self, *arguments, fails=False, user=None):
         command = self.command(*arguments, user=user)

@@ -1,6 +1,6 @@
 """Lays out a list of features as arrays. Training, replay and serving all use this.
 
-A job's *inputs* are one row for each resource: its ladder, then its features' values. They do not depend on any limit.
+A job's *inputs* are one row for each resource: its candidate limits, then its features' values.
 Its *columns* are what a model reads, with one row for each limit that it is asked about.
 """
 
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from feature_store.features.windows import WINDOW_RUNS
 from trainer.features.definitions import FEATURES, Feature, Kind
 from trainer.features.job import Group, Job
-from trainer.features.ladder import RUNGS, ladder_of
+from trainer.features.limits import LIMIT_COUNT, candidate_limits
 
 Floats = NDArray[np.float32]
 
-LADDER = slice(0, RUNGS)
+LIMITS = slice(0, LIMIT_COUNT)
 # In the order of the inputs, which is that of the evidence in the decision log.
 _WIDTHS = {Kind.LEVEL: 1, Kind.CONTEXT: 1, Kind.SAMPLE: WINDOW_RUNS, Kind.MARGIN: 2}
 # Newer runs count for more in a sample.
@@ -33,7 +33,7 @@ class FeatureSet:
         self.counts = {kind: sum(feature.kind is kind for feature in features) for kind in Kind}
         self.places: dict[str, range] = {}
         self._parts: dict[Kind, slice] = {}
-        self.width = RUNGS
+        self.width = LIMIT_COUNT
         for kind, width in _WIDTHS.items():
             start = self.width
             for feature in (each for each in features if each.kind is kind):
@@ -51,7 +51,7 @@ class FeatureSet:
         values: list[float] = []
         for job in jobs:
             groups = job.groups
-            values += ladder_of(job)
+            values += candidate_limits(job)
             values += [function(groups[group], job) for function, group in self._single_calls]
             for function, group in self._several_calls:
                 values += function(groups[group], job)
@@ -59,7 +59,7 @@ class FeatureSet:
 
     def taken_from(self, wider: "FeatureSet", inputs: Floats) -> Floats:
         """This set's inputs, out of those of a set that has all of its features."""
-        return inputs[..., [*range(RUNGS), *(place for name in self.places for place in wider.places[name])]]
+        return inputs[..., [*range(LIMIT_COUNT), *(place for name in self.places for place in wider.places[name])]]
 
     def value(self, inputs: Floats, name: str) -> Floats:
         """Of one feature, or NaN if the set lacks it."""

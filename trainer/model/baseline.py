@@ -36,7 +36,8 @@ def _squashed(values: Floats) -> Floats:
     """Close to tanh. Stored models were fitted to this very curve."""
     values = values.clip(-3, 3)
     squares = values * values
-    return values * (27 + squares) / (27 + 9 * squares)
+    squashed: Floats = values * (27 + squares) / (27 + 9 * squares)
+    return squashed
 
 
 def fit_baseline(terms: Floats, exceeded: NDArray[np.bool_], weights: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""The chance that use of one resource exceeds each limit on a ladder."""
+"""The chance that use of one resource exceeds each of some limits."""
 
 from bisect import bisect_left
 from math import exp
@@ -21,17 +21,17 @@ class Curve(Struct, frozen=True, gc=False):
 
     def chance_above(self, share: float) -> float:
         """The chance of exceeding the highest limit that is not above this multiple of the request."""
-        rung = int(self.limits.searchsorted(share * ROUNDING, side="right"))
-        return self.chances.item(rung - 1) if rung else 1.0
+        below = int(self.limits.searchsorted(share * ROUNDING, side="right"))
+        return self.chances.item(below - 1) if below else 1.0
 
     def quantile(self, share: float, usual: float) -> float:
-        """The multiple of the request that `share` of such jobs stay within, or the top of the ladder.
+        """The multiple of the request that `share` of such jobs stay within, or the highest limit.
 
         `usual` is the value of the feature USUAL_USE.
         """
         sizes, within = np.log(self.limits).tolist(), [0, *(1 - self.chances).tolist()]
         sizes.insert(0, min(sizes[0] - 2, usual - 0.1))
-        # Rungs are far apart. Between the two around what similar jobs usually use, that marks the middle.
+        # Limits are far apart. Between the two around what similar jobs usually use, that marks the middle.
         if usual < sizes[-1]:
             above = bisect_left(sizes, usual)
             sizes.insert(above, usual)

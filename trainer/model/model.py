@@ -1,4 +1,4 @@
-"""A trained model: the chance that a job's memory, or run time, exceeds each rung of its ladder."""
+"""A trained model: the chance that a job's memory, or run time, exceeds each of its candidate limits."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from msgspec import Struct
 from feature_store.errors import SlurmfitError
 from feature_store.resource import RESOURCES, Resource
 from trainer.features import first_format
-from trainer.features.inputs import CURRENT, LADDER, Floats, feature_set
+from trainer.features.inputs import CURRENT, LIMITS, Floats, feature_set
 from trainer.model.baseline import sigmoid, term_columns, terms_of
 from trainer.model.curve import Curve
 from trainer.model.trees import Trees
@@ -73,21 +73,21 @@ class Model:
 
     def curves_of_job(self, inputs: Floats) -> list[Curve | None]:
         """One for each resource. Both are worked out together, because on the submit path each NumPy call counts."""
-        columns = self.features.columns(inputs, inputs[:, LADDER])
+        columns = self.features.columns(inputs, inputs[:, LIMITS])
         terms, log_odds = terms_of(self.features, columns), np.zeros(columns.shape[:2], np.float32)
         for resource, classifier in self.classifiers.items():
             log_odds[resource] = classifier.log_odds(columns[resource], terms[resource])
-        limits, chances = np.exp(inputs[:, LADDER]), _chances(log_odds)
+        limits, chances = np.exp(inputs[:, LIMITS]), _chances(log_odds)
         return [Curve(limits[each], chances[each]) if each in self.classifiers else None for each in RESOURCES]
 
     def curves(self, inputs: Floats, resource: Resource) -> Curve:
         """Of one resource of many jobs. Without a classifier, every limit is sure to be exceeded."""
-        chances = np.ones_like(inputs[:, LADDER])
+        chances = np.ones_like(inputs[:, LIMITS])
         for start in range(0, len(inputs), _JOBS_AT_ONCE) if resource in self.classifiers else ():
             some = slice(start, start + _JOBS_AT_ONCE)
-            columns = self.features.columns(inputs[some], inputs[some, LADDER])
+            columns = self.features.columns(inputs[some], inputs[some, LIMITS])
             chances[some] = _chances(self.classifiers[resource].log_odds(columns, terms_of(self.features, columns)))
-        return Curve(np.exp(inputs[:, LADDER]), chances)
+        return Curve(np.exp(inputs[:, LIMITS]), chances)
 
     def contributions(self, inputs: Floats, resource: Resource, share: float) -> dict[str, float]:
         """By each feature's words, how far it moved the log odds of exceeding this multiple of the request."""

@@ -7,16 +7,16 @@ import numpy as np
 
 from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
 from trainer.features.definitions import Kind
-from trainer.features.inputs import CURRENT, LADDER
-from trainer.features.ladder import RUNGS
+from trainer.features.inputs import CURRENT, LIMITS
+from trainer.features.limits import LIMIT_COUNT
 from trainer.model.baseline import fit_baseline, terms_of
 from trainer.model.model import FORMAT, Model, StoredModel
 from trainer.model.trees import boost
 from trainer.training.dataset import Dataset, labels
 
 MIN_RUNS = 20
-# A large data set is sampled down to about this many rows, by taking fewer rungs of each job.
-ROWS_WANTED, MIN_RUNGS = 60_000, 4
+# A large data set is sampled down to about this many rows, by taking fewer limits of each job.
+ROWS_WANTED, MIN_LIMITS = 60_000, 4
 TREES = 40
 # Large families are weighted down, since their jobs repeat each other.
 FAMILY_DAMPING = 0.25
@@ -55,8 +55,8 @@ def _fit(data: Dataset, count: int, resource: Resource) -> tuple[str | None, byt
     if len(usable) < MIN_RUNS // 3:
         return None, None
     inputs, outcomes = data.inputs[usable, resource], data.outcomes.iloc[usable]
-    rungs = min(RUNGS, max(MIN_RUNGS, ROWS_WANTED // len(usable)))
-    limits = np.random.default_rng(0).permuted(inputs[:, LADDER], axis=1)[:, :rungs]
+    each = min(LIMIT_COUNT, max(MIN_LIMITS, ROWS_WANTED // len(usable)))
+    limits = np.random.default_rng(0).permuted(inputs[:, LIMITS], axis=1)[:, :each]
     exceeded, known = labels(data.need(resource)[usable], data.is_bound(resource)[usable], np.exp(limits))
     if not known.any():
         return None, None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feature_store.errors import SlurmfitError
 from feature_store.resource import RESOURCES, Resource
 from trainer.features.inputs import CURRENT
-from trainer.features.ladder import RUNGS
+from trainer.features.limits import LIMIT_COUNT
 from trainer.model.curve import Curve
 from trainer.model.model import Model
 
@@ -29,8 +29,8 @@ _RECORD = np.dtype(
         ("is_bound", "?", 2),
         *((name, "<f4") for name in _OF_JOB),
         ("user_runs", "<f4", 2),
-        ("ladder", "<f4", (2, RUNGS)),
-        ("chances", "<f4", (2, RUNGS)),
+        ("ladder", "<f4", (2, LIMIT_COUNT)),
+        ("chances", "<f4", (2, LIMIT_COUNT)),
     ]
 )
 HeldOut = NDArray[Any]

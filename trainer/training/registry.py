@@ -6,11 +6,11 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec.structs import asdict, replace
 
-from feature_store.clusters import read_state, write_state
+from feature_store.db.clusters import read_state, write_state
+from feature_store.db.run_table import read_runs
+from feature_store.db.schema import advisers, models, runs
+from feature_store.db.store import Store, copy_of, upsert
 from feature_store.errors import SlurmfitError
-from feature_store.run_table import read_runs
-from feature_store.schema import advisers, models, runs
-from feature_store.store import Store, copy_of, upsert
 from trainer.advice.features import feature_table, situations
 from trainer.advice.models import FORMAT as ADVISER_FORMAT
 from trainer.advice.models import Adviser, fit_adviser

@@ -1,0 +1,139 @@
+"""Writes the decision log. Every write can be repeated, and they can come in any order."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import sqlalchemy as sa
+from msgspec.structs import astuple, replace
+
+from feature_store.db.refusal import write_acceptable
+from feature_store.db.schema import decisions, events, policies
+from feature_store.db.store import Store, copy_of, rows_among, upsert
+from feature_store.journal.records import REBUILT, DecisionRecord, Event, LogRecord, PolicyRecord, Sighting
+from feature_store.journal.segments import drain
+from feature_store.marker import Marker, find_marker, token_time
+from feature_store.original_request import marker_of, with_original_request
+from feature_store.records import Run, submission_id
+from feature_store.units import DAY, MINUTE
+
+_DECIDED = DecisionRecord.__struct_fields__
+_SEEN = ("job_id", "outcome", "outcome_time")
+# Job ids wrap around, so an old decision with the same id may be another job's.
+_LONGEST_STAY_S = 90 * DAY
+
+
+def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = False) -> None:
+    """Records that name no cluster, as the epilog's do not, are this one's."""
+
+    def write(records: Sequence[LogRecord]) -> None:
+        with store.transaction() as connection:
+            write_records(connection, [each if each.cluster else replace(each, cluster=cluster) for each in records])
+
+    drain(directory, lambda records: write_acceptable(records, write), peek)
+
+
+def write_records(connection: sa.Connection, records: Sequence[LogRecord]) -> None:
+    # Sorted, so that two writers lock rows in the same order.
+    decided = {record.token: record for record in records if isinstance(record, DecisionRecord)}
+    rows = [astuple(_compressed(decided[token])) for token in sorted(decided)]
+    upsert(connection, decisions, _DECIDED, rows, copy_of(_DECIDED[1:]), lambda _: decisions.c.reason == REBUILT)
+    write_sightings(connection, (record for record in records if isinstance(record, Sighting)))
+    for kind, table in ((Event, events), (PolicyRecord, policies)):
+        rows = [astuple(record) for record in records if isinstance(record, kind)]
+        upsert(connection, table, kind.__struct_fields__, rows)
+
+
+def _compressed(record: DecisionRecord) -> DecisionRecord:
+    """Done here, and not while a submission waits."""
+    return replace(record, evidence=zlib.compress(record.evidence, 1)) if record.evidence else record
+
+
+def write_sightings(connection: sa.Connection, sightings: Iterable[Sighting]) -> None:
+    """Give decisions their job id and latest outcome. One that is missing is rebuilt from its marker."""
+    rows = {}
+    for seen in sorted(sightings, key=lambda seen: (seen.marker, seen.outcome_time or 0, seen.outcome or "")):
+        if marker := find_marker(seen.marker):
+            job_id = submission_id(seen.job_id)
+            rows[marker.token] = (*astuple(_rebuilt(seen, marker)), job_id, seen.outcome, seen.outcome_time)
+    upsert(
+        connection,
+        decisions,
+        _DECIDED + _SEEN,
+        list(rows.values()),
+        copy_of(_SEEN),
+        lambda new: decisions.c.job_id.is_(None) | (new.outcome_time > sa.func.coalesce(decisions.c.outcome_time, 0)),
+    )
+
+
+def _rebuilt(seen: Sighting, marker: Marker) -> DecisionRecord:
+    memory, minutes = marker.memory_mib, marker.minutes
+    per_node = seen.cpus_per_node if marker.per_cpu else 1
+    return DecisionRecord(
+        token=marker.token,
+        cluster=seen.cluster,
+        time=float(token_time(marker.token)),
+        user=seen.user,
+        account=seen.account,
+        partition=seen.partition,
+        name=seen.name,
+        family=marker.family,
+        mode="enforce" if memory or minutes else "",
+        reason=REBUILT,
+        requested_memory_mib=round(memory.requested * per_node) if memory else None,
+        memory_mib=round(memory.applied * per_node) if memory else None,
+        requested_time_limit_s=minutes.requested * MINUTE if minutes else None,
+        time_limit_s=minutes.applied * MINUTE if minutes else None,
+        marker=str(marker),
+    )
+
+
+def link_runs(connection: sa.Connection, cluster: str, batch: list[Run]) -> list[Run]:
+    """Tie runs and decisions together: decisions learn their outcome, runs their original request."""
+    if not any(run.token for run in batch) and not connection.scalar(sa.select(decisions.c.token).limit(1)):
+        return batch
+    by_token = _lookup(connection, cluster, decisions.c.token, {run.token for run in batch if run.token})
+    # Another tool may have overwritten AdminComment, but the guardian saw the job while it was marked.
+    by_job = _lookup(
+        connection, cluster, decisions.c.job_id, {submission_id(run.job_id) for run in batch if not run.token}
+    )
+    linked, sightings = [], []
+    for run in batch:
+        known = by_token.get(run.token) if run.token else by_job.get(submission_id(run.job_id))
+        marker = find_marker(known.marker) if known else None
+        if not run.token and known and marker and _is_same_job(run, known.user, known.time):
+            run = with_original_request(run, marker)
+        if run.token:
+            run = replace(run, size_hints=run.size_hints or (known.size_hints if known else None))
+            sightings.append(_sighting(cluster, run, marker))
+        linked.append(run)
+    write_sightings(connection, sightings)
+    return linked
+
+
+def _is_same_job(run: Run, user: str, decided_at: float) -> bool:
+    return run.user == user and -MINUTE < run.submit_time - decided_at < _LONGEST_STAY_S
+
+
+def _lookup(
+    connection: sa.Connection, cluster: str, column: sa.Column[str], values: set[str]
+) -> dict[str, sa.Row[tuple[str, str, float, str, str | None]]]:
+    query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"])
+    rows = rows_among(connection, query.where(decisions.c.cluster == cluster), column, list(values))
+    # The latest wins. Asked to sort, SQLite would walk through every decision for each batch of runs.
+    return {row.key: row for row in sorted(rows, key=lambda row: row.time)}
+
+
+def _sighting(cluster: str, run: Run, marker: Marker | None) -> Sighting:
+    return Sighting(
+        cluster,
+        run.job_id,
+        run.user,
+        str(marker or marker_of(run)),
+        run.cpus / run.nodes,
+        run.account,
+        run.partition,
+        run.name,
+        outcome="OUT_OF_MEMORY" if run.out_of_memory else run.state,
+        outcome_time=run.end_time,
+    )

@@ -1,0 +1,47 @@
+"""Reads the decision log."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from feature_store.db.schema import decisions, events, policies
+from feature_store.records import submission_id
+from feature_store.units import format_time
+
+CHANGES_JOB = decisions.c.memory_mib.is_distinct_from(
+    decisions.c.requested_memory_mib
+) | decisions.c.time_limit_s.is_distinct_from(decisions.c.requested_time_limit_s)
+# The hook also runs for jobs that Slurm then rejects, so a change counts only once a job is seen with its token.
+_APPLIED = sa.and_(decisions.c.mode == "enforce", decisions.c.job_id.is_not(None), CHANGES_JOB)
+_LOG_COLUMNS = (
+    *decisions.c["token", "job_id", "user", "name", "mode", "reason", "requested_memory_mib", "memory_mib"],
+    *decisions.c["requested_time_limit_s", "time_limit_s"],
+    _APPLIED.label("applied"),
+    *decisions.c["outcome", "model", "policy", "time", "cluster", "account", "partition", "tasks"],
+)
+
+
+def read_log(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Iterator[dict[str, Any]]:
+    query = sa.select(*_LOG_COLUMNS).where(*conditions).order_by(decisions.c.time)
+    with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
+        for row in rows:
+            yield row._asdict() | {"time": format_time(row.time), "applied": bool(row.applied)}
+
+
+def find_decision(connection: sa.Connection, cluster: str, reference: str, user: str | None) -> sa.Row[Any] | None:
+    """By job id or token. Where job ids have wrapped around, the latest."""
+    job_id = submission_id(reference.partition(".")[0])
+    named = decisions.c.job_id.in_([job_id, f"{job_id}+0"]) | (decisions.c.token == reference)
+    query = sa.select(decisions, _APPLIED.label("applied")).where(decisions.c.cluster == cluster, named)
+    rows = connection.execute(query.where(decisions.c.user == user) if user else query).all()
+    return max(rows, key=lambda row: row.time, default=None)
+
+
+def events_of(connection: sa.Connection, token: str) -> Sequence[sa.Row[Any]]:
+    return connection.execute(sa.select(events).where(events.c.token == token).order_by(events.c.time)).all()
+
+
+def policy_history(connection: sa.Connection, cluster: str) -> Sequence[sa.Row[Any]]:
+    query = sa.select(policies).where(policies.c.cluster == cluster).order_by(policies.c.loaded_at)
+    return connection.execute(query).all()

@@ -1,0 +1,1 @@
+"""Files that hold log records until the store has them."""

@@ -1,0 +1,1 @@
+"""Runs Slurm's commands, and reads the site's limits."""

@@ -1,0 +1,218 @@
+"""A snapshot of the site's limits and defaults, and what they allow one job."""
+
+from math import ceil, inf
+
+from msgspec import Struct
+
+from feature_store.slurm.billing import MEMORY_ALONE, Charge, TresLimits, Weights, room_under
+from feature_store.units import MINUTE
+
+
+class Bounds(Struct, frozen=True, omit_defaults=True):
+    """The limits of one partition, QOS or association. None is no limit."""
+
+    max_time_s: int | None = None
+    max_cpu_minutes: int | None = None
+    max_mib_per_job: int | None = None
+    max_mib_per_node: int | None = None
+    max_mib_per_cpu: int | None = None
+    min_mib_per_job: int | None = None
+    # Slurm holds jobs whose limit would overdraw an allocation, and what is left of it is not known here.
+    has_time_quota: bool = False
+    billing: TresLimits | None = None
+    # Only those on minutes of memory.
+    memory: TresLimits | None = None
+    # What a QOS multiplies its jobs' minutes by, and their associations' limits. Each is 1 unless it tightens.
+    usage_factor: float = 1.0
+    limit_factor: float = 1.0
+    # A flag that is not known here may change what the limits mean.
+    understood: bool = True
+
+
+class NodeKind(Struct, frozen=True):
+    memory_mib: int
+    cpus: int
+    threads_per_core: int
+    count: int
+
+
+class Partition(Struct, frozen=True):
+    bounds: Bounds
+    nodes: tuple[NodeKind, ...]
+    is_default: bool = False
+    default_time_s: int | None = None
+    default_mib: int | None = None
+    default_is_per_cpu: bool = False
+    has_gpu_default: bool = False
+    exclusive: bool = False
+    qos: str = ""
+    weights: Weights = Weights(per_cpu=1)
+
+
+class Association(Struct, frozen=True, omit_defaults=True):
+    account: str
+    partition: str = ""
+    default_qos: str = ""
+    bounds: Bounds = Bounds()
+
+
+class Shape(Struct, frozen=True, gc=False):
+    """What decides which limits apply to a job."""
+
+    user: str
+    account: str
+    partition: str
+    qos: str
+    nodes: int
+    cpus: int
+    # The job names features, nodes or GRES, so it may be held to the partition's smallest nodes.
+    constrained: bool = False
+    # Slurm may spread the job over more nodes than `nodes`.
+    may_spread: bool = False
+    has_gres: bool = False
+    exclusive: bool = False
+    # The request, where it is known. Its memory is per CPU, or else per node.
+    memory_mib: float | None = None
+    per_cpu: bool = False
+    time_limit_s: int | None = None
+
+
+class Allowance(Struct, frozen=True, gc=False):
+    """The range in which a job's limits may lie without its being refused, held or given more CPUs."""
+
+    max_time_s: float = inf
+    max_mib_per_node: float = inf
+    max_mib_per_cpu: float = inf
+    min_mib_per_job: float = 0
+    has_time_quota: bool = False
+
+    def max_mib(self, per_cpu: bool) -> float:
+        return self.max_mib_per_cpu if per_cpu else self.max_mib_per_node
+
+
+class SiteLimits(Struct, frozen=True):
+    cluster: str
+    taken_at: float
+    partitions: dict[str, Partition]
+    qos: dict[str, Bounds] = {}
+    associations: dict[str, list[Association]] = {}
+    # When each reservation for maintenance starts.
+    maintenance: tuple[int, ...] = ()
+    memory_scheduled: bool = True
+    memory_enforced: bool = True
+    requeue_by_default: bool = True
+    appends_output: bool = False
+    epilog_installed: bool = False
+
+    @property
+    def default_partition(self) -> str:
+        for name, partition in self.partitions.items():
+            if partition.is_default:
+                return name
+        return ""
+
+    @property
+    def commonest_node_mib(self) -> int | None:
+        kinds = [kind for partition in self.partitions.values() for kind in partition.nodes]
+        return max(kinds, key=lambda kind: kind.count).memory_mib if kinds else None
+
+    def default_qos(self, user: str, account: str) -> str:
+        for each in self.associations.get(user, ()):
+            if each.account == account and each.default_qos:
+                return each.default_qos
+        return ""
+
+    def partitions_named(self, names: str) -> list[Partition]:
+        """Empty unless each is known and has nodes."""
+        found = [each for name in names.split(",") if (each := self.partitions.get(name)) and each.nodes]
+        return found if len(found) > names.count(",") else []
+
+    def allowance(self, job: Shape) -> Allowance | None:
+        """None if the limits are unknown. Where Slurm lets one limit override another, the lower one counts here."""
+        names, partitions = job.partition.split(","), self.partitions_named(job.partition)
+        qos_names = job.qos.lower().split(",") if self.qos else []
+        qos_names += [each.qos for each in partitions if each.qos]
+        qos = [self.qos[name] for name in qos_names if name in self.qos]
+        if not partitions or len(qos) < len(qos_names):
+            return None
+        time_s = node_mib = cpu_mib = inf
+        usage_factor = limit_factor = 1.0
+        for bounds in qos:
+            usage_factor, limit_factor = max(usage_factor, bounds.usage_factor), min(limit_factor, bounds.limit_factor)
+        applying = [(bounds, 1.0) for bounds in qos]
+        for partition in partitions:
+            applying.append((partition.bounds, 1.0))
+            per_node, per_cpu = _room_on_nodes(partition.nodes, job)
+            node_mib, cpu_mib = min(node_mib, per_node), min(cpu_mib, per_cpu)
+        for association in self.associations.get(job.user, ()):
+            if association.account == job.account.lower() and association.partition in ("", *names):
+                applying.append((association.bounds, limit_factor))
+        least_mib, has_quota = 0.0, False
+        cpus_per_node = ceil(job.cpus / job.nodes)
+        charges: list[tuple[Charge, TresLimits]] = []
+        for bounds, factor in applying:
+            if (most := bounds.max_time_s) is not None:
+                time_s = min(time_s, most)
+            if (most := bounds.max_cpu_minutes) is not None:
+                time_s = min(time_s, most * factor / usage_factor / job.cpus * MINUTE)
+            if (most := bounds.max_mib_per_job) is not None:
+                node_mib, cpu_mib = min(node_mib, most * factor / job.nodes), min(cpu_mib, most * factor / job.cpus)
+            if (most := bounds.max_mib_per_node) is not None:
+                node_mib, cpu_mib = min(node_mib, most * factor), min(cpu_mib, most * factor / cpus_per_node)
+            if (most := bounds.max_mib_per_cpu) is not None:
+                node_mib, cpu_mib = min(node_mib, most * max(1, job.cpus // job.nodes)), min(cpu_mib, most)
+            if bounds.min_mib_per_job:
+                least_mib = max(least_mib, bounds.min_mib_per_job)
+            if bounds.billing:
+                limits = bounds.billing.scaled(factor, usage_factor)
+                charges += [(_charge(each.weights, each, job), limits) for each in partitions]
+            if bounds.memory:
+                limits = bounds.memory.scaled(factor, usage_factor)
+                charges += [(_charge(MEMORY_ALONE, each, job), limits) for each in partitions]
+            if not bounds.understood:
+                asked_mib = job.memory_mib or inf
+                node_mib, cpu_mib = min(node_mib, asked_mib), min(cpu_mib, asked_mib)
+                time_s = min(time_s, job.time_limit_s or inf)
+            has_quota |= bounds.has_time_quota
+        if charges:
+            total_mib = job.memory_mib and job.memory_mib * (job.cpus if job.per_cpu else job.nodes)
+            room = room_under(charges, total_mib, job.time_limit_s, time_s, has_quota)
+            time_s, has_quota, least_mib = room.time_s, room.time_is_fixed, max(least_mib, room.least_mib)
+            node_mib, cpu_mib = min(node_mib, room.most_mib / job.nodes), min(cpu_mib, room.most_mib / job.cpus)
+        return Allowance(time_s, node_mib, cpu_mib, least_mib, has_quota)
+
+
+def _charge(weights: Weights, partition: Partition, job: Shape) -> Charge:
+    """Slurm checks a job as it was asked for, and again with the whole cores and nodes that it gets."""
+    kinds = partition.nodes
+    nodes = max(job.nodes, ceil(job.cpus / min(kind.cpus for kind in kinds))) if job.may_spread else job.nodes
+    unit = max(kind.cpus if job.exclusive else kind.threads_per_core for kind in kinds)
+    cpus = ceil(job.cpus / nodes / unit) * unit * nodes if unit > 1 else job.cpus
+    return Charge(
+        weights=weights,
+        nodes=job.nodes,
+        least_base=weights.base(job.cpus, job.nodes),
+        most_base=weights.base(cpus, nodes),
+        uncounted=inf if weights.bills_unseen else weights.all_gres * job.has_gres,
+        memory_growth=cpus / job.cpus if job.per_cpu else nodes / job.nodes,
+    )
+
+
+def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape) -> tuple[float, float]:
+    """The most memory, per node and per CPU, with which the job still fits on enough of these nodes."""
+    cpus_per_node = ceil(job.cpus / job.nodes)
+    rooms = []
+    for kind in kinds:
+        if job.may_spread or kind.cpus >= cpus_per_node:
+            # Slurm hands out whole cores, and charges memory for each of their threads.
+            cpus = min(kind.cpus, ceil(cpus_per_node / kind.threads_per_core) * kind.threads_per_core)
+            rooms.append((kind.memory_mib, kind.memory_mib / cpus, kind.count))
+    rooms.sort(reverse=True)
+    needed = sum(count for *_, count in rooms) if job.constrained else job.nodes
+    per_cpu = inf
+    for node_mib, cpu_mib, count in rooms:
+        needed -= count
+        per_cpu = min(per_cpu, cpu_mib)
+        if needed <= 0:
+            return node_mib, per_cpu
+    return 0, 0

@@ -1,1 +1,0 @@
-"""The slurmfit command and its reports."""

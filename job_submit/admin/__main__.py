@@ -1,3 +1,0 @@
-from job_submit.admin.cli import main
-
-main()

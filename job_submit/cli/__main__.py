@@ -1,0 +1,3 @@
+from job_submit.cli.main import main
+
+main()

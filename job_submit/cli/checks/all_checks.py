@@ -1,0 +1,44 @@
+"""Checks everything between sbatch and the store."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from feature_store.errors import SlurmfitError
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.limits_reader import read_site_limits
+from job_submit.cli.checks.daemons import check_daemons
+from job_submit.cli.checks.findings import OK, PROBLEM, Finding
+from job_submit.cli.checks.hook import check_hook
+from job_submit.cli.checks.slurm_settings import check_slurm
+from job_submit.cli.checks.store import check_store
+from job_submit.cli.invocation import Invocation
+
+
+def findings(invocation: Invocation) -> Iterator[Finding]:
+    config, now = invocation.config, time.time()
+    yield Finding("configuration", OK, f"{config.path or 'defaults'}, {config.settings.mode} mode")
+    settings: dict[str, str] = {}
+
+    def slurm_checks() -> Iterator[Finding]:
+        settings.update(slurm.settings())
+        yield from check_slurm(settings, read_site_limits(now), config)
+        yield from check_hook(settings, config)
+
+    groups: dict[str, Callable[[], Iterator[Finding]]] = {
+        "Slurm": slurm_checks,
+        "store": lambda: check_store(invocation, settings.get("ClusterName"), now),
+        "daemons": lambda: check_daemons(config, settings, now),
+    }
+    for name, checks in groups.items():
+        try:
+            yield from checks()
+        except SlurmfitError as error:
+            cause, _, fix = str(error).rpartition(". ")
+            yield Finding(name, PROBLEM, cause, fix)
+        except OSError as error:
+            yield Finding(
+                name,
+                PROBLEM,
+                f"{error.filename}: {error.strerror}",
+                "Run doctor as the user slurmfit, on the controller.",
+            )

@@ -1,0 +1,75 @@
+"""Checks that slurmctld can load the site's job_submit.lua, and that this calls the Lua module.
+
+The script is tried in a child process. Asking the controller would show only the last copy that it could load.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+
+from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
+from job_submit.config.loading import Config
+from job_submit.hook.install import module_text
+from job_submit.hook.site_script import LUA_VERSIONS, MODULE_NAME, SITE_HOOK_NAME, compiled, lupa_module
+
+TRIAL_TIMEOUT_S = 20
+_LUA_DIRECTORIES = ("usr/lib/*/lua", "usr/lib*/lua", "usr/local/lib*/lua")
+_RUN_LUA = "import sys, {0}; {0}.LuaRuntime().globals().loadfile(sys.argv[1])(*sys.argv[2:])"
+
+
+def check_hook(settings: dict[str, str], config: Config) -> Iterator[Finding]:
+    plugins = [Path(each) / "job_submit_lua.so" for each in settings.get("PluginDir", "").split(":")]
+    linked = next((re.search(rb"liblua-?(5\.\d)", path.read_bytes()) for path in plugins if path.exists()), None)
+    version = linked[1].decode() if linked else "5.?"
+    libraries = [path for pattern in _LUA_DIRECTORIES for path in Path("/").glob(f"{pattern}/{version}")]
+    directory = Path(settings.get("SLURM_CONF", "/etc/slurm/slurm.conf")).parent
+    yield _check_site_hook(directory / SITE_HOOK_NAME, version, libraries, config)
+    found = any((each / "socket/unix.so").exists() for each in libraries)
+    yield finding(
+        "LuaSocket", found, f"installed for Lua {version}", f"not found for Lua {version}", "Install lua-socket."
+    )
+
+
+def _check_site_hook(path: Path, version: str, libraries: list[Path], config: Config) -> Finding:
+    install = f"Run `slurmfit hook install --edit {path.parent}`."
+    if not path.exists():
+        return Finding("hook", PROBLEM, f"{path} does not exist", install)
+    bytecode = compiled(path.read_bytes())
+    if version not in LUA_VERSIONS:
+        version = next(iter(bytecode), LUA_VERSIONS[0])
+    outcome, module, detail = _trial(path, version, libraries)
+    # A script that calls `adjust` itself may do so for some jobs only.
+    if outcome == "not called" and module and b"adjust" in bytecode.get(version, b""):
+        outcome, detail = "unknown", "it does not for a trial job"
+    match outcome:
+        case "broken":
+            fix = "Mend it now: slurmctld can die at its next start or `scontrol reconfigure`."
+            return Finding("hook", PROBLEM, f"{path} does not load under Lua {version}: {detail}", fix)
+        case "unknown":
+            fix = "Submit a job, and see that `slurmfit log` lists it."
+            return Finding("hook", WARNING, f"cannot tell whether {path} calls slurmfit: {detail}", fix)
+        case "repeated":
+            return Finding("hook", PROBLEM, f"{path} calls slurmfit more than once for a job", "Keep only one call.")
+        case "not called":
+            fix = f"Remove any lines of your own that name {MODULE_NAME}. {install}"
+            return Finding("hook", PROBLEM, f"{path} does not call slurmfit", fix)
+    current = Path(module).read_text(errors="replace") == module_text(config)
+    fix = f"Run `slurmfit hook install {Path(module).parent}`."
+    return finding("hook", current, module, "written for another configuration or release", fix, WARNING)
+
+
+def _trial(path: Path, version: str, libraries: list[Path]) -> list[str]:
+    """The outcome, the path of the module that was loaded, and any error."""
+    arguments = [files("job_submit") / "lua/trial.lua", path, version, ";".join(f"{each}/?.so" for each in libraries)]
+    command = [sys.executable, "-P", "-c", _RUN_LUA.format(lupa_module(version)), *map(str, arguments)]
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TRIAL_TIMEOUT_S, check=True
+        )
+    except subprocess.SubprocessError:
+        return ["unknown", "", "a trial run of it did not finish"]
+    return os.fsdecode(result.stdout).split("\0")[-3:]

@@ -1,0 +1,79 @@
+"""Checks Slurm's own settings."""
+
+import os
+import pwd
+import re
+from collections.abc import Iterator
+
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.limits_reader import EPILOG_NAME
+from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding, status_when_enforcing
+from job_submit.config.loading import Config
+
+OLDEST_SLURM, NEWEST_SLURM = (20, 11), (26, 5)
+
+
+def check_slurm(settings: dict[str, str], limits: SiteLimits, config: Config) -> Iterator[Finding]:
+    text = settings.get("SLURM_VERSION", "0.0")
+    known = OLDEST_SLURM <= tuple(map(int, re.findall(r"\d+", text)[:2])) <= NEWEST_SLURM
+    yield finding(
+        "Slurm version",
+        known,
+        text,
+        f"{text} is outside 20.11 to 26.05",
+        "Stay in shadow mode until the log looks right.",
+        WARNING,
+    )
+    has_lua = "lua" in settings.get("JobSubmitPlugins", "")
+    yield finding(
+        "Lua plugin", has_lua, "on", "off", "Add lua to JobSubmitPlugins in slurm.conf, and restart slurmctld."
+    )
+    fix = f"Set EpilogSlurmctld to {EPILOG_NAME}, or call that from your own epilog, and restart slurmctld."
+    yield finding(
+        "epilog",
+        limits.epilog_installed,
+        "installed",
+        "not installed, so no job that a cap kills is rerun in time",
+        fix,
+        status_when_enforcing(config),
+    )
+    fix = "Set JobRequeue=1 in slurm.conf."
+    yield finding("JobRequeue", limits.requeue_by_default, "1", "0, so only --requeue jobs are capped", fix, WARNING)
+    fix = "Set JobFileAppend=1 in slurm.conf."
+    yield finding(
+        "JobFileAppend", limits.appends_output, "1", "0, so a rerun may overwrite a separate error file", fix, WARNING
+    )
+    fix = "Use CR_Core_Memory or CR_CPU_Memory in SelectTypeParameters."
+    yield finding("memory scheduling", limits.memory_scheduled, "on", "off, so memory is left alone", fix, WARNING)
+    fix = "Set ConstrainRAMSpace=yes in cgroup.conf."
+    yield finding(
+        "memory enforcement",
+        limits.memory_enforced,
+        "on",
+        "off, so a low cap overfills a node and kills nothing",
+        fix,
+        WARNING,
+    )
+    gatherer, interval_s = settings.get("JobAcctGatherType", ""), slurm.sample_interval_s(settings)
+    found, fix = (
+        f"{gatherer}, every {interval_s} s",
+        "Set JobAcctGatherType=jobacct_gather/cgroup and JobAcctGatherFrequency=task=30 or less.",
+    )
+    if "cgroup" not in gatherer and "linux" not in gatherer:
+        yield Finding("memory measurement", PROBLEM, "Slurm measures no memory", fix)
+    else:
+        good = "cgroup" in gatherer and 0 < (interval_s or 0) <= 30
+        yield finding("memory measurement", good, found, f"{found}, which misses spikes", fix, WARNING)
+    user = pwd.getpwuid(os.geteuid()).pw_name
+    levels = [row["AdminLevel"] for row in slurm.accounting_table("user", ["AdminLevel"], user)] if limits.qos else []
+    allowed = user in ("root", slurm.slurm_user(settings)) or {"Operator", "Administrator"} & set(levels)
+    fix = f"Run: sacctmgr add user {user} account=root adminlevel=operator"
+    yield finding(
+        "Operator level",
+        allowed,
+        f"{user} can extend jobs",
+        f"{user} cannot extend jobs",
+        fix,
+        status_when_enforcing(config),
+    )

@@ -1,0 +1,23 @@
+import signal
+import sys
+
+import click
+
+from job_submit.cli.invocation import Invocation, pass_invocation
+
+
+@click.command()
+@pass_invocation
+def command(invocation: Invocation) -> None:
+    """Serve predict and explain to users over HTTP, in the foreground."""
+    # Otherwise the first `explain` would import it, which on a busy host takes longer than a client waits.
+    import lightgbm  # noqa: F401
+
+    from job_submit.advice.http_server import serve
+    from job_submit.advice.service import advice_app
+    from job_submit.state.problem_log import log_to_stderr
+
+    log_to_stderr()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    settings = invocation.config.settings.advice
+    serve(advice_app(invocation.config, invocation.store, invocation.cluster_name), settings.host, settings.port)

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import click
+
+from job_submit.cli.invocation import Invocation, pass_invocation
+from job_submit.reports.output import say
+
+
+@click.group()
+def command() -> None:
+    """Set up the files that slurmctld runs."""
+
+
+@command.command()
+@click.argument("directory", type=click.Path(path_type=Path, file_okay=False))
+@click.option("--edit", is_flag=True, help="Add slurmfit to the site's own job_submit.lua, and keep a backup.")
+@pass_invocation
+def install(invocation: Invocation, directory: Path, edit: bool) -> None:
+    """Write slurmfit.lua and slurmfit-epilog into DIRECTORY, the one that holds slurm.conf."""
+    from feature_store.slurm.limits_reader import EPILOG_NAME
+    from job_submit.hook import install as hook_files
+    from job_submit.hook import site_script
+
+    directory = directory.absolute()
+    path = directory / site_script.SITE_HOOK_NAME
+    hook_files.install(invocation.config, directory)
+    backup = site_script.edit(directory) if edit else None
+    # All of this may be appended to the script, whose last line may be unfinished. So it is all Lua.
+    say()
+    say(f"-- Wrote {site_script.MODULE_NAME} and {EPILOG_NAME} in {directory}. slurm.conf needs:")
+    say("--   JobSubmitPlugins=lua")
+    say(f"--   EpilogSlurmctld={directory / EPILOG_NAME}")
+    if backup:
+        say(f"-- Added slurmfit to {path}. The file as it was is {backup}.")
+    script, lines = path.read_bytes(), site_script.last_lines(directory)
+    if not site_script.names_module(script):
+        say(f"-- {path} is yours and was left as it is. Run this command again with --edit to add slurmfit to it.")
+        if site_script.still_compiles(script, script + b"\n" + lines.encode()):
+            say("-- Add this at its end instead, if you prefer and the file always runs to its end:")
+            click.echo(lines, nl=False)

@@ -1,0 +1,68 @@
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+import msgspec
+
+from job_submit.cli.history_options import OUTPUT, export_options
+from job_submit.cli.invocation import Invocation, pass_invocation
+from job_submit.reports.output import print_json, progress_bar, write_csv
+
+
+@click.command()
+@export_options(required=True)
+@click.option("--decisions", type=OUTPUT, help="Write each job's limits and reason as CSV.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON, a line for each cluster.")
+@click.option("--html", type=OUTPUT, help="Write the summary as a page with plots.")
+@pass_invocation
+def command(
+    invocation: Invocation,
+    files: tuple[Path, ...],
+    columns: str | None,
+    decisions: Path | None,
+    as_json: bool,
+    html: Path | None,
+) -> None:
+    """Show what the policy would have done to the jobs in sacct exports or SWF logs. Needs no store."""
+    from job_submit.cli.history import load_history
+    from job_submit.replay.playback import replay
+    from job_submit.replay.summary import summarise_replay
+    from job_submit.reports.text import print_summary
+
+    config, histories = invocation.config, load_history(invocation, files, columns)
+    if clash := next(
+        (out for out in (decisions, html) for file in files if out and out.resolve() == file.resolve()), None
+    ):
+        raise click.UsageError(f"{clash} is one of the exports; name another file for the output.")
+    with ExitStack() as stack:
+        # Opened first, so that a bad path shows before the work is done.
+        csv_file, html_file = (
+            path and stack.enter_context(path.open("w", encoding="utf-8")) for path in (decisions, html)
+        )
+        with progress_bar("Replaying", sum(len(history.runs) for history in histories)) as advance:
+            results = [replay(history.runs, [config], advance)[0] for history in histories]
+        if csv_file:
+            rows = (
+                (job.run.job_id, _plain(job.memory_mib), job.time_limit_s, job.reason)
+                for jobs in results
+                for job in jobs
+            )
+            write_csv(csv_file, ("job_id", "memory_mib", "time_limit_s", "reason"), rows)
+        with progress_bar("Playing the other rules and the queue", None):
+            summaries = [
+                summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus)
+                for history, jobs in zip(histories, results, strict=True)
+            ]
+        if html_file:
+            from job_submit.reports.pages import jobs_page
+
+            html_file.write(jobs_page("Replay", list(zip(summaries, results, strict=True)), config.settings))
+    for summary in summaries:
+        if as_json:
+            print_json(msgspec.to_builtins(summary))
+        else:
+            print_summary(summary, config.settings)
+
+
+def _plain(size: float | None) -> float | None:
+    return int(size) if size and size == int(size) else size

@@ -1,0 +1,51 @@
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from feature_store.errors import SlurmfitError
+from job_submit.cli.filters import conditions, filter_options
+from job_submit.cli.history_options import OUTPUT
+from job_submit.cli.invocation import Invocation, pass_invocation
+from job_submit.reports.output import print_json, say
+
+
+@click.command()
+@filter_options
+@click.option("--html", type=OUTPUT, help="Write one self-contained page with plots.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@pass_invocation
+def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filters: Any) -> None:
+    """Report on the site, a user (-u) or a job (-j). Without -S, on the last 90 days of history."""
+    from feature_store.db import schema
+    from job_submit.replay.summary import summarise
+    from job_submit.reports import live
+    from job_submit.reports.explanation import explain
+    from job_submit.reports.text import print_summary
+
+    invocation.catch_up()
+    settings, cluster = invocation.config.settings, filters["cluster"] or invocation.cluster
+    with invocation.store.transaction() as connection:
+        if html and filters["job_id"] and "," not in filters["job_id"]:
+            from job_submit.reports.pages import job_page
+
+            html.write_text(job_page(explain(connection, cluster, filters["job_id"])), encoding="utf-8")
+            return say(f"wrote {html}")
+        if filters["start"] is None and not filters["job_id"]:
+            filters["start"] = live.default_start(connection, cluster, filters["end"])
+        jobs, shadow = live.decided_runs(connection, conditions(schema.runs, filters | {"cluster": cluster}))
+    if not jobs:
+        raise SlurmfitError("the store has no such job runs. Run `slurmfit ingest`, or widen the filters.")
+    caveat = f"{shadow:,} of these jobs were decided in shadow mode, and count as if enforced." if shadow else ""
+    summary = msgspec.structs.replace(summarise(cluster, jobs), caveat=caveat)
+    if html:
+        from job_submit.reports.pages import jobs_page
+
+        title = f"Report for {filters['user']}" if filters["user"] else "Report"
+        html.write_text(jobs_page(title, [(summary, jobs)], settings), encoding="utf-8")
+        say(f"wrote {html}")
+    elif as_json:
+        print_json(msgspec.to_builtins(summary))
+    else:
+        print_summary(summary, settings)

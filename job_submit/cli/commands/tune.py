@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import click
+
+from job_submit.cli.history_options import OUTPUT, export_options
+from job_submit.cli.invocation import Invocation, pass_invocation
+from job_submit.reports.output import print_json, print_table, progress_bar, say
+
+
+@click.command()
+@export_options()
+@click.option("--choose", type=click.FloatRange(0, 1), metavar="SHARE", help="The max_killed to give lines for.")
+@click.option(
+    "--compare", "proposed", type=click.Path(path_type=Path), help="Instead, compare this policy with the current one."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+@click.option("--html", type=OUTPUT, help="Write the plot of savings against kills.")
+@pass_invocation
+def command(
+    invocation: Invocation,
+    files: tuple[Path, ...],
+    columns: str | None,
+    choose: float | None,
+    proposed: Path | None,
+    as_json: bool,
+    html: Path | None,
+) -> None:
+    """Replay exports, or else the store, over a range of budgets. Trains once for all of them."""
+    import msgspec
+
+    from job_submit.cli.history import load_one_history
+    from job_submit.config.loading import load_config
+    from job_submit.replay import tuning
+    from job_submit.replay.playback import replay
+    from job_submit.reports.tables import budget_table
+    from job_submit.reports.text import print_scores
+
+    if proposed and (html or choose is not None):
+        raise click.UsageError("--compare cannot be used with --html or --choose.")
+    config = invocation.config
+    configs = [config, load_config(proposed)] if proposed else tuning.budget_range(config, choose)
+    history = load_one_history(invocation, files, columns)
+    with progress_bar("Replaying", len(history.runs)) as advance:
+        results = replay(history.runs, configs, advance)
+
+    if proposed:
+        comparison = tuning.compare(results[0], results[1], config.settings, history.logged_cpus)
+        if as_json:
+            return print_json(msgspec.to_builtins(comparison))
+        print_scores(comparison.memory, comparison.time, comparison.queue)
+        say()
+        say(f"Users whose jobs would get other limits: {len(comparison.affected):,}")
+        rows = (msgspec.structs.astuple(user) for user in comparison.affected)
+        return print_table(("user", "jobs", "killed now", "killed as proposed"), rows, "  ")
+
+    points = tuning.budget_points(configs, results)
+    chosen = next(
+        point
+        for point in points
+        if point.max_killed == (config.settings.memory.max_killed if choose is None else choose)
+    )
+    if html:
+        from job_submit.reports.pages import tuning_page
+
+        html.write_text(tuning_page(history.cluster, points, chosen), encoding="utf-8")
+    if as_json:
+        for point in points:
+            print_json(msgspec.to_builtins(point) | {"chosen": point is chosen})
+        return
+    table = budget_table(points)
+    bars = ("#" * round(40 * point.score.waste_cut) + " <" * (point is chosen) for point in points)
+    print_table((*table.header, ""), ((*row, bar) for row, bar in zip(table.rows, bars, strict=True)))
+    for line in ("", "For the marked row, which --choose moves:", "", *chosen.lines):
+        say(line)

@@ -1,0 +1,112 @@
+"""Reads job history for a command: from exports, with a progress bar and a report, or from the store."""
+
+import io
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from msgspec.structs import replace
+
+from feature_store.errors import SlurmfitError
+from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
+from feature_store.readers.columns import EXPORT_COMMAND
+from feature_store.readers.counts import ReadCounts
+from feature_store.readers.exports import Export
+from feature_store.records import UNNAMED_CLUSTER, Run, detail_of
+from job_submit.cli.history_options import given_date_order
+from job_submit.cli.invocation import Invocation
+from job_submit.reports.output import progress_bar, warn
+
+_RUNS_BETWEEN_UPDATES = 2000
+
+
+class ExportFile:
+    def __init__(self, path: Path, columns: str | None, sample_interval_s: int | None) -> None:
+        self.path, self.counts = path, ReadCounts()
+        self.swf_header: dict[str, int] = {}
+        self._columns = columns.split(",") if columns else []
+        self._sample_interval_s = sample_interval_s or DEFAULT_SAMPLE_INTERVAL_S
+
+    def runs(self) -> Iterator[Run]:
+        with nullcontext(sys.stdin.buffer) if str(self.path) == "-" else self.path.open("rb") as opened:
+            file = cast(io.BufferedReader, opened)
+            export = Export(
+                name=str(self.path),
+                file=file,
+                columns=self._columns,
+                sample_interval_s=self._sample_interval_s,
+                counts=self.counts,
+                swf_header=self.swf_header,
+                date_order=given_date_order(),
+            )
+            size, shown = os.fstat(file.fileno()).st_size if file.seekable() else 0, 0
+            with progress_bar(f"Reading {self.path.name}", size or None) as advance:
+                for run in export.runs():
+                    yield run
+                    if size and not self.counts.runs % _RUNS_BETWEEN_UPDATES:
+                        advance(file.tell() - shown)
+                        shown = file.tell()
+
+
+def warn_of_gaps(name: str, counts: ReadCounts, expect_peaks: bool = True) -> None:
+    for line in counts.skipped_lines():
+        warn(f"{name}: {line}")
+    if expect_peaks and counts.runs and not counts.measured:
+        warn(
+            f"{name}: no run has a usable memory peak, so nothing can be learnt of memory from it. Peaks need "
+            f"JobAcctGatherType set and the step rows (no -X): {EXPORT_COMMAND}"
+        )
+
+
+class ClusterHistory(NamedTuple):
+    cluster: str
+    # In order of submission.
+    runs: list[Run]
+    logged_cpus: int | None
+
+
+def load_history(invocation: Invocation, paths: Sequence[Path], columns: str | None) -> list[ClusterHistory]:
+    """With no paths, the local cluster's runs in the store."""
+    settings = invocation.config.settings
+    if not paths:
+        return [ClusterHistory(invocation.cluster, _stored_runs(invocation), None)]
+    by_cluster: defaultdict[str, dict[tuple[str, int], Run]] = defaultdict(dict)
+    logged_cpus = None
+    for path in paths:
+        file = ExportFile(path, columns, settings.ingest.sample_interval)
+        for run in file.runs():
+            run = run if run.cluster else replace(run, cluster=settings.cluster or UNNAMED_CLUSTER)
+            known, key = by_cluster[run.cluster], (run.job_id, run.submit_time)
+            if key not in known or detail_of(run) > detail_of(known[key]):
+                known[key] = run
+        warn_of_gaps(str(path), file.counts, expect_peaks=not file.swf_header)
+        logged_cpus = file.swf_header.get("MaxProcs", logged_cpus)
+    if not by_cluster:
+        raise SlurmfitError(f"there is no finished job in {paths[0]}. Export history with: {EXPORT_COMMAND}")
+    return [
+        ClusterHistory(cluster, sorted(runs.values(), key=lambda run: run.submit_time), logged_cpus)
+        for cluster, runs in sorted(by_cluster.items())
+    ]
+
+
+def load_one_history(invocation: Invocation, paths: Sequence[Path], columns: str | None) -> ClusterHistory:
+    history, *others = load_history(invocation, paths, columns)
+    if others:
+        raise SlurmfitError("the exports hold several clusters. Export one with sacct -M, and take each by itself.")
+    return history
+
+
+def _stored_runs(invocation: Invocation) -> list[Run]:
+    from feature_store.db.run_table import read_runs
+    from feature_store.db.schema import runs
+
+    cluster = invocation.cluster
+    with invocation.store.transaction() as connection:
+        found = list(read_runs(connection, runs.c.cluster == cluster))
+    if not found:
+        raise SlurmfitError("the store has no job runs. Run `slurmfit ingest`, or name an export.")
+    return found

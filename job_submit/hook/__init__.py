@@ -1,0 +1,1 @@
+"""The files that slurmctld runs, and their installation."""

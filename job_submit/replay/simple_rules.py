@@ -1,0 +1,124 @@
+"""The simple rules that other tools use, played on the same jobs for comparison."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from math import ceil, log
+from statistics import fmean
+from typing import NamedTuple, Protocol
+
+from feature_store.features.unfinished import Unfinished
+from feature_store.records import Run
+from feature_store.units import DAY, MINUTE
+from job_submit.config.settings import JobSettings
+from job_submit.replay.scores import Fitted
+
+
+class Estimator(Protocol):
+    """Learns one resource for one group of jobs."""
+
+    def learn(self, use: float, now: int, killed_at: float | None) -> None: ...
+
+    def estimate(self, now: int) -> float | None: ...
+
+
+class Latest:
+    def __init__(self, count: int, least: int, combine: Callable[[Sequence[float]], float]) -> None:
+        self._uses: deque[float] = deque(maxlen=count)
+        self._least, self._combine = least, combine
+
+    def learn(self, use: float, now: int, killed_at: float | None) -> None:
+        self._uses.append(use)
+
+    def estimate(self, now: int) -> float | None:
+        return self._combine(self._uses) if len(self._uses) >= self._least else None
+
+
+class FortnightMax:
+    """KRR: 1.15 times the largest use in 14 days, given five runs."""
+
+    def __init__(self) -> None:
+        self._ends: deque[int] = deque(maxlen=5)
+        self._falling: deque[tuple[int, float]] = deque()
+
+    def learn(self, use: float, now: int, killed_at: float | None) -> None:
+        self._ends.append(now)
+        while self._falling and self._falling[-1][1] <= use:
+            self._falling.pop()
+        self._falling.append((now, use))
+
+    def estimate(self, now: int) -> float | None:
+        if len(self._ends) < 5 or self._ends[0] <= now - 14 * DAY:
+            return None
+        while self._falling[0][0] <= now - 14 * DAY:
+            self._falling.popleft()
+        return 1.15 * self._falling[0][1]
+
+
+class DecayedPercentile:
+    """Kubernetes VPA: 1.15 times the 90th percentile of a histogram with 5% buckets and a half-life of a day."""
+
+    def __init__(self) -> None:
+        self._weights: defaultdict[int, float] = defaultdict(float)
+        self._origin = 0
+
+    def learn(self, use: float, now: int, killed_at: float | None) -> None:
+        if now - self._origin > 30 * DAY:
+            for bucket in self._weights:
+                self._weights[bucket] *= 2 ** ((self._origin - now) / DAY)
+            self._origin = now
+        # After a kill, VPA also records a fifth more than the limit, and at least 100 MiB more.
+        for sample in (use, max(1.2 * killed_at, killed_at + 100)) if killed_at else (use,):
+            self._weights[ceil(log(sample, 1.05))] += 2 ** ((now - self._origin) / DAY)
+
+    def estimate(self, now: int) -> float | None:
+        remaining = 0.9 * sum(self._weights.values())
+        for bucket in sorted(self._weights):
+            remaining -= self._weights[bucket]
+            if remaining <= 0:
+                return 1.15 * 1.05**bucket
+        return None
+
+
+class SimpleRule(NamedTuple):
+    group: Callable[[Run], Hashable]
+    estimator: Callable[[], Estimator]
+    sets_time: bool
+
+
+SIMPLE_RULES = {
+    "last_two": SimpleRule(lambda run: run.user, lambda: Latest(2, 2, fmean), sets_time=True),
+    "krr_14_day_max": SimpleRule(lambda run: run.family, FortnightMax, sets_time=False),
+    "vpa_decayed_p90": SimpleRule(lambda run: run.family, DecayedPercentile, sets_time=False),
+    "similar_jobs": SimpleRule(
+        lambda run: (run.user, run.name, run.time_limit_s, run.cpus),
+        lambda: Latest(5, 1, lambda uses: 1.15 * max(uses)),
+        sets_time=True,
+    ),
+}
+
+
+def as_requested(runs: Sequence[Run]) -> list[Fitted]:
+    return [Fitted(run, run.requested_memory_mib, run.time_limit_s) for run in runs]
+
+
+def play(rule: SimpleRule, runs: Sequence[Run], settings: JobSettings) -> list[Fitted]:
+    """Like slurmfit, a rule sees only runs that have ended, and keeps to the floors. It never raises."""
+    memory: defaultdict[Hashable, Estimator] = defaultdict(rule.estimator)
+    time: defaultdict[Hashable, Estimator] = defaultdict(rule.estimator)
+    running: Unfinished[Fitted] = Unfinished()
+    results: list[Fitted] = []
+    for run in runs:
+        for done in running.ended_before(run.submit_time):
+            group, end_time = rule.group(done.run), done.run.end_time
+            if peak_mib := done.run.killed_at_mib or done.run.peak_memory_mib:
+                memory[group].learn(peak_mib, end_time, done.memory_mib if done.killed else None)
+            if rule.sets_time:
+                time[group].learn(done.run.elapsed_s, end_time, None)
+        group, memory_mib, time_limit_s = rule.group(run), run.requested_memory_mib, run.time_limit_s
+        if memory_mib and group in memory and (estimate := memory[group].estimate(run.submit_time)):
+            memory_mib = min(memory_mib, max(settings.memory.floor, estimate))
+        if time_limit_s and group in time and (estimate := time[group].estimate(run.submit_time)):
+            time_limit_s = min(time_limit_s, max(settings.time.floor, ceil(estimate / MINUTE) * MINUTE))
+        results.append(Fitted(run, memory_mib, time_limit_s))
+        running.add(run.end_time, results[-1])
+    return results

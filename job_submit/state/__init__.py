@@ -1,0 +1,1 @@
+"""What the processes on one controller share: the state directory, and the way they log."""

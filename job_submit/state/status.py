@@ -1,0 +1,92 @@
+"""What the processes on a controller tell each other through the state directory."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.limits_reader import read_site_limits
+from feature_store.units import DAY, MINUTE
+from job_submit.state.directory import StateDir, publish, read_published
+
+LIMITS_REFRESH_S = MINUTE
+LIMITS_VALID_S = DAY
+
+
+class Pause(Struct, frozen=True):
+    paused: bool = False
+    at: float = 0
+
+
+class Heartbeat(Struct, frozen=True):
+    # When the guardian last read the queue, and until when that counts as alive.
+    time: float
+    fresh_until: float
+    acting: bool = True
+    maintenance: tuple[int, ...] = ()
+    # Jobs whose time limit a person changed.
+    left_as_set: tuple[str, ...] = ()
+    # By trait and family: when a queued job's command line last showed it.
+    traits_seen_at: dict[str, dict[int, float]] = {}
+
+
+class ServerStatus(Struct):
+    time: float = 0
+    policy: str = ""
+    model: int | None = None
+    feature_keys: int = 0
+    # Whether the worker has had its first try at the store.
+    synced: bool = False
+    journal_problem: str = ""
+    bad_requests: int = 0
+    # By "mode resource reason".
+    decisions: dict[str, int] = {}
+    latency_counts: list[int] = []
+    latency_sum_s: float = 0
+
+
+LATENCY_BOUNDS_S = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
+
+
+def note_harm(state: StateDir, family: int) -> None:
+    state.harm.mkdir(mode=0o770, exist_ok=True)
+    # A new file, because the old one may be another user's, and so that the directory's time changes.
+    # It is empty, so a full disk still has room for it.
+    draft = state.harm / f"{os.getpid()}.new"
+    draft.touch()
+    draft.replace(state.harm / f"{family:016x}")
+
+
+def harm_times(state: StateDir) -> dict[int, float]:
+    """When each family was last harmed by a cap."""
+    times = {}
+    with suppress(OSError), os.scandir(state.harm) as entries:
+        for entry in entries:
+            with suppress(ValueError, OSError):
+                times[int(entry.name, 16)] = entry.stat().st_mtime
+    return times
+
+
+def forget_harm(state: StateDir, before: float) -> None:
+    for family, time in harm_times(state).items():
+        if time < before:
+            (state.harm / f"{family:016x}").unlink(missing_ok=True)
+
+
+def refreshed_limits(
+    path: Path, now: float, max_age_s: float = LIMITS_REFRESH_S, own: SiteLimits | None = None
+) -> SiteLimits:
+    """The shared snapshot, or the caller's `own` where a full disk kept that from being shared, or a new one.
+
+    Raises SlurmError.
+    """
+    for limits in (read_published(path, SiteLimits), own):
+        if limits and 0 <= now - limits.taken_at < max_age_s:
+            return limits
+    limits = read_site_limits(now)
+    # The epilog and restore may not be allowed to write here, and need not.
+    with suppress(OSError):
+        publish(path, limits)
+    return limits

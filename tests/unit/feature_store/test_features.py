@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from feature_store.features.entries import entry_of
+from feature_store.features.history import History
+from feature_store.features.windows import merged
+from feature_store.marker import Change, Marker, find_marker
+from feature_store.original_request import with_original_request
+from feature_store.resource import MEMORY, RESOURCES
+from tests.support.runs import START, run
+from trainer.model.forecast import Forecaster
+from trainer.training.dataset import Dataset, labels
+from trainer.training.timeline import examples_of
+
+MARKER = Marker("0" * 18, 7, Change(2048, 100), True, Change(120, 5))
+
+
+def forecast_after(runs, job=None):
+    history = History()
+    for each in runs:
+        history.add(each)
+    return Forecaster(None).forecast((job or run()).submission, history.summaries, runs[-1].end_time + 60)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 3000), st.none() | st.floats(1, 1e5)),
+        min_size=1,
+        max_size=60,
+        unique_by=lambda pair: pair[0],
+    ),
+    st.randoms(),
+)
+def test_a_window_does_not_depend_on_order_batches_or_repeats(pairs, random):
+    entries = [entry_of(run(number, peak_memory_mib=peak)) for number, peak in pairs]
+    window = b""
+    for entry in random.sample(entries * 2, 2 * len(entries)):
+        window = merged(window, [entry])
+    assert window == merged(b"", entries)
+
+
+def test_a_marker_is_found_among_other_text():
+    assert find_marker(f"site=1 {MARKER} more") == MARKER
+    assert find_marker("slurmfit:nonsense") is None
+
+
+def test_a_rescued_run_was_killed_at_its_cap_whatever_its_row_says():
+    row = run(state="REQUEUED", cpus=4, killed_at_mib=8192.0)
+    first, second = (with_original_request(each, MARKER) for each in (row, replace(row, state="OUT_OF_MEMORY")))
+    assert (first.requested_memory_mib, first.killed_at_mib, first.killed_by_cap) == (8192, 400, True)
+    assert (second.killed_at_mib, second.killed_by_cap) == (8192, False)
+
+
+def test_a_job_is_described_only_by_runs_that_had_ended():
+    slow, probe = run(1, elapsed_s=7000), run(2)
+    alone, beside = examples_of([probe])[0], examples_of([slow, probe])[0]
+    np.testing.assert_array_equal(alone.inputs, beside.inputs)
+    assert not np.array_equal(alone.inputs, examples_of([run(1), probe])[1].inputs, equal_nan=True)
+
+
+def test_killed_and_timed_out_runs_are_lower_bounds():
+    data = Dataset(examples_of([run(1, killed_at_mib=8192.0), run(2, timed_out=True, elapsed_s=7230)]))
+    ladder = np.array([[0.5, 1, 1.5]] * 2, np.float32)
+    for resource in RESOURCES:
+        exceeded, known = labels(data.need(resource), data.is_bound(resource), ladder)
+        assert exceeded[resource, :2].all()
+        assert known[resource].tolist() == [True, True, False]
+
+
+def test_a_rerun_corrects_the_example_of_its_first_run():
+    first = run(1, token="t", state="REQUEUED", applied_memory_mib=300.0, killed_at_mib=300.0)
+    (example,) = examples_of([first, run(1, token="t", submit_time=START + 9000, peak_memory_mib=900.0)])
+    assert example.run.memory_needed_mib == 900
+
+
+def test_short_jobs_do_not_flush_the_measured_peaks():
+    runs = [run(1, peak_memory_mib=4096.0), *(run(n, peak_trusted=False) for n in range(2, 40))]
+    assert forecast_after(runs).past[MEMORY].family_max == pytest.approx(0.5)
+    assert forecast_after(runs[1:]).past[MEMORY].unmeasured
+
+
+def test_a_peak_at_the_request_proves_nothing_but_a_kill_does():
+    full = forecast_after([run(n, peak_memory_mib=8190.0) for n in range(1, 6)]).past[MEMORY]
+    assert (full.overused, full.proven_short) == (False, 0)
+    killed = forecast_after([run(n, killed_at_mib=8192.0) for n in range(1, 6)]).past[MEMORY]
+    assert (killed.proven_short, killed.short_need) == (4, pytest.approx(1.5))
+
+
+def test_page_cache_does_not_ratchet_a_raise():
+    raised = [run(n, applied_memory_mib=12288.0, peak_memory_mib=12280.0) for n in range(1, 6)]
+    assert forecast_after(raised).past[MEMORY].short_need == pytest.approx(1.5)
+
+
+def test_a_larger_request_after_a_failure_is_a_retry():
+    failed = [run(1, state="FAILED")]
+    assert forecast_after(failed, run(requested_memory_mib=16384.0)).past[MEMORY].retry
+    assert not forecast_after(failed).past[MEMORY].retry
+    assert not forecast_after([run(1)], run(requested_memory_mib=16384.0)).past[MEMORY].retry
+
+
+def test_caps_are_blamed_only_for_failures_that_came_with_them():
+    capped = [run(n, state="FAILED", applied_memory_mib=300.0) for n in range(10, 13)]
+    assert forecast_after([*map(run, range(1, 9)), *capped]).caps_failing
+    assert not forecast_after([*(run(n, state="FAILED") for n in range(1, 9)), *capped]).caps_failing

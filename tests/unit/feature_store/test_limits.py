@@ -1,0 +1,145 @@
+from itertools import product
+from math import ceil, floor, inf
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import convert
+from msgspec.structs import replace
+
+from feature_store.slurm.billing import TresLimits, Weights
+from feature_store.slurm.limits import Allowance, Association, Bounds, NodeKind, Partition, Shape, SiteLimits
+from job_submit.server.protocol import HookRequest
+from job_submit.server.resolve import resolve
+
+NODES = (NodeKind(64_000, 32, 2, 10), NodeKind(512_000, 64, 1, 1))
+LIMITS = SiteLimits(
+    "north",
+    0,
+    {
+        "main": Partition(Bounds(max_time_s=86400), NODES, True, 3600, 500, True),
+        "debug": Partition(Bounds(max_time_s=1800, max_mib_per_cpu=2000), NODES, False, 1800, 4000, qos="small"),
+    },
+    {"normal": Bounds(), "small": Bounds(max_mib_per_job=6000)},
+    {"ada": [Association("lab", bounds=Bounds(max_cpu_minutes=2400))]},
+)
+JOB = Shape("bo", "lab", "main", "normal", 1, 4)
+
+
+def allowance(**changes):
+    return LIMITS.allowance(replace(JOB, **changes))
+
+
+def request(limits=LIMITS, **fields):
+    return resolve(HookRequest(1, "1", "bo", **fields), limits, "north")[0]
+
+
+def test_the_tightest_limit_counts():
+    assert allowance().max_time_s == 86400
+    assert allowance(user="ada").max_time_s == 600 * 60
+    assert allowance(partition="main,debug").max_time_s == 1800
+    assert allowance(partition="debug").max_mib_per_node == 6000
+    assert allowance(partition="debug", cpus=1).max_mib_per_node == 2000
+
+
+def test_memory_must_fit_on_enough_of_the_nodes():
+    assert allowance().max_mib_per_node == 512_000
+    assert allowance(nodes=2).max_mib_per_node == allowance(constrained=True).max_mib_per_node == 64_000
+    assert allowance(constrained=True, cpus=1).max_mib_per_cpu == 32_000
+    assert allowance(nodes=12, cpus=12).max_mib_per_node == 0
+
+
+@pytest.mark.parametrize("changes", [{"partition": "new"}, {"qos": "new"}])
+def test_what_the_snapshot_lacks_is_unknown(changes):
+    assert allowance(**changes) is None
+
+
+def test_unset_values_take_the_partitions_defaults_if_those_agree():
+    assert (request().memory_mib, request().per_cpu, request().time_limit_s) == (500, True, 3600)
+    assert (request(partition="debug").memory_mib, request(partition="debug").per_cpu) == (4000, False)
+    assert (request(partition="main,debug").memory_mib, request(partition="main,debug").time_limit_s) == (None, None)
+
+
+def test_one_partition_with_whole_nodes_or_a_default_per_gpu_is_enough():
+    special = replace(LIMITS.partitions["main"], exclusive=True, has_gpu_default=True)
+    limits = replace(LIMITS, partitions=LIMITS.partitions | {"gpu": special})
+    assert request(limits, traits="gres").traits == {"gres"}
+    either = request(limits, partition="gpu,main", traits="gres")
+    assert (either.traits, either.memory_mib) == ({"gres", "exclusive", "memory_per_gpu"}, None)
+
+
+def test_a_site_that_does_not_requeue_makes_jobs_no_requeue_unless_they_ask():
+    limits = replace(LIMITS, requeue_by_default=False)
+    assert "no_requeue" in request(limits).traits
+    assert "no_requeue" not in request(limits, requeue=1).traits
+
+
+@pytest.mark.parametrize(("array", "tasks"), [("1-10:2%2", 5), ("0,5,7-9", 5), ("1," * 200, 4_000_001)])
+def test_an_array_counts_once_for_each_task(array, tasks):
+    assert request(array=array).tasks == tasks
+
+
+WEIGHTS = Weights(per_cpu=1, per_mib=1 / 1024)
+
+
+def billed(weights=WEIGHTS, threads=1, bounds=None, **limits):
+    partition = Partition(Bounds(), (NodeKind(512_000, 32, threads, 10),), weights=weights)
+    return SiteLimits("north", 0, {"main": partition}, {"normal": bounds or Bounds(billing=TresLimits(**limits))})
+
+
+def memory_room(limits, mib=4096, **changes):
+    found = limits.allowance(replace(JOB, memory_mib=mib, time_limit_s=3600, **changes))
+    return ceil(found.min_mib_per_job), floor(found.max_mib(changes.get("per_cpu", False)))
+
+
+def test_a_raise_leaves_room_for_what_the_hook_cannot_count():
+    gpus = billed(replace(WEIGHTS, all_gres=8), most=20)
+    assert memory_room(gpus) == (0, 17 * 1024 - 1)
+    assert memory_room(gpus, has_gres=True) == (0, 9 * 1024 - 1)
+    assert memory_room(billed(most=20, threads=2), 1024, cpus=1, per_cpu=True) == (0, 19 * 512 - 1)
+    assert memory_room(billed(most=60), cpus=40, may_spread=True) == (0, 21 * 512 - 1)
+
+
+def test_memory_stays_as_asked_where_the_bill_may_or_may_not_fit():
+    assert memory_room(billed(replace(WEIGHTS, all_gres=80), most=20), has_gres=True) == (4096, 4096)
+    assert memory_room(billed(replace(WEIGHTS, bills_unseen=True), most=20)) == (4096, 4096)
+    assert memory_room(billed(has_quota=True)) == (4096, 4096)
+    assert memory_room(billed(replace(WEIGHTS, largest_only=True), has_quota=True), 1000) == (0, 4096)
+    assert memory_room(billed(Weights(per_cpu=1, bills_unseen=True), most=20, has_quota=True)) == (0, 512_000)
+
+
+def test_nothing_is_raised_under_a_qos_that_is_not_understood():
+    found = billed(bounds=Bounds(understood=False)).allowance(replace(JOB, memory_mib=4096, time_limit_s=3600))
+    assert (found.max_mib_per_node, found.max_time_s) == (4096, 3600)
+
+
+@given(
+    weights=st.builds(Weights, *[st.sampled_from([0, 0.001, 0.1, 0.25, 1, 3])] * 3, st.booleans(), st.just(8)),
+    limits=st.fixed_dictionaries({}, optional={"most": st.integers(0, 999), "most_minutes": st.integers(0, 99_999)}),
+    mib=st.integers(1, 3000),
+    minutes=st.integers(1, 100),
+    gres_bill=st.integers(0, 8),
+)
+def test_no_change_within_the_allowance_alters_whether_slurm_takes_the_job(weights, limits, mib, minutes, gres_bill):
+    def taken(mib, minutes):
+        terms = [JOB.cpus * weights.per_cpu, mib * weights.per_mib, weights.per_node, gres_bill]
+        bill = int(max(terms) if weights.largest_only else sum(terms))
+        return bill <= limits.get("most", inf) and bill * minutes <= limits.get("most_minutes", inf)
+
+    site, job = billed(weights, **limits), replace(JOB, has_gres=gres_bill > 0)
+    found = site.allowance(replace(job, memory_mib=mib, time_limit_s=60 * minutes))
+    if mib <= found.max_mib_per_node and 60 * minutes <= found.max_time_s:
+        times = [minutes] if found.has_time_quota else [1, floor(min(found.max_time_s / 60, 10**6))]
+        for changed in product([max(1, ceil(found.min_mib_per_job)), floor(found.max_mib_per_node)], times):
+            assert taken(*changed) == taken(mib, minutes)
+    if taken(mib, minutes):
+        restoring = site.allowance(job)
+        assert restoring.max_mib_per_node >= mib
+        assert restoring.max_time_s >= 60 * minutes
+
+
+def test_a_snapshot_from_before_billing_was_read_still_serves():
+    nodes = [{"memory_mib": 1000, "cpus": 4, "threads_per_core": 1, "count": 1}]
+    old = {"cluster": "north", "taken_at": 0, "partitions": {"main": {"bounds": {}, "nodes": nodes}}}
+    limits = convert(old | {"qos": {"normal": {"max_time_s": 60}}}, SiteLimits)
+    assert limits.allowance(JOB) == Allowance(60, 1000, 250)

@@ -1,0 +1,229 @@
+from math import inf, nan
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from feature_store.slurm.limits import Allowance
+from job_submit.config.loading import parse_config
+from job_submit.policy.attempts import ATTEMPTS_KEPT, Attempts
+from job_submit.policy.decide import WHOLE_JOB_EXEMPTIONS, Policy, Site, decide
+from job_submit.policy.pricing import Prices
+from job_submit.policy.request import Request
+from trainer.model.curve import Curve
+from trainer.model.forecast import Forecast, PastRuns
+
+REQUEST = Request(user="ada", name="fit", family=1, nodes=1, cpus=4, memory_mib=8000, per_cpu=False, time_limit_s=7200)
+NO_LIMITS = Allowance()
+PRICES = Prices(kill=1000, core_second=1000, extension=0.1, kills_allowed=30, core_seconds_left=1e9)
+PAST = PastRuns(
+    user_runs=16,
+    family_runs=16,
+    family_max=0.09,
+    steady_max=nan,
+    unmeasured=False,
+    overused=False,
+    proven_short=0,
+    short_need=nan,
+    raise_failed=False,
+    retry=False,
+)
+SHORT = replace(PAST, proven_short=3, short_need=1.5)
+
+
+def curve(top, needs=0.1):
+    shares = [0.001, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1, *top]
+    limits = np.array(shares, np.float32)
+    return Curve(limits, np.where(limits < needs * 0.999, 0.999, 0.0001))
+
+
+def forecast(**changes):
+    parts = {"memory": curve([1.25, 1.6, 2]), "time": curve([]), "memory_past": PAST, "time_past": PAST} | changes
+    curves, past = [parts.pop("memory"), parts.pop("time")], [parts.pop("memory_past"), parts.pop("time_past")]
+    return Forecast(curves=curves, past=past, inputs=None, caps_failing=False, **{"name_ended_at": 0} | parts)
+
+
+def decided(
+    request=None, expected=None, site=None, prices=PRICES, allowance=NO_LIMITS, family=None, control=False, **settings
+):
+    values = parse_config({"mode": "enforce"} | settings).settings
+    policy = Policy(
+        settings=values,
+        site=Site(**site or {}),
+        prices=prices,
+        allowance=allowance,
+        in_control_group=control,
+        **family or {},
+    )
+    return decide(replace(REQUEST, **request or {}), forecast(**expected or {}), policy)
+
+
+def limits(**situation):
+    decision = decided(**situation)
+    return decision.memory.limit, decision.time.limit
+
+
+def test_a_wasteful_job_is_capped_on_both():
+    assert (limits(), decided().reason) == ((800, 720), "capped")
+
+
+def test_floors_the_largest_cut_and_time_min_hold():
+    assert limits(memory={"floor": "1G"}, time={"floor": "30:00"}) == (1024, 1800)
+    assert limits(memory={"max_cut": 0.5}, time={"max_cut": 0.25}) == (4000, 5400)
+    assert limits(request={"time_min_s": 3600})[1] == 3600
+    assert limits(allowance=Allowance(min_mib_per_job=3000))[0] == 3000
+
+
+def test_a_request_per_cpu_stays_per_cpu_and_the_floor_is_per_node():
+    assert limits(request={"memory_mib": 2000, "per_cpu": True})[0] == 200
+    assert limits(request={"memory_mib": 2000, "per_cpu": True}, memory={"floor": "1G"})[0] == 256
+
+
+def test_caps_round_up_to_size_classes():
+    assert limits(prices=replace(PRICES, size_classes_mib=(500, 1000, 4000)))[0] == 1000
+
+
+@pytest.mark.parametrize("reason", WHOLE_JOB_EXEMPTIONS)
+def test_each_exemption_has_a_reason_and_a_switch(reason):
+    request = {"traits": frozenset({reason.value})}
+    assert (decided(request).reason, limits(request=request)) == (reason, (None, None))
+    assert decided(request, exempt={reason.value: False}).reason == "capped"
+
+
+@pytest.mark.parametrize(
+    ("situation", "reason"),
+    [
+        ({"mode": "off"}, "mode_off"),
+        ({"site": {"paused": True}}, "paused"),
+        ({"control": True}, "control_group"),
+        ({"allowance": None}, "limits_unknown"),
+        ({"allowance": Allowance(max_time_s=3600)}, "over_site_limit"),
+        ({"allowance": Allowance(max_mib_per_node=7999)}, "over_site_limit"),
+        ({"allowance": Allowance(max_time_s=9000), "request": {"time_limit_s": None}}, "over_site_limit"),
+        ({"allowance": Allowance(has_time_quota=True)}, "memory:capped time:time_quota"),
+        ({"request": {"memory_mib": None, "time_limit_s": None}}, "no_request"),
+        ({"request": {"traits": frozenset({"signal"})}}, "memory:capped time:signal"),
+        ({"request": {"traits": frozenset({"no_requeue"})}}, "no_requeue"),
+        ({"request": {"traits": frozenset({"no_requeue"})}, "exempt": {"no_requeue": False}}, "capped"),
+        ({"expected": {"memory": None, "time": None}}, "no_model"),
+        ({"expected": {"time_past": replace(PAST, user_runs=2)}}, "memory:capped time:little_history"),
+        ({"expected": {"memory_past": replace(PAST, unmeasured=True)}}, "memory:unmeasured time:capped"),
+        ({"expected": {"memory_past": replace(PAST, retry=True)}}, "retry"),
+        ({"expected": {"memory": curve([1.25, 1.6, 2], 1), "time": curve([1, 1, 1], 1)}}, "fits"),
+        ({"family": {"outgrown": (True, False)}}, "retry"),
+        ({"family": {"backed_off": True}}, "backed_off"),
+        ({"request": {"tasks": 500}}, "memory:burst time:capped"),
+        (
+            {"request": {"tasks": 500}, "prices": replace(PRICES, kills_allowed=600, kills_left=600)},
+            "capped",
+        ),
+        ({"site": {"guardian_alive": False}}, "no_guardian"),
+        ({"site": {"guardian_alive": False}, "require_guardian": False}, "capped"),
+        ({"site": {"guardian_alive": False}, "mode": "shadow"}, "capped"),
+        ({"site": {"epilog_installed": False}}, "no_epilog"),
+        ({"site": {"epilog_installed": False}, "require_guardian": False}, "capped"),
+        ({"site": {"ingest_stale": True}}, "stale_ingest"),
+        ({"prices": Prices()}, "over_budget"),
+        ({"site": {"maintenance_in_s": 7000}}, "memory:capped time:maintenance"),
+        ({"memory": {"cap": False}, "time": {"cap": False}}, "switched_off"),
+    ],
+    ids=str,
+)
+def test_every_outcome_has_its_reason(situation, reason):
+    decision = decided(**situation)
+    assert decision.reason == reason
+    assert decision.changes_job == ("capped" in reason)
+
+
+def test_an_unproven_family_is_capped_a_few_at_a_time():
+    new = dict.fromkeys(("memory_past", "time_past"), replace(PAST, family_runs=0, family_max=nan))
+    assert decided(expected=new, family={"caps_in_flight": (2, 2)}).reason == "capped"
+    assert decided(expected=new, family={"caps_in_flight": (3, 3)}).reason == "burst"
+    assert decided({"tasks": 10}, new).reason == "burst"
+    assert decided(expected=new, prices=replace(PRICES, core_seconds_left=1000)).memory.reason == "too_much_at_stake"
+
+
+def test_a_crowd_of_caps_must_be_worth_more_than_one():
+    dear = replace(PRICES, kill=2e10, kills_left=10)
+    assert [limits(prices=dear, family={"caps_in_flight": (count, 0)})[0] for count in (0, 10)] == [800, None]
+
+
+def test_a_time_cap_is_longer_where_overruns_cost_more():
+    shares = curve([1, 1, 1]).limits
+    mostly_short = {"time": Curve(shares, np.select([shares < 0.09, shares < 0.45], [1, 0.3]))}
+    prices = [replace(PRICES, overrun_second=price) for price in (0, 0.001)]
+    assert [limits(expected=mostly_short, prices=each)[1] for each in prices] == [720, 3600]
+
+
+def test_a_steady_family_is_capped_although_its_saving_is_small():
+    dear = replace(PRICES, kill=1e15)
+    assert limits(prices=dear)[0] is None
+    assert limits(prices=dear, expected={"memory_past": replace(PAST, steady_max=0.1)})[0] == 1600
+
+
+def test_a_family_that_keeps_dying_is_raised_within_the_limits():
+    dying = {"memory_past": SHORT, "time_past": SHORT}
+    assert limits(expected=dying, site={"guardian_alive": False}) == (12000, 10800)
+    assert limits(expected=dying, site={"epilog_installed": False}, request={"traits": {"no_requeue"}}) == (
+        12000,
+        10800,
+    )
+    assert limits(expected=dying, request={"traits": {"deadline"}}) == (12000, None)
+    assert limits(expected=dying, allowance=Allowance(9000, 9000)) == (9000, 9000)
+    assert decided(expected=dying, allowance=Allowance(7200, 8000)).reason == "at_site_limit"
+    assert decided(expected=dying, memory={"raise": False}, time={"raise": False}).reason == "switched_off"
+
+
+def test_a_family_that_fills_any_time_limit_is_not_raised_again():
+    pilot = {"time_past": replace(SHORT, raise_failed=True), "time": curve([1, 1, 1], 1)}
+    assert limits(expected=pilot)[1] is None
+
+
+def test_a_high_peak_raises_only_where_memory_is_not_enforced():
+    high = {"memory_past": replace(PAST, overused=True), "memory": curve([1.25, 1.6, 2], 1.2)}
+    assert limits(expected=high)[0] is None
+    assert limits(expected=high, site={"memory_enforced": False})[0] == 10000
+
+
+def test_a_resubmission_with_more_memory_is_a_retry_until_accounting_says_otherwise():
+    attempts, bigger = Attempts(), replace(REQUEST, memory_mib=16000).submission
+    attempts.add(REQUEST.submission, forecast(), 1000)
+    assert attempts.outgrown(bigger, forecast(), 1060) == (True, False)
+    assert not attempts.outgrown(bigger, forecast(name_ended_at=1050), 1060)[0]
+    assert not attempts.outgrown(bigger, forecast(name_key=8), 1060)[0]
+    assert not attempts.outgrown(REQUEST.submission, forecast(), 1060)[0]
+
+
+def test_recent_attempts_are_kept_and_old_ones_forgotten():
+    attempts, bigger, expected = Attempts(), replace(REQUEST, memory_mib=16000).submission, forecast()
+    for key in range(2 * ATTEMPTS_KEPT + 1):
+        attempts.add(REQUEST.submission, replace(expected, name_key=key), 1000)
+    kept = [attempts.outgrown(bigger, forecast(name_key=step * ATTEMPTS_KEPT), 1060)[0] for step in range(3)]
+    assert kept == [False, True, True]
+
+
+@given(
+    st.integers(1, 10**6),
+    st.integers(1, 10**5),
+    st.integers(0, 10**5),
+    st.booleans(),
+    st.floats(0.001, 3),
+    st.booleans(),
+)
+def test_no_limit_is_ever_zero_fractional_or_out_of_bounds(mib, minutes, least_minutes, per_cpu, needs, dying):
+    request = {
+        "memory_mib": mib,
+        "per_cpu": per_cpu,
+        "time_limit_s": minutes * 60,
+        "time_min_s": min(minutes, least_minutes) * 60,
+    }
+    expected = {"memory": curve([1.25, 1.6, 2], needs), "time": curve([1, 1, 1], needs)}
+    expected |= {"memory_past": SHORT, "time_past": SHORT} if dying else {}
+    allowance = Allowance(minutes * 70, inf if per_cpu else mib * 1.2, mib * 1.2 if per_cpu else inf)
+    memory, time = limits(
+        request=request, expected=expected, allowance=allowance, memory={"floor": 0}, time={"floor": 0}
+    )
+    assert memory is None or (isinstance(memory, int) and 1 <= memory <= mib * 1.2 and memory != mib)
+    assert time is None or (time % 60 == 0 and max(60, request["time_min_s"]) <= time <= minutes * 70)

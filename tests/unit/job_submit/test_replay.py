@@ -1,0 +1,165 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from job_submit.cli.demo.history import Kind
+from job_submit.config.loading import parse_config
+from job_submit.policy.budget import price_list
+from job_submit.policy.outcomes import Spending
+from job_submit.policy.size_classes import learn_size_classes
+from job_submit.replay import simple_rules
+from job_submit.replay.playback import replay
+from job_submit.replay.scores import Fitted, memory_score, time_score
+from job_submit.replay.simulator import Cluster, simulate
+from tests.support.exports import read
+from tests.support.runs import generated_runs, run
+from trainer.training.selection import train
+from trainer.training.timeline import examples_of
+
+DEFAULTS = parse_config({})
+NOISY = tuple(Kind(f"user{n}", "mix", 4, 65536, 36000, 6000, 3000, 0.7) for n in range(3))
+
+
+def decisions(runs):
+    return [(job.memory_mib, job.time_limit_s, job.reason) for job in replay(runs, [DEFAULTS])[0]]
+
+
+def test_no_decision_depends_on_the_future():
+    runs = generated_runs(700)
+    now = runs[500].submit_time
+    changed = [
+        replace(
+            each, peak_memory_mib=9e4, elapsed_s=each.elapsed_s + 5000, end_time=each.end_time + 5000, state="FAILED"
+        )
+        if each.end_time >= now
+        else each
+        for each in runs
+    ]
+    changed[501:] = [replace(each, requested_memory_mib=1e6, time_limit_s=10**6) for each in changed[501:]]
+    before, after = decisions(runs), decisions(changed)
+    assert any("capped" in reason for *_, reason in before[400:501])
+    assert any(each.end_time >= now for each in runs[:500])
+    assert before[:501] == after[:501]
+    assert before[501:] != after[501:]
+
+
+def test_the_budget_steers_the_harm():
+    runs = generated_runs(1500, NOISY)
+    budgets = [{"max_killed": share, "max_core_hours_lost": 6 * share} for share in (0, 0.005, 0.05)]
+    configs = [
+        parse_config({"memory": memory, "time": {"max_extended": 5 * memory["max_killed"]}}) for memory in budgets
+    ]
+    results = replay(runs, configs)
+    none, tight, loose = map(memory_score, results)
+    assert none.capped == time_score(results[0]).capped == 0
+    assert tight.killed <= 0.006 < loose.killed <= 0.05
+    assert 0.1 < tight.waste_cut < loose.waste_cut
+    assert time_score(results[1]).extended <= 0.025 < time_score(results[2]).extended <= 0.25
+
+
+def test_caps_stop_when_kills_pass_the_budget():
+    listed = price_list(train(examples_of(generated_runs(600)), None, 600).chosen.held_out, DEFAULTS.settings)
+    prices = partial(listed.prices, settings=DEFAULTS.settings)
+    assert prices(Spending(1000, 10**6, 1000, killed=2)).kill is not None
+    assert prices(Spending(1000, 10**6, 1000, killed=6)).kill is None
+    assert prices(Spending(1000, 10**6, 1000, killed=2, core_seconds_lost=40_000)).kill is None
+
+
+def test_a_model_is_published_only_if_it_is_no_worse():
+    runs = generated_runs(900)
+    good = train(examples_of(runs[:600]), None, 600).chosen
+    assert train(examples_of(runs[:600]), good, 600).published
+    selection = train(examples_of(runs)[-25:], good, 900)
+    assert not selection.published
+    assert selection.score > selection.current_score
+    assert selection.chosen.model is good.model
+    assert selection.chosen.held_out["known_at"].max() > good.held_out["known_at"].max()
+
+
+def test_a_killed_job_is_charged_its_capped_run_and_its_rerun():
+    job = run(requested_memory_mib=4096.0, peak_memory_mib=2048.0, elapsed_s=3600)
+    assert [Fitted(job, limit, None).waste for limit in (4096, 3072, 1024)] == [2, 1, 3]
+    score = memory_score([Fitted(job, 2048, None), Fitted(job, 1024, None)])
+    assert (score.killed, score.core_hours_lost, score.waste_cut) == (0.5, 0.5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "mib", "seconds"),
+    [
+        ("last_two", 4500, 2700),
+        ("krr_14_day_max", 6900, 7200),
+        ("vpa_decayed_p90", 7150, 7200),
+        ("similar_jobs", 5750, 3480),
+    ],
+)
+def test_each_peer_follows_its_rule(name, mib, seconds):
+    runs = [run(2 * n, peak_memory_mib=1000.0 * (n or 6), elapsed_s=600 * (n or 6)) for n in range(7)]
+    last = simple_rules.play(simple_rules.SIMPLE_RULES[name], runs, DEFAULTS.settings)[-1]
+    assert (last.memory_mib, last.time_limit_s) == (pytest.approx(mib, rel=0.01), seconds)
+
+
+def queued(submit, cpus, seconds, limit, given_s=None, mib=1000.0, given_mib=None):
+    job = run(submit_time=submit, cpus=cpus, elapsed_s=seconds, time_limit_s=limit, requested_memory_mib=mib)
+    return Fitted(job, given_mib or mib, given_s or limit)
+
+
+def total_wait_s(*jobs, memory_mib=0):
+    return round(simulate(jobs, Cluster(4, memory_mib)).mean_wait_min * 60 * len(jobs))
+
+
+def test_backfill_takes_only_jobs_that_cannot_delay_the_first():
+    running, first = queued(0, 3, 100, 100), queued(1, 4, 10, 10)
+    assert total_wait_s(running, first, queued(2, 1, 50, 500)) == 99 + 108
+    assert total_wait_s(running, first, queued(2, 1, 50, 500, given_s=60)) == 99
+    assert total_wait_s(running, first, queued(2, 1, 150, 500, given_s=60)) == 151
+
+
+def test_memory_is_a_resource_and_a_kill_costs_a_rerun():
+    assert total_wait_s(queued(0, 1, 100, 100), queued(0, 1, 100, 100), memory_mib=1500) == 100
+    assert total_wait_s(queued(0, 1, 100, 100, given_mib=500), queued(0, 1, 100, 100), memory_mib=1500) == 0
+    assert total_wait_s(queued(0, 1, 100, 100, given_mib=100), memory_mib=1500) == 100
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 50), st.integers(1, 4), st.integers(0, 60), st.integers(1, 60)),
+        min_size=1,
+        max_size=25,
+    ),
+    st.sampled_from([None, 2, 3]),
+)
+def test_the_simulated_cluster_is_never_overfilled(shapes, nodes):
+    jobs = [queued(submit, cpus, seconds, 60, given_s) for submit, cpus, seconds, given_s in sorted(shapes)]
+    score = simulate(jobs, Cluster(4, 2500, nodes))
+    assert score.mean_wait_min >= 0
+    assert max(score.cpu_utilisation, score.memory_allocated) <= 1
+
+
+def test_size_classes_divide_the_node():
+    caps = np.array([900, 1000, 950, 7200, 7500, 30000, 40000], np.float32)
+    assert learn_size_classes(caps, np.ones(7), 3, 64000) == (1000, 8000, 32000)
+    assert learn_size_classes(caps, np.array([1, 1, 1, 900, 900, 1, 1]), 2, 64000) == (8000, 32000)
+    assert learn_size_classes(caps[-1:], np.ones(1), 3, 64000) == ()
+
+
+def test_a_job_waits_when_the_free_memory_is_split_between_nodes():
+    jobs = [queued(0, 1, 100, 100, mib=600.0) for _ in range(3)]
+    waits = [simulate(jobs, Cluster(4, 2000, nodes)).mean_wait_min * 60 * 3 for nodes in (None, 2)]
+    assert waits == [0, pytest.approx(100)]
+
+
+def test_a_standard_workload_log_is_read():
+    log = "; MaxProcs: 8\n; UnixStartTime: 1000\n1 5 10 100 4 -1 2048 4 600 4096 1 7 1 3 1 -1 -1 -1\n2 6 oops\n"
+    (job,), counts = read(log)
+    assert (job.submit_time, job.end_time, job.user, job.peak_memory_mib, job.requested_memory_mib) == (
+        1005,
+        1115,
+        "7",
+        8,
+        16,
+    )
+    assert counts.skipped_lines() == ["skipped 1, not 18 numbers: line 4"]
