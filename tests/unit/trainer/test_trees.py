@@ -12,8 +12,9 @@ from trainer.features.definitions import FEATURES, Feature, Kind
 from trainer.features.job import Group
 from trainer.model.model import Model
 from trainer.model.trees import Trees, boost
+from trainer.training import timeline
 from trainer.training.dataset import Dataset
-from trainer.training.fitting import fit_model, timeline
+from trainer.training.fitting import fit_model
 
 
 @pytest.fixture(scope="module")
