@@ -43,7 +43,7 @@ class Feature(NamedTuple):
 
 def request(_: Summary, job: Job) -> float:
     """share of the request"""
-    return 0
+    return nan if job.is_settled else 0
 
 
 def unit_size(_: Summary, job: Job) -> float:
@@ -130,7 +130,7 @@ def upper_range_of_use(runs: Summary, job: Job) -> float:
 
 def usual_share_of_this_request(runs: Summary, job: Job) -> float:
     """median use"""
-    return median_use(runs, job)
+    return nan if job.is_settled else median_use(runs, job)
 
 
 def run_count(runs: Summary, job: Job) -> float:

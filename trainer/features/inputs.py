@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from feature_store.features.windows import WINDOW_RUNS
 from trainer.features.definitions import FEATURES, Feature, Kind
-from trainer.features.job import Group, Job
+from trainer.features.job import Group, Job, without_request
 from trainer.features.limits import LIMIT_COUNT, candidate_limits
 
 Floats = NDArray[np.float32]
@@ -49,7 +49,7 @@ class FeatureSet:
 
     def inputs(self, jobs: Sequence[Job]) -> Floats:
         values: list[float] = []
-        for job in jobs:
+        for job in map(without_request, jobs):
             groups = job.groups
             values += candidate_limits(job)
             values += [function(groups[group], job) for function, group in self._single_calls]

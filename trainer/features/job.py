@@ -2,9 +2,10 @@
 
 from array import array
 from enum import IntEnum
-from math import log
+from math import log, nan
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from feature_store.features.summaries import Summary, unpack_summaries
 from feature_store.records import Submission
@@ -13,6 +14,8 @@ from feature_store.units import DAY
 
 # Stand-ins for a request that is unlimited or unknown. Such a request is never changed.
 UNLIMITED_S, UNKNOWN_MIB = 7 * DAY, 1024
+# A family is steady if it has so many recent runs, all within this factor.
+STEADY_RUNS, STEADY_SPREAD = 8, log(1.5)
 
 
 class Group(IntEnum):
@@ -40,7 +43,10 @@ class Job(Struct, frozen=True, gc=False):
     """For one resource. Sizes are logarithms, as in summaries."""
 
     resource: Resource
+    # Sizes are measured from this.
     request: float
+    # The family's own runs settle what the job will use, so what it asks for is hidden from the model.
+    is_settled: bool
     memory: float
     time: float
     cpus: float
@@ -53,20 +59,41 @@ def jobs_of(submission: Submission, stored_summaries: bytes, now: float) -> list
     """One for each resource."""
     mib, seconds = (submission.memory_mib or UNKNOWN_MIB) * submission.nodes, submission.time_limit_s or UNLIMITED_S
     memory, time, cpus = log(mib), log(seconds), log(submission.cpus or 1)
+    summaries, jobs = unpack_summaries(stored_summaries), []
     # Rounded as stored sizes are, so that a use or an earlier request can equal this request exactly.
-    requests, summaries = array("f", (memory, time)), unpack_summaries(stored_summaries)
-    return [
-        Job(
+    for resource, request in zip(RESOURCES, array("f", (memory, time)), strict=True):
+        groups = summaries[resource::2]
+        job = Job(
             resource=resource,
-            request=requests[resource],
+            request=request,
+            is_settled=_is_steady(groups),
             memory=memory,
             time=time,
             cpus=cpus,
             now=now,
-            groups=_with_most_similar(summaries[resource::2]),
+            groups=_with_most_similar(groups),
         )
-        for resource in RESOURCES
-    ]
+        jobs.append(job)
+    return jobs
+
+
+def _is_steady(groups: list[Summary]) -> bool:
+    family = groups[Group.FAMILY]
+    # Use may follow the CPUs. Runs that were stopped at their request are alike only because of that request.
+    same_cpus = groups[Group.USER_AND_CPUS].last_end >= family.last_end
+    return family.count >= STEADY_RUNS and family.spread <= STEADY_SPREAD and same_cpus and not family.overused
+
+
+def without_request(job: Job) -> Job:
+    """The job as a model sees it."""
+    if not job.is_settled:
+        return job
+    user, user_and_cpus, _, family, exact_name = (
+        replace(runs, last_ratio=nan, mean_ratio=nan, max_ratio=nan, long_max_ratio=nan, last_request=nan)
+        for runs in job.groups[: Group.FAMILY_AND_REQUEST]
+    )
+    groups = _with_most_similar([user, user_and_cpus, family, family, exact_name, family])
+    return replace(job, memory=nan, time=nan, groups=groups)
 
 
 def _with_most_similar(groups: list[Summary]) -> list[Summary]:

@@ -7,7 +7,7 @@ from feature_store.units import MINUTE
 from trainer.features.job import Group, Job
 
 LIMIT_COUNT = 24
-_MEMORY_SHARES = (0.025, 0.06, 0.11, 0.17, 0.25, 0.35, 0.46, 0.58, 0.7, 0.84, 1, 1.12, 1.28, 1.5, 1.75, 2)
+_MEMORY_SHARES = (0.025, 0.06, 0.11, 0.17, 0.25, 0.35, 0.48, 0.64, 0.82, 1, 1.12, 1.28, 1.5, 1.75, 2)
 _FIXED_MEMORY_LIMITS = [log(share) for share in _MEMORY_SHARES]
 # Time's fixed limits lie these fractions of the way from the request down to a minute.
 _TIME_DESCENTS = (0, 0.03, 0.07, 0.12, 0.19, 0.27, 0.36, 0.46, 0.57, 0.7, 0.85, 1)
@@ -22,6 +22,7 @@ def candidate_limits(job: Job) -> list[float]:
             use - job.request + log(factor)
             for use, factors in (
                 (nearest.max, (1.05, 1.2, 1.5, 2.2)),
+                (of_three.median, (0.85,)),
                 (of_three.high, (1.05,)),
                 (nearest.last, (1.05,)),
                 (of_five.max, (1.15,)),
@@ -30,7 +31,7 @@ def candidate_limits(job: Job) -> list[float]:
             for factor in factors
         ]
         return sorted([limit if limit < top else top for limit in limits])
-    asked = exp(job.time) / MINUTE
+    asked = exp(job.request) / MINUTE
     limits = [asked ** (1 - descent) for descent in _TIME_DESCENTS] + [
         exp(use) / MINUTE * factor
         for use, factors in (

@@ -1,7 +1,7 @@
 """What is expected of one job."""
 
 from collections.abc import Callable
-from math import exp, log, nan
+from math import exp, nan
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,6 @@ from trainer.model.curve import Curve
 from trainer.model.model import Model
 
 RETRY_WITHIN_S = 2 * DAY
-STEADY_RUNS, STEADY_SPREAD = 8, log(1.5)
 _RISING_FROM = 0.05
 # The time since the last run is a feature, so a kept forecast slowly goes out of date.
 KEPT_S, MAX_KEPT = MINUTE, 1000
@@ -29,7 +28,7 @@ class PastRuns(Struct, frozen=True, gc=False, kw_only=True):
     family_runs: float
     # The largest recent use by the family, as a multiple of this request; NaN with no runs.
     family_max: float
-    # The same over two months, if enough runs with this name and request all used much the same; else NaN.
+    # The same over two months, if the family's runs all used much the same; else NaN.
     steady_max: float
     # The family has runs that succeeded, but accounting measured none of them well enough.
     unmeasured: bool
@@ -73,7 +72,7 @@ class Forecaster:
         return replace(self._kept[situation], name_key=keys[Group.EXACT_NAME])
 
     def _forecast(self, jobs: list[Job]) -> Forecast:
-        inputs = (self.model.features if self.model else CURRENT).inputs(jobs)
+        inputs = self.model.inputs(jobs) if self.model else CURRENT.inputs(jobs)
         return Forecast(
             curves=self.model.curves_of_job(inputs) if self.model else [None, None],
             past=[_past_runs(job) for job in jobs],
@@ -85,13 +84,12 @@ class Forecaster:
 
 def _past_runs(job: Job) -> PastRuns:
     user, _, user_and_request, family, exact_name, same_request = job.groups[: Group.SIMILAR_1]
-    is_steady = same_request.count >= STEADY_RUNS and same_request.spread <= STEADY_SPREAD
     just_failed = exact_name.last_failed > 0 and job.now - exact_name.last_end < RETRY_WITHIN_S
     return PastRuns(
         user_runs=user.count,
         family_runs=family.count,
         family_max=exp(family.max - job.request),
-        steady_max=exp(family.long_max - job.request) if is_steady else nan,
+        steady_max=exp(family.long_max - job.request) if job.is_settled else nan,
         unmeasured=not family.count and family.failed_share < 1,
         overused=user.overused + user_and_request.overused + family.overused > 0,
         proven_short=same_request.proven_short,

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from feature_store.errors import SlurmfitError
 from feature_store.resource import RESOURCES, Resource
 from trainer.features import first_format
 from trainer.features.inputs import CURRENT, LIMITS, Floats, feature_set
+from trainer.features.job import Job
 from trainer.model.baseline import sigmoid, term_columns, terms_of
 from trainer.model.curve import Curve
 from trainer.model.trees import Trees
@@ -70,6 +72,12 @@ class Model:
                 raise ValueError("it was trained on other features")
             if len(weights) != len(term_columns(self.features)) + 1 or not np.isfinite(weights).all():
                 raise ValueError("its coefficients are damaged")
+
+    def inputs(self, jobs: list[Job]) -> Floats:
+        if self.stored.format == 1:
+            # These models always saw the request.
+            jobs = [replace(job, is_settled=False) for job in jobs]
+        return self.features.inputs(jobs)
 
     def curves_of_job(self, inputs: Floats) -> list[Curve | None]:
         """One for each resource. Both are worked out together, because on the submit path each NumPy call counts."""

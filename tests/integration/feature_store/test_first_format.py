@@ -21,6 +21,7 @@ from feature_store.records import Submission
 from job_submit.server.evidence import unpack_evidence
 from tests.support.exports import SACCT, read
 from trainer.features import first_format
+from trainer.features.inputs import LIMITS
 from trainer.model.forecast import Forecaster
 from trainer.training.registry import load_model
 
@@ -73,9 +74,11 @@ def test_the_first_model_and_features_give_the_forecast_that_was_recorded(tmp_pa
     with Store(f"sqlite:///{tmp_path}/store.db").transaction() as connection:
         now, family, evidence = connection.execute(sa.select(*schema.decisions.c["time", "family", "evidence"])).one()
         job = Submission("user1", "align", family, 1, 4, 8192, 7200)
-        expected = Forecaster(load_model(connection, "demo", 1)).forecast(
-            job, partial(summaries_of, connection, "demo"), now
-        )
-    curves, inputs = unpack_evidence(evidence)
-    np.testing.assert_allclose(expected.inputs, [first_format.with_margins(row) for row in inputs], atol=1e-5)
-    np.testing.assert_allclose([each.chances for each in expected.curves], [each.chances for each in curves], atol=1e-5)
+        model = load_model(connection, "demo", 1)
+        inputs = Forecaster(model).forecast(job, partial(summaries_of, connection, "demo"), now).inputs
+    recorded_curves, recorded_inputs = unpack_evidence(evidence)
+    # A model answers for any limit, so the candidate limits are free to change.
+    inputs[:, LIMITS] = recorded_inputs[:, LIMITS]
+    np.testing.assert_allclose(inputs, [first_format.with_margins(row) for row in recorded_inputs], atol=1e-5)
+    for curve, recorded in zip(model.curves_of_job(inputs), recorded_curves, strict=True):
+        np.testing.assert_allclose(curve.chances, recorded.chances, atol=1e-5)
