@@ -3,6 +3,7 @@
 from math import ceil, inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from feature_store.slurm.billing import MEMORY_ALONE, Charge, TresLimits, Weights, room_under
 from feature_store.units import MINUTE
@@ -85,9 +86,21 @@ class Allowance(Struct, frozen=True, gc=False):
     max_mib_per_cpu: float = inf
     min_mib_per_job: float = 0
     has_time_quota: bool = False
+    # A shorter limit would let the job into a partition that its own request cannot use.
+    min_time_s: float = 0
+    # Every node that the job could get is known to lend memory.
+    nodes_lend: bool = False
 
     def max_mib(self, per_cpu: bool) -> float:
         return self.max_mib_per_cpu if per_cpu else self.max_mib_per_node
+
+    def admits(self, time_limit_s: int | None, memory_mib: float | None, per_cpu: bool, nodes: int, cpus: int) -> bool:
+        """A time limit of None is unlimited, and a memory of None unknown."""
+        if (time_limit_s or inf) > self.max_time_s:
+            return False
+        if memory_mib is None:
+            return True
+        return memory_mib <= self.max_mib(per_cpu) and memory_mib * (cpus if per_cpu else nodes) >= self.min_mib_per_job
 
 
 class SiteLimits(Struct, frozen=True):
@@ -103,6 +116,8 @@ class SiteLimits(Struct, frozen=True):
     requeue_by_default: bool = True
     appends_output: bool = False
     epilog_installed: bool = False
+    # Backfill plans with a job's time_min, and never cuts its limit.
+    time_min_is_soft: bool = False
 
     @property
     def default_partition(self) -> str:
@@ -128,7 +143,34 @@ class SiteLimits(Struct, frozen=True):
         return found if len(found) > names.count(",") else []
 
     def allowance(self, job: Shape) -> Allowance | None:
-        """None if the limits are unknown. Where Slurm lets one limit override another, the lower one counts here."""
+        """None if the limits are unknown. Of several partitions, a change keeps a job to those that it can use now."""
+        if "," not in job.partition:
+            return self._allowance(job)
+        by_name = {
+            name: each for name in job.partition.split(",") if (each := self._allowance(replace(job, partition=name)))
+        }
+        if len(by_name) < len(set(job.partition.split(","))):
+            return None
+        if not (job.time_limit_s or job.memory_mib):
+            # With no request to go by, as when one is given back, the most that any of them allows.
+            return Allowance(
+                max_time_s=max(each.max_time_s for each in by_name.values()),
+                max_mib_per_node=max(each.max_mib_per_node for each in by_name.values()),
+                max_mib_per_cpu=max(each.max_mib_per_cpu for each in by_name.values()),
+            )
+        request = (job.time_limit_s, job.memory_mib, job.per_cpu, job.nodes, job.cpus)
+        usable = [name for name, each in by_name.items() if each.admits(*request)]
+        allowance = self._allowance(replace(job, partition=",".join(usable or by_name)))
+        for closed in (each for name, each in by_name.items() if usable and name not in usable):
+            if allowance and (job.time_limit_s or inf) > closed.max_time_s:
+                allowance = replace(allowance, min_time_s=max(allowance.min_time_s, closed.max_time_s + MINUTE))
+            elif allowance and (mib := job.memory_mib):
+                total_mib = mib * (job.cpus if job.per_cpu else job.nodes)
+                allowance = replace(allowance, min_mib_per_job=total_mib, max_mib_per_node=mib, max_mib_per_cpu=mib)
+        return allowance
+
+    def _allowance(self, job: Shape) -> Allowance | None:
+        """Where Slurm lets one limit override another, the lower one counts here."""
         names, partitions = job.partition.split(","), self.partitions_named(job.partition)
         qos_names = job.qos.lower().split(",") if self.qos else []
         qos_names += [each.qos for each in partitions if each.qos]
@@ -179,7 +221,13 @@ class SiteLimits(Struct, frozen=True):
             room = room_under(charges, total_mib, job.time_limit_s, time_s, has_quota)
             time_s, has_quota, least_mib = room.time_s, room.time_is_fixed, max(least_mib, room.least_mib)
             node_mib, cpu_mib = min(node_mib, room.most_mib / job.nodes), min(cpu_mib, room.most_mib / job.cpus)
-        return Allowance(time_s, node_mib, cpu_mib, least_mib, has_quota)
+        return Allowance(
+            max_time_s=time_s,
+            max_mib_per_node=node_mib,
+            max_mib_per_cpu=cpu_mib,
+            min_mib_per_job=least_mib,
+            has_time_quota=has_quota,
+        )
 
 
 def _charge(weights: Weights, partition: Partition, job: Shape) -> Charge:

@@ -57,10 +57,22 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         or "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
         requeue_by_default=settings.get("JobRequeue", "1").lower() in ("1", "yes"),
         appends_output=settings.get("JobFileAppend", "0").lower() in ("1", "yes"),
+        time_min_is_soft=time_min_is_soft(settings),
         epilog_installed=any(
             _calls_epilog(path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")
         ),
     )
+
+
+def time_min_is_soft(settings: dict[str, str]) -> bool:
+    # Older releases show the option, as they show any word, and ignore it.
+    return (
+        _release(settings) >= (23, 11) and "time_min_as_soft_limit" in settings.get("SchedulerParameters", "").lower()
+    )
+
+
+def _release(settings: dict[str, str]) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", settings["SLURM_VERSION"])[:2]))
 
 
 def maintenance_starts(now: float) -> tuple[int, ...]:
@@ -191,9 +203,8 @@ def _bounds(records: list[dict[str, str]], quotas_hold_jobs: bool) -> Bounds:
 def _qos(
     settings: dict[str, str], partitions: list[dict[str, str]], nodes: list[dict[str, str]], quotas_hold_jobs: bool
 ) -> dict[str, Bounds]:
-    release = tuple(map(int, re.findall(r"\d+", settings["SLURM_VERSION"])[:2]))
     fields = f"Name Flags UsageFactor MaxTRESPU MaxTRESPA MinTRES {_SHARED_FIELDS}".split()
-    fields += [field for field, since in _NEWER_FIELDS.items() if release >= since]
+    fields += [field for field, since in _NEWER_FIELDS.items() if _release(settings) >= since]
     found = {}
     for record in slurm.accounting_table("qos", fields):
         flags = set(record["Flags"].lower().split(",")) - {""}

@@ -3,20 +3,24 @@
 The server, in either mode, and the replay only tell it of submissions and endings. It has no files, SQL or clock.
 """
 
+from math import inf
+
+from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
 from job_submit.config.settings import JobSettings, Settings
 from job_submit.policy.attempts import Attempts
-from job_submit.policy.budget import PriceList
-from job_submit.policy.decide import Decision, Policy, Site, decide
+from job_submit.policy.budget import terms_for
+from job_submit.policy.choice import Decision, Policy, Site
+from job_submit.policy.decide import decide
 from job_submit.policy.in_flight import CapsInFlight, Queued, QueueListed
 from job_submit.policy.outcomes import Ending, Outcomes
-from job_submit.policy.pricing import Prices
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
+from job_submit.policy.size_classes import SizeClasses
 from trainer.model.forecast import Forecast
 
 # Everything that the engine can be told, apart from a submission.
-Update = Ending | Queued | QueueListed | Outcomes | PriceList
+Update = Ending | Queued | QueueListed | Outcomes | SizeClasses
 
 
 class Engine:
@@ -24,12 +28,11 @@ class Engine:
         self.outcomes = Outcomes()
         self.in_flight = CapsInFlight()
         self._attempts = Attempts()
-        self._price_list = PriceList()
-        self.configure(settings)
+        self._size_classes = SizeClasses()
+        self._settings = settings
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
-        self._prices: Prices | None = None
 
     def submit(
         self,
@@ -43,30 +46,35 @@ class Engine:
         allowance: Allowance | None,
         in_control_group: bool = False,
     ) -> Decision:
-        job, harmed_at = request.submission, self.outcomes.harmed_at.get(request.family)
-        self._prices = self._prices or self._price_list.prices(self.outcomes.spent, self._settings)
+        job, outcomes = request.submission, self.outcomes
+        backoff_ends = outcomes.harmed_at.get(job.family, -inf) + self._settings.guardian.backoff
+        brief_runs = outcomes.brief_runs.get(job.family)
         policy = Policy(
             settings=settings,
             site=site,
             allowance=allowance,
-            prices=self._prices,
-            caps_in_flight=self.in_flight.of_family(job.family),
+            terms=terms_for(job.user, outcomes, self._settings),
+            size_classes_mib=self._size_classes.mib,
+            caps_in_flight=[counts[job.family] for counts in self.in_flight.by_family],
+            unproven_in_flight=self.in_flight.unproven_by_user[job.user],
             outgrown=self._attempts.outgrown(job, expected, now),
-            backed_off=harmed_at is not None and now < harmed_at + self._settings.guardian.backoff,
+            backed_off=now < backoff_ends or now <= outcomes.need_unknown_until.get(job.family, -inf),
+            # The features count a kill as a measured run.
+            brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
             in_control_group=in_control_group,
         )
         decision = decide(request, expected, policy)
         self._attempts.add(job, expected, now)
-        if any(capped := [choice.reason is Reason.CAPPED for choice in decision]):
-            self.in_flight.add(token, job.family, now, request.tasks, capped, in_shadow=settings.mode == "shadow")
+        if Reason.CAPPED in (decision.memory.reason, decision.time.reason):
+            self.in_flight.add(token, request, decision, now, in_shadow=settings.mode == "shadow")
         return decision
 
     def update(self, news: Update) -> None:
         match news:
             case Queued():
-                return self.in_flight.observe(news)
+                self.in_flight.observe(news)
             case QueueListed():
-                return self.in_flight.forget_unseen(news.time)
+                self.in_flight.forget_unseen(news.time)
             case Ending():
                 self.in_flight.end(news.token, news.job_id)
                 self.outcomes.add(news)
@@ -75,6 +83,5 @@ class Engine:
                 self.outcomes, harmed_at = news, self.outcomes.harmed_at
                 for family, time in harmed_at.items():
                     news.note_harm(family, time)
-            case PriceList():
-                self._price_list = news
-        self._prices = None
+            case SizeClasses():
+                self._size_classes = news

@@ -1,10 +1,14 @@
 """Caps in flight: those on jobs that have been submitted and have not ended."""
 
 from collections import Counter
+from typing import Any
 
 from msgspec import Struct, field
 
-from feature_store.resource import RESOURCES
+from feature_store.resource import MEMORY, RESOURCES
+from job_submit.policy.choice import Decision
+from job_submit.policy.reasons import Reason
+from job_submit.policy.request import Request
 
 # Only a flood of submissions that never reach the queue comes near this. Past it, the oldest are forgotten.
 MAX_SUBMISSIONS = 100_000
@@ -38,9 +42,12 @@ class _Submission(Struct, gc=False, kw_only=True):
     family: int
     seen_at: float
     caps: list[int]
-    # None if another server decided it, so that only the queue tells of it.
+    # The rest is known only of this engine's own decisions.
     tasks: int | None = None
+    at_once: int | None = None
     ended: set[str] = field(default_factory=set)
+    # Its owner, if its memory cap was unproven.
+    unproven_for: str | None = None
     # Its caps were not applied, so the queue does not show them.
     in_shadow: bool = False
 
@@ -48,17 +55,23 @@ class _Submission(Struct, gc=False, kw_only=True):
 class CapsInFlight:
     def __init__(self) -> None:
         self._by_token: dict[str, _Submission] = {}
-        self._by_family: list[Counter[int]] = [Counter() for _ in RESOURCES]
+        # For each resource.
+        self.by_family: list[Counter[int]] = [Counter() for _ in RESOURCES]
+        self.unproven_by_user: Counter[str] = Counter()
 
-    def of_family(self, family: int) -> list[int]:
-        """For each resource."""
-        return [counts.get(family, 0) for counts in self._by_family]
-
-    def add(self, token: str, family: int, now: float, tasks: int, capped: list[bool], in_shadow: bool) -> None:
+    def add(self, token: str, request: Request, decision: Decision, now: float, in_shadow: bool) -> None:
         if len(self._by_token) >= MAX_SUBMISSIONS:
             self.remove(next(iter(self._by_token)))
-        self._by_token[token] = _Submission(family=family, seen_at=now, caps=[0, 0], tasks=tasks, in_shadow=in_shadow)
-        self._set(token, [tasks * each for each in capped])
+        self._by_token[token] = _Submission(
+            family=request.family,
+            seen_at=now,
+            caps=[0, 0],
+            tasks=request.tasks,
+            at_once=request.at_once,
+            unproven_for=None if decision.memory.proven else request.user,
+            in_shadow=in_shadow,
+        )
+        self._set(token, [request.tasks * (choice.reason is Reason.CAPPED) for choice in decision])
 
     def end(self, token: str, job_id: str) -> None:
         if (submission := self._by_token.get(token)) and submission.tasks:
@@ -87,10 +100,18 @@ class CapsInFlight:
 
     def _set(self, token: str, caps: list[int]) -> None:
         submission = self._by_token[token]
-        for counts, before, after in zip(self._by_family, submission.caps, caps, strict=True):
-            counts[submission.family] += after - before
-            if not counts[submission.family]:
-                del counts[submission.family]
+        # Waiting tasks get their request back at the first kill, so only those that can run at once are at stake.
+        caps = [min(each, submission.at_once or each) for each in caps]
+        for resource in RESOURCES:
+            _change(self.by_family[resource], submission.family, caps[resource] - submission.caps[resource])
+        if submission.unproven_for:
+            _change(self.unproven_by_user, submission.unproven_for, caps[MEMORY] - submission.caps[MEMORY])
         submission.caps = caps
         if not any(caps):
             del self._by_token[token]
+
+
+def _change(counts: Counter[Any], key: object, by: int) -> None:
+    counts[key] += by
+    if not counts[key]:
+        del counts[key]

@@ -7,17 +7,21 @@ from feature_store.features.summaries import FAILURES_TO_BLAME_CAPS
 from feature_store.records import Run
 from feature_store.units import DAY
 from job_submit.config.settings import JobSettings
+from job_submit.policy.brief_runs import BRIEF_S, BriefRuns
 
 # Spending is counted over this many days, or over the latest jobs if those reach further back.
 WINDOW_DAYS, WINDOW_JOBS = 30, 20_000
 
 
 class Spending(Struct, frozen=True, gc=False, array_like=True):
-    """Jobs, and the harm that caps did them. The first two count only jobs whose memory is known."""
+    """Jobs, and the harm that caps did them. The first three count only jobs whose memory is known."""
 
     measured_jobs: int = 0
     core_seconds: int = 0
+    # As requested.
+    mib_seconds: float = 0
     jobs: int = 0
+    run_seconds: int = 0
     killed: int = 0
     core_seconds_lost: int = 0
     extended: int = 0
@@ -51,11 +55,14 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
     # Of its decision; empty if it had none.
     token: str
     job_id: str
+    user: str
     family: int
     time: float
     spending: Spending
     capped: bool = False
-    failed: bool = False
+    state: str = ""
+    # If it was too brief for Slurm to measure: its memory limit, and whatever Slurm did read.
+    brief_mib: tuple[float, float] | None = None
 
 
 def is_killed(run: Run, memory_mib: float | None) -> bool:
@@ -66,23 +73,31 @@ def is_killed(run: Run, memory_mib: float | None) -> bool:
 
 def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: float | None) -> Ending:
     """Under the limits that its decision gave it. In shadow mode and in a replay it did not really run under them."""
-    time_capped = (time_limit_s or 0) < (run.time_limit_s or 0)
-    measured, killed = bool(run.peak_memory_mib or run.out_of_memory), is_killed(run, memory_mib)
+    time_capped, memory_capped = (
+        (time_limit_s or 0) < (run.time_limit_s or 0),
+        (memory_mib or 0) < (run.requested_memory_mib or 0),
+    )
+    measured, killed = bool(run.peak_memory_mib or run.out_of_memory or memory_capped), is_killed(run, memory_mib)
+    brief = run.elapsed_s <= BRIEF_S and not run.peak_trusted and (killed or not run.out_of_memory)
     return Ending(
         token=token,
         job_id=run.job_id,
+        user=run.user,
         family=run.family,
         time=run.end_time,
         spending=Spending(
-            jobs=1,
             measured_jobs=int(measured),
             core_seconds=measured * run.cpus * run.elapsed_s,
+            mib_seconds=measured * (run.requested_memory_mib or 0) * run.nodes * max(1, run.elapsed_s),
+            jobs=1,
+            run_seconds=run.elapsed_s,
             killed=int(killed),
             core_seconds_lost=killed * run.cpus * run.elapsed_s,
             extended=int(time_capped and run.elapsed_s > (time_limit_s or 0)),
         ),
-        capped=time_capped or (memory_mib or 0) < (run.requested_memory_mib or 0),
-        failed=run.state == "FAILED",
+        capped=time_capped or memory_capped,
+        state=run.state,
+        brief_mib=(memory_mib, run.peak_memory_mib or 0) if brief and memory_mib else None,
     )
 
 
@@ -103,38 +118,67 @@ class Outcomes(Struct, tag=True):
     """The sum of recent endings. It is small, so it can be saved and sent whole."""
 
     spent: Spending = Spending()
-    spent_by_day: dict[int, Spending] = {}
+    spent_by_user: dict[str, Spending] = {}
+    users_with_kills: set[str] = set()
+    # By day and user, so that a day can leave the sums above.
+    spent_by_day: dict[int, dict[str, Spending]] = {}
     # By token and job id. A kill is heard of from the epilog, from accounting, and again as its rerun.
     killed_at: dict[str, float] = {}
-    # By family.
+    # The rest are by family.
     harmed_at: dict[int, float] = {}
+    # A kill shows only that its cap was too low. This is when its rerun can have shown the real need.
+    need_unknown_until: dict[int, float] = {}
+    brief_runs: dict[int, BriefRuns] = {}
     failures: FailureStreaks = field(default_factory=FailureStreaks)
 
-    def add(self, ending: Ending) -> bool:
-        """Returns whether it was counted."""
-        job = f"{ending.token} {ending.job_id}"
-        if job in self.killed_at:
-            return False
+    def has_kill_of(self, ending: Ending) -> bool:
+        return f"{ending.token} {ending.job_id}" in self.killed_at
+
+    def add(self, ending: Ending) -> None:
+        self._learn_of_family(ending)
+        if self.has_kill_of(ending):
+            return
         if ending.spending.killed:
-            self.killed_at[job] = ending.time
-        if ending.spending.killed or (ending.capped and self.failures.add(ending.family, ending.failed)):
+            self.killed_at[f"{ending.token} {ending.job_id}"] = ending.time
+        if ending.spending.killed or (ending.capped and self.failures.add(ending.family, ending.state == "FAILED")):
             self.note_harm(ending.family, ending.time)
         day = int(ending.time // DAY)
-        is_new_day = day not in self.spent_by_day
-        self.spent_by_day[day] = self.spent_by_day.get(day, Spending()).plus(ending.spending)
-        self.spent = self.spent.plus(ending.spending)
+        is_new_day, by_user = day not in self.spent_by_day, self.spent_by_day.setdefault(day, {})
+        by_user[ending.user] = by_user.get(ending.user, Spending()).plus(ending.spending)
+        self._count(ending.user, ending.spending, 1)
         if is_new_day:
             self._drop_days_before(day - WINDOW_DAYS)
-        return True
 
     def note_harm(self, family: int, time: float) -> None:
         self.harmed_at[family] = max(time, self.harmed_at.get(family, 0))
 
+    def _learn_of_family(self, ending: Ending) -> None:
+        family, killed = ending.family, bool(ending.spending.killed)
+        if killed:
+            self.need_unknown_until[family] = ending.time + ending.spending.run_seconds
+        else:
+            self.need_unknown_until.pop(family, None)
+        if ending.brief_mib:
+            runs = self.brief_runs.setdefault(family, BriefRuns())
+            runs.add(ending.time, *ending.brief_mib, killed=killed, completed=ending.state == "COMPLETED")
+        elif not killed:
+            self.brief_runs.pop(family, None)
+
+    def _count(self, user: str, spending: Spending, times: int) -> None:
+        self.spent = self.spent.plus(spending, times)
+        total = self.spent_by_user.pop(user, Spending()).plus(spending, times)
+        if total.jobs:
+            self.spent_by_user[user] = total
+        (self.users_with_kills.add if total.killed else self.users_with_kills.discard)(user)
+
     def _drop_days_before(self, first_day: int) -> None:
-        for day, spending in sorted(self.spent_by_day.items()):
-            if day >= first_day or self.spent.jobs - spending.jobs < WINDOW_JOBS:
+        for day, by_user in sorted(self.spent_by_day.items()):
+            if day >= first_day or self.spent.jobs - sum(each.jobs for each in by_user.values()) < WINDOW_JOBS:
                 break
-            self.spent = self.spent.plus(self.spent_by_day.pop(day), -1)
+            for user, spending in self.spent_by_day.pop(day).items():
+                self._count(user, spending, -1)
         start = min(self.spent_by_day) * DAY
         self.killed_at = {job: time for job, time in self.killed_at.items() if time >= start}
         self.harmed_at = {family: time for family, time in self.harmed_at.items() if time >= start}
+        self.need_unknown_until = {family: time for family, time in self.need_unknown_until.items() if time >= start}
+        self.brief_runs = {family: runs for family, runs in self.brief_runs.items() if runs.last_end >= start}

@@ -46,15 +46,15 @@ class Reason(StrEnum):
 
     NO_MODEL = "no_model", "no model has been trained for this resource"
     LITTLE_HISTORY = "little_history", "its owner has too few finished jobs"
-    UNMEASURED = "unmeasured", "accounting has no trustworthy peak for its family"
+    UNMEASURED = "unmeasured", "accounting has no trustworthy peak for its family, and its runs are not brief"
     RETRY = "retry", "it asks for more than an attempt that may just have failed"
-    BURST = "burst", "enough capped jobs of its family are still to be seen to hold"
+    BURST = "burst", "enough capped jobs of its family or its owner are still to be seen to hold"
     TOO_MUCH_AT_STAKE = (
         "too_much_at_stake",
         "the cap is unproven, and this job alone could spend the budget of core-hours",
     )
     BACKED_OFF = "backed_off", "its family was recently harmed by a cap"
-    OVER_BUDGET = "over_budget", "the risk budget is spent"
+    OVER_BUDGET = "over_budget", "the risk budget is overspent, and no cap is safe enough for that"
     STALE_INGEST = "stale_ingest", "ingest has not run for too long"
     NO_GUARDIAN = "no_guardian", "the guardian is not running"
     NO_EPILOG = "no_epilog", "slurmfit-epilog is not installed as EpilogSlurmctld"

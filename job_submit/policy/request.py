@@ -1,6 +1,7 @@
 """A job's request as the policy sees it, with Slurm's defaults resolved."""
 
 from collections.abc import Set
+from math import ceil
 
 from msgspec import Struct
 
@@ -24,11 +25,25 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
     time_min_s: int = 0
     # The tasks of an array.
     tasks: int = 1
+    # An array's limit on running tasks.
+    throttle: int | None = None
+    # Slurm hands out whole cores, and counts memory for each of their threads.
+    threads_per_core: int = 1
     traits: Set[str] = frozenset()
 
     @property
-    def units_per_node(self) -> float:
+    def at_once(self) -> int:
+        return min(self.tasks, self.throttle or self.tasks)
+
+    @property
+    def least_units_per_node(self) -> float:
+        """A cap must hold with these, since a job may ask for one thread of each core."""
         return self.cpus / self.nodes if self.per_cpu else 1
+
+    @property
+    def units_per_node(self) -> float:
+        units, threads = self.least_units_per_node, self.threads_per_core
+        return ceil(units / threads) * threads if self.per_cpu and threads > 1 else units
 
     @property
     def submission(self) -> Submission:

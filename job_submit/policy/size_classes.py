@@ -1,10 +1,37 @@
 """A few memory sizes, learnt from history, to which caps are rounded up so that jobs pack evenly."""
 
 import numpy as np
+from msgspec import Struct
 
+from feature_store.resource import MEMORY
+from job_submit.config.settings import Memory
+from job_submit.policy.budget import KILL_PRICE
+from job_submit.policy.pricing import best_memory_cap
 from trainer.features.inputs import Floats
+from trainer.model.curve import Curve
+from trainer.training.held_out import HeldOut
 
 _MOST_CANDIDATES = 200
+
+
+class SizeClasses(Struct, frozen=True, tag=True):
+    mib: tuple[int, ...] = ()
+
+
+def size_classes_for(jobs: HeldOut, memory: Memory, node_mib: float | None) -> SizeClasses:
+    """From the caps that a model's held-out jobs would get at the usual prices."""
+    jobs = jobs[~np.isnan(jobs["peak"])] if memory.size_classes else jobs[:0]
+    shares = np.array(
+        [
+            best_memory_cap(Curve(job["ladder"][MEMORY], job["chances"][MEMORY]), lowest, 1 + 2 * KILL_PRICE)
+            for job, lowest in zip(
+                jobs, np.maximum(memory.floor / jobs["request_mib"], 1 - memory.max_cut), strict=True
+            )
+        ],
+        np.float32,
+    )
+    caps_mib, seconds = (shares * jobs["request_mib"])[shares < 1], jobs["elapsed_s"][shares < 1]
+    return SizeClasses(learn_size_classes(caps_mib, seconds, memory.size_classes, node_mib))
 
 
 def learn_size_classes(caps_mib: Floats, seconds: Floats, count: int, node_mib: float | None) -> tuple[int, ...]:

@@ -11,12 +11,12 @@ from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
 from job_submit.config.loading import Config, parse_config
 from job_submit.config.rules import Subject
-from job_submit.policy.budget import price_list
-from job_submit.policy.decide import Site
+from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import TRAIT_LASTS_S, Request, traits_of_name
+from job_submit.policy.size_classes import size_classes_for
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
 from trainer.training.fitting import MIN_RUNS
@@ -38,7 +38,9 @@ class _SimulatedSite:
 
     def use_model(self, tested: TestedModel) -> None:
         settings = self.config.settings
-        self._engine.update(price_list(tested.held_out, settings, settings.replay.max_memory or self._largest_mib))
+        self._engine.update(
+            size_classes_for(tested.held_out, settings.memory, settings.replay.max_memory or self._largest_mib)
+        )
 
     def submit(self, run: Run, expected: Forecast) -> None:
         subject = Subject(

@@ -10,6 +10,7 @@ import numpy as np
 
 from feature_store.errors import SlurmfitError
 from feature_store.journal.segments import Journal
+from feature_store.resource import MEMORY
 from job_submit.config.loading import Config, load_config
 from job_submit.server.handler import RequestHandler
 from job_submit.server.listener import Listener
@@ -99,6 +100,8 @@ class Server:
         if abs(now - self._rotated_at) >= ROTATE_S and not self._next_segment:
             self._rotated_at, status = now, self._handler.status(now)
             status.synced = self._worker.had_first_round
+            by_family = self._known.engine.in_flight.by_family[MEMORY].values()
+            status.jobs_at_stake, status.most_in_one_family = sum(by_family), max(by_family, default=0)
             self._file_thread.submit(publish, self._state.server_status, status)
             if self._journal.needs_segment:
                 self._next_segment = self._file_thread.submit(self._journal.open_segment)

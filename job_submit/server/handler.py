@@ -13,7 +13,7 @@ from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker, new_token
 from feature_store.units import MINUTE
 from job_submit.config.loading import Config
-from job_submit.policy.decide import Decision
+from job_submit.policy.choice import Decision
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.server.evidence import pack_evidence

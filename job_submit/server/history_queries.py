@@ -33,7 +33,14 @@ def reported_kills(connection: sa.Connection, cluster: str, since: float) -> Ite
     ):
         lost = event.core_seconds
         spending = Spending(jobs=1, measured_jobs=1, killed=1, core_seconds=lost, core_seconds_lost=lost)
-        yield Ending(token=event.token, job_id=event.job_id, family=event.family, time=event.time, spending=spending)
+        yield Ending(
+            token=event.token,
+            job_id=event.job_id,
+            user=event.user,
+            family=event.family,
+            time=event.time,
+            spending=spending,
+        )
 
 
 def event_counts(connection: sa.Connection, cluster: str, since: float) -> dict[str, int]:

@@ -58,6 +58,8 @@ def resolve(
         time_limit_s=time_limit_s if time_limit_s > 0 else None,
         time_min_s=max(0, hook.min_minutes) * MINUTE,
         tasks=_array_tasks(hook.array) if hook.array else 1,
+        throttle=_throttle(hook.array),
+        threads_per_core=min((kind.threads_per_core for each in partitions for kind in each.nodes), default=1),
         traits=traits,
     )
     shape = Shape(
@@ -76,7 +78,12 @@ def resolve(
         time_limit_s=request.time_limit_s,
     )
     allowance = limits.allowance(shape) if limits else None
-    return request, Subject(cluster, partition, account, qos, user, name), allowance, comment
+    return (
+        request,
+        Subject(cluster=cluster, partition=partition, account=account, qos=qos, user=user, name=name),
+        allowance,
+        comment,
+    )
 
 
 def _traits(hook: HookRequest, name: str, comment: str, requeue_by_default: bool) -> set[str]:
@@ -105,6 +112,12 @@ def _default_memory(partitions: list[Partition], traits: set[str]) -> tuple[int,
         return UNSET, False
     (mib, per_cpu), *others = {(each.default_mib, each.default_is_per_cpu) for each in partitions}
     return (UNSET, False) if others else (mib or UNSET, per_cpu)
+
+
+def _throttle(indexes: str) -> int | None:
+    text = indexes.partition("%")[2]
+    # The module cuts a long list short, maybe within this number.
+    return int(text) if text.isdecimal() and len(indexes) < _LONGEST_TEXT else None
 
 
 @lru_cache(maxsize=256)

@@ -6,10 +6,10 @@ from math import inf
 
 from feature_store.slurm.limits import SiteLimits
 from job_submit.config.settings import Settings
-from job_submit.policy.budget import PriceList
-from job_submit.policy.decide import Site
+from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import Outcomes
+from job_submit.policy.size_classes import SizeClasses
 from job_submit.server.feature_copy import FeatureCopy
 from job_submit.server.store_summary import StoreSummary
 from job_submit.state.directory import StateDir, Watched, read_published
@@ -30,7 +30,7 @@ class SiteState:
         self.engine = Engine(settings)
         # What the last worker knew, in case the store is down now.
         self.engine.update(read_published(state.outcomes, Outcomes) or Outcomes())
-        self.engine.update(read_published(state.price_list, PriceList) or PriceList())
+        self.engine.update(read_published(state.size_classes, SizeClasses) or SizeClasses())
         self._state, self._problems = state, problems
         self._model = Watched(state.model, StoredModel)
         self._summary = Watched(state.store_summary, StoreSummary)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, filterfalse
 
 import msgspec
 import sqlalchemy as sa
@@ -18,9 +18,9 @@ from feature_store.slurm.commands import SlurmError
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY
 from job_submit.config.loading import Config
-from job_submit.policy.budget import price_list
 from job_submit.policy.engine import Update
 from job_submit.policy.outcomes import Ending, Outcomes
+from job_submit.policy.size_classes import size_classes_for
 from job_submit.server.feature_copy import MAX_KEYS, FeatureCopy
 from job_submit.server.history_queries import (
     accounted_endings,
@@ -54,7 +54,7 @@ class StoreSync:
         self._followed: ClusterState | None = None
         self._model_seen: tuple[str, int, float | None] | None = None
         self._held_out: HeldOut | None = None
-        self._priced_for: Config | None = None
+        self._classes_for: Config | None = None
 
     def read_limits(self, max_age_s: float) -> bool:
         """Returns whether Slurm answered."""
@@ -81,15 +81,18 @@ class StoreSync:
                 self._follow_history(connection, state, now)
                 self._follow_model(connection, state)
                 self._follow_state(connection, state, now)
-        with self.problems.catching("prices"):
-            if self._held_out is not None and self._priced_for is not self.config:
+        with self.problems.catching("publishing"):
+            if self._held_out is not None and self._classes_for is not self.config:
                 node_mib = self._limits.commonest_node_mib if self._limits else None
-                listed, self._priced_for = price_list(self._held_out, self.config.settings, node_mib), self.config
-                self._send(listed)
-                publish(files.price_list, listed)
+                classes, self._classes_for = (
+                    size_classes_for(self._held_out, self.config.settings.memory, node_mib),
+                    self.config,
+                )
+                self._send(classes)
+                publish(files.size_classes, classes)
             if self.summary != published or not files.store_summary.exists():
                 publish(files.store_summary, self.summary)
-        self._say_why_capping_stopped(now)
+        self._warn_of_budget_and_ingest(now)
 
     def _identify_cluster(self, connection: sa.Connection) -> ClusterState:
         limits = self._limits
@@ -118,10 +121,8 @@ class StoreSync:
         ):
             since, outcomes = window_start(connection, cluster), Outcomes()
             self._features.write(read_summaries(connection, cluster, -1, MAX_KEYS), afresh=True)
-            for ending in chain(
-                accounted_endings(connection, *ours, runs.c.end_time >= since),
-                reported_kills(connection, cluster, since),
-            ):
+            kills = filterfalse(outcomes.has_kill_of, reported_kills(connection, cluster, since))
+            for ending in chain(accounted_endings(connection, *ours, runs.c.end_time >= since), kills):
                 outcomes.add(ending)
             self.outcomes = outcomes
             self._send(outcomes)
@@ -132,12 +133,13 @@ class StoreSync:
             self._tell(accounted_endings(connection, *ours, runs.c.revision > before.features_revision, recent))
         if not before or before.features_revision != state.features_revision:
             self.summary = replace(self.summary, families_by_trait=families_by_trait(connection, cluster))
-        self._tell(reported_kills(connection, cluster, now - DAY))
+        self._tell(filterfalse(self.outcomes.has_kill_of, reported_kills(connection, cluster, now - DAY)))
         self._followed = state
 
     def _tell(self, endings: Iterable[Ending]) -> None:
         spent = self.outcomes.spent
-        for ending in filter(self.outcomes.add, endings):
+        for ending in endings:
+            self.outcomes.add(ending)
             self._send(ending)
         if self.outcomes.spent != spent:
             publish(self.config.state.outcomes, self.outcomes)
@@ -155,7 +157,7 @@ class StoreSync:
             self.problems.report("model", f"keeping the last good model: {error}")
         else:
             publish(self.config.state.model, model.stored)
-            self._held_out, self._priced_for = held_out, None
+            self._held_out, self._classes_for = held_out, None
             self.summary = replace(self.summary, model_checked_at=seen[2] or 0)
             self.problems.clear("model")
         self._model_seen = seen
@@ -167,10 +169,10 @@ class StoreSync:
         pause = Pause(paused=bool(state.paused), at=state.paused_at or 0)
         self.summary = replace(self.summary, ingested_at=state.ingested_at or 0, pause=pause)
 
-    def _say_why_capping_stopped(self, now: float) -> None:
+    def _warn_of_budget_and_ingest(self, now: float) -> None:
         settings, ingested_at = self.config.settings, self.summary.ingested_at
         if self.outcomes.spent.passes_memory_budget(settings):
-            problem = "capping has stopped, because kills have passed the budget. See `slurmfit report`."
+            problem = "kills have passed the budget, so only the safest memory caps are made. See `slurmfit report`."
             self.problems.report("budget", problem)
         else:
             self.problems.clear("budget")

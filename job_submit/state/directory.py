@@ -65,8 +65,8 @@ class StateDir:
         return self.root / "outcomes.json"
 
     @property
-    def price_list(self) -> Path:
-        return self.root / "prices.json"
+    def size_classes(self) -> Path:
+        return self.root / "size-classes.json"
 
     @property
     def queue(self) -> Path:

@@ -39,6 +39,9 @@ class ServerStatus(Struct):
     feature_keys: int = 0
     # Whether the worker has had its first try at the store.
     synced: bool = False
+    # Unfinished jobs with a memory cap.
+    jobs_at_stake: int = 0
+    most_in_one_family: int = 0
     journal_problem: str = ""
     bad_requests: int = 0
     # By "mode resource reason".

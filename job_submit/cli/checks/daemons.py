@@ -11,7 +11,7 @@ from pathlib import Path
 
 from feature_store.journal.segments import backlog_bytes
 from feature_store.slurm import commands as slurm
-from job_submit.cli.checks.findings import WARNING, Finding, finding, status_when_enforcing
+from job_submit.cli.checks.findings import OK, WARNING, Finding, finding, status_when_enforcing
 from job_submit.cli.checks.rate_limit import check_rate_limit
 from job_submit.config.loading import Config
 from job_submit.policy.outcomes import Outcomes
@@ -87,5 +87,9 @@ def check_daemons(config: Config, settings: dict[str, str], now: float) -> Itera
         yield Finding("pause", WARNING, "paused", "Run `slurmfit resume`.")
     spent = (read_published(state.outcomes, Outcomes) or Outcomes()).spent
     within = not spent.passes_memory_budget(config.settings)
-    fix = "See `slurmfit report`. Caps resume as more jobs finish, or with a larger budget."
-    yield finding("budget", within, f"{spent.killed} recent kills", "spent, so capping has stopped", fix, WARNING)
+    found = f"{spent.killed:,} recent kills of {config.settings.memory.max_killed * spent.measured_jobs:,.0f} allowed"
+    fix = "See `slurmfit report`. Margins narrow again as more jobs finish, or with a larger budget."
+    yield finding("budget", within, found, f"overspent, with {found}; only the safest caps are made", fix, WARNING)
+    if alive and status:
+        found = f"{status.jobs_at_stake:,} unfinished jobs have lowered memory"
+        yield Finding("at stake", OK, f"{found}, at most {status.most_in_one_family:,} of one family")

@@ -6,18 +6,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
 from job_submit.config.loading import parse_config
 from job_submit.policy.attempts import ATTEMPTS_KEPT, Attempts
-from job_submit.policy.decide import WHOLE_JOB_EXEMPTIONS, Policy, Site, decide
-from job_submit.policy.pricing import Prices
+from job_submit.policy.brief_runs import BriefRuns
+from job_submit.policy.budget import Terms
+from job_submit.policy.choice import Policy, Site
+from job_submit.policy.decide import EXEMPTIONS, WHOLE_JOB_EXEMPTIONS, decide
 from job_submit.policy.request import Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns
 
 REQUEST = Request(user="ada", name="fit", family=1, nodes=1, cpus=4, memory_mib=8000, per_cpu=False, time_limit_s=7200)
 NO_LIMITS = Allowance()
-PRICES = Prices(kill=1000, core_second=1000, extension=0.1, kills_allowed=30, core_seconds_left=1e9)
+TERMS = Terms(
+    kill=1000,
+    core_second=1000,
+    extension=0.1,
+    mean_run_s=1e9,
+    jobs_at_stake=30,
+    core_seconds_at_stake=1e9,
+    overspent=False,
+)
 PAST = PastRuns(
     user_runs=16,
     family_runs=16,
@@ -46,13 +57,13 @@ def forecast(**changes):
 
 
 def decided(
-    request=None, expected=None, site=None, prices=PRICES, allowance=NO_LIMITS, family=None, control=False, **settings
+    request=None, expected=None, site=None, terms=TERMS, allowance=NO_LIMITS, family=None, control=False, **settings
 ):
     values = parse_config({"mode": "enforce"} | settings).settings
     policy = Policy(
         settings=values,
         site=Site(**site or {}),
-        prices=prices,
+        terms=terms,
         allowance=allowance,
         in_control_group=control,
         **family or {},
@@ -82,13 +93,20 @@ def test_a_request_per_cpu_stays_per_cpu_and_the_floor_is_per_node():
 
 
 def test_caps_round_up_to_size_classes():
-    assert limits(prices=replace(PRICES, size_classes_mib=(500, 1000, 4000)))[0] == 1000
+    assert limits(family={"size_classes_mib": (500, 1000, 4000)})[0] == 1000
 
 
 @pytest.mark.parametrize("reason", WHOLE_JOB_EXEMPTIONS)
 def test_each_exemption_has_a_reason_and_a_switch(reason):
     request = {"traits": frozenset({reason.value})}
     assert (decided(request).reason, limits(request=request)) == (reason, (None, None))
+    assert decided(request, exempt={reason.value: False}).reason == "capped"
+
+
+@pytest.mark.parametrize("reason", EXEMPTIONS[MEMORY])
+def test_what_protects_memory_leaves_the_time_to_be_fitted(reason):
+    request = {"traits": frozenset({reason.value})}
+    assert (decided(request).reason, limits(request=request)) == (f"memory:{reason} time:capped", (None, 720))
     assert decided(request, exempt={reason.value: False}).reason == "capped"
 
 
@@ -115,17 +133,15 @@ def test_each_exemption_has_a_reason_and_a_switch(reason):
         ({"family": {"outgrown": (True, False)}}, "retry"),
         ({"family": {"backed_off": True}}, "backed_off"),
         ({"request": {"tasks": 500}}, "memory:burst time:capped"),
-        (
-            {"request": {"tasks": 500}, "prices": replace(PRICES, kills_allowed=600, kills_left=600)},
-            "capped",
-        ),
+        ({"request": {"tasks": 500}, "terms": replace(TERMS, jobs_at_stake=600)}, "capped"),
+        ({"request": {"tasks": 500, "throttle": 10}}, "capped"),
         ({"site": {"guardian_alive": False}}, "no_guardian"),
         ({"site": {"guardian_alive": False}, "require_guardian": False}, "capped"),
         ({"site": {"guardian_alive": False}, "mode": "shadow"}, "capped"),
         ({"site": {"epilog_installed": False}}, "no_epilog"),
         ({"site": {"epilog_installed": False}, "require_guardian": False}, "capped"),
         ({"site": {"ingest_stale": True}}, "stale_ingest"),
-        ({"prices": Prices()}, "over_budget"),
+        ({"terms": replace(TERMS, kill=None, extension=None)}, "over_budget"),
         ({"site": {"maintenance_in_s": 7000}}, "memory:capped time:maintenance"),
         ({"memory": {"cap": False}, "time": {"cap": False}}, "switched_off"),
     ],
@@ -142,25 +158,42 @@ def test_an_unproven_family_is_capped_a_few_at_a_time():
     assert decided(expected=new, family={"caps_in_flight": (2, 2)}).reason == "capped"
     assert decided(expected=new, family={"caps_in_flight": (3, 3)}).reason == "burst"
     assert decided({"tasks": 10}, new).reason == "burst"
-    assert decided(expected=new, prices=replace(PRICES, core_seconds_left=1000)).memory.reason == "too_much_at_stake"
+    assert decided(expected=new, terms=replace(TERMS, core_seconds_at_stake=1000)).memory.reason == "too_much_at_stake"
 
 
-def test_a_crowd_of_caps_must_be_worth_more_than_one():
-    dear = replace(PRICES, kill=2e10, kills_left=10)
-    assert [limits(prices=dear, family={"caps_in_flight": (count, 0)})[0] for count in (0, 10)] == [800, None]
+def test_caps_in_flight_grow_with_the_runs_that_would_have_fitted():
+    def most_in_flight(runs):
+        past = {"memory_past": replace(PAST, family_runs=runs)}
+        return sum(bool(limits(expected=past, family={"caps_in_flight": (count, 0)})[0]) for count in range(100))
+
+    assert [most_in_flight(runs) for runs in (0, 8, 16)] == [3, 18, 33]
+
+
+def test_a_brief_family_steps_down_from_the_limits_that_were_enough():
+    def cap(runs):
+        return limits(expected={"memory": None}, family={"brief_runs": runs})[0]
+
+    runs, caps = BriefRuns(), []
+    for _ in range(5):
+        caps.append(cap(runs))
+        for _ in range(3):
+            runs.add(0, caps[-1] or 8000, 3, killed=False, completed=True)
+    assert caps == [None, 2000, 500, 256, 256]
+    runs.add(0, 256, 3, killed=True, completed=False)
+    assert cap(runs) == 512
 
 
 def test_a_time_cap_is_longer_where_overruns_cost_more():
     shares = curve([1, 1, 1]).limits
     mostly_short = {"time": Curve(shares, np.select([shares < 0.09, shares < 0.45], [1, 0.3]))}
-    prices = [replace(PRICES, overrun_second=price) for price in (0, 0.001)]
-    assert [limits(expected=mostly_short, prices=each)[1] for each in prices] == [720, 3600]
+    terms = [replace(TERMS, mean_run_s=seconds) for seconds in (1e9, 200)]
+    assert [limits(expected=mostly_short, terms=each)[1] for each in terms] == [720, 3600]
 
 
 def test_a_steady_family_is_capped_although_its_saving_is_small():
-    dear = replace(PRICES, kill=1e15)
-    assert limits(prices=dear)[0] is None
-    assert limits(prices=dear, expected={"memory_past": replace(PAST, steady_max=0.1)})[0] == 1600
+    dear = replace(TERMS, kill=1e15)
+    assert limits(terms=dear)[0] is None
+    assert limits(terms=dear, expected={"memory_past": replace(PAST, steady_max=0.1)})[0] == 1600
 
 
 def test_a_family_that_keeps_dying_is_raised_within_the_limits():

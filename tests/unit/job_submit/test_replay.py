@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,8 +6,6 @@ from msgspec.structs import replace
 
 from job_submit.cli.demo.history import Kind
 from job_submit.config.loading import parse_config
-from job_submit.policy.budget import price_list
-from job_submit.policy.outcomes import Spending
 from job_submit.policy.size_classes import learn_size_classes
 from job_submit.replay import simple_rules
 from job_submit.replay.playback import replay
@@ -59,14 +55,6 @@ def test_the_budget_steers_the_harm():
     assert tight.killed <= 0.006 < loose.killed <= 0.05
     assert 0.1 < tight.waste_cut < loose.waste_cut
     assert time_score(results[1]).extended <= 0.025 < time_score(results[2]).extended <= 0.25
-
-
-def test_caps_stop_when_kills_pass_the_budget():
-    listed = price_list(train(examples_of(generated_runs(600)), None, 600).chosen.held_out, DEFAULTS.settings)
-    prices = partial(listed.prices, settings=DEFAULTS.settings)
-    assert prices(Spending(1000, 10**6, 1000, killed=2)).kill is not None
-    assert prices(Spending(1000, 10**6, 1000, killed=6)).kill is None
-    assert prices(Spending(1000, 10**6, 1000, killed=2, core_seconds_lost=40_000)).kill is None
 
 
 def test_a_model_is_published_only_if_it_is_no_worse():

@@ -1,0 +1,75 @@
+"""What a decision starts from, and what it gives."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from feature_store.slurm.limits import Allowance
+from job_submit.config.settings import JobSettings
+from job_submit.policy.brief_runs import BriefRuns
+from job_submit.policy.budget import Terms
+from job_submit.policy.reasons import Reason
+
+# Keeps a float32 share of a request from rounding a limit up by a whole unit.
+ROUNDING = 1.00001
+
+
+class Site(Struct, frozen=True, gc=False, kw_only=True):
+    """The state of the cluster at this moment."""
+
+    paused: bool = False
+    guardian_alive: bool = True
+    epilog_installed: bool = True
+    ingest_stale: bool = False
+    memory_scheduled: bool = True
+    memory_enforced: bool = True
+    maintenance_in_s: float = inf
+
+
+class Policy(Struct, frozen=True, gc=False, kw_only=True):
+    """Everything that bears on one job, apart from its request and its forecast."""
+
+    settings: JobSettings
+    site: Site
+    allowance: Allowance | None
+    terms: Terms
+    size_classes_mib: Sequence[int] = ()
+    # For each resource: the family's capped jobs that have not ended, and whether this job looks like a larger retry.
+    caps_in_flight: Sequence[int] = (0, 0)
+    outgrown: Sequence[bool] = (False, False)
+    # The user's memory caps in flight that their families' runs did not vouch for.
+    unproven_in_flight: int = 0
+    backed_off: bool = False
+    # Only if Slurm has measured none of the family's runs, because all were brief.
+    brief_runs: BriefRuns | None = None
+    in_control_group: bool = False
+
+
+class Choice(Struct, frozen=True, gc=False):
+    reason: Reason
+    # The new limit, in MiB of the request's form or in seconds. None leaves the request as it is.
+    limit: int | None = None
+    proven: bool = True
+
+
+class Decision(NamedTuple):
+    """Can be indexed by Resource."""
+
+    memory: Choice
+    time: Choice
+
+    @classmethod
+    def unchanged(cls, reason: Reason) -> "Decision":
+        return cls(memory=Choice(reason), time=Choice(reason))
+
+    @property
+    def changes_job(self) -> bool:
+        return bool(self.memory.limit or self.time.limit)
+
+    @property
+    def reason(self) -> str:
+        if self.memory.reason is self.time.reason:
+            return str(self.memory.reason)
+        return "memory:" + self.memory.reason + " time:" + self.time.reason
