@@ -20,6 +20,8 @@ class Submission(Struct, frozen=True, gc=False):
     cpus: int
     memory_mib: float | None
     time_limit_s: int | None
+    # Such as "n=1e6,atoms=40.5", from the job's comment.
+    size_hints: str | None = None
 
 
 class Run(Struct, frozen=True, gc=False):
@@ -70,6 +72,7 @@ class Run(Struct, frozen=True, gc=False):
             self.requested_cpus,
             self.requested_memory_mib,
             self.time_limit_s,
+            self.size_hints,
         )
 
     @property

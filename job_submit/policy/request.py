@@ -22,6 +22,7 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
     memory_mib: float | None
     per_cpu: bool
     time_limit_s: int | None
+    size_hints: str | None = None
     time_min_s: int = 0
     # The tasks of an array.
     tasks: int = 1
@@ -56,6 +57,7 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
             cpus=self.cpus,
             memory_mib=per_node,
             time_limit_s=self.time_limit_s,
+            size_hints=self.size_hints,
         )
 
 
