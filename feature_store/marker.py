@@ -1,20 +1,30 @@
 """The mark that the hook appends to a job's AdminComment.
 
-    slurmfit:TOKEN:FAMILY[:m8192n-300][:t120-5]
+    slurmfit:TOKEN:FAMILY[:m8192n-300][:t120-5][:p120-5][:l8192n][:lent][:over]
 
 `m` gives the owner's memory request in MiB, its form (n per node, c per CPU) and what was applied. `t` gives
-the same for time, in minutes. That is enough to undo a change from the queue alone.
+the same for time, in minutes. That is enough to undo a change from the queue alone. `p` is like `t`, but the second
+figure is only what the scheduler plans with. `l` gives the request of a job whose memory may be sized while it waits.
+`lent` makes the `m` part a loan, and a node adds `over` when the job was killed at its owner's own request.
 """
 
 import random
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 _PATTERN = re.compile(
-    r"slurmfit:([0-9a-f]{18}):([0-7][0-9a-f]{15})(?::m(\d{1,10})([nc])-([1-9]\d{0,9}))?(?::t(\d{1,7})-([1-9]\d{0,6}))?",
+    r"slurmfit:(?P<token>[0-9a-f]{18}):(?P<family>[0-7][0-9a-f]{15})"
+    r"(?::m(?P<m>\d{1,10})(?P<form>[nc])-(?P<m_applied>[1-9]\d{0,9}))?"
+    r"(?::t(?P<t>\d{1,7})-(?P<t_applied>[1-9]\d{0,6}))?"
+    r"(?::p(?P<p>\d{1,7})-(?P<p_applied>[1-9]\d{0,6}))?"
+    r"(?::l(?P<late>[1-9]\d{0,9})(?P<late_form>[nc]))?"
+    r"(?P<lent>:lent)?(?P<over>:over)?",
     re.ASCII,
 )
+# An Operator cannot write AdminComment, so a late size is known by its last digit, which no round figure has.
+_LATE_DIGIT = 7
 
 
 class Change(Struct, frozen=True, gc=False):
@@ -28,14 +38,30 @@ class Marker(Struct, frozen=True, gc=False):
     memory_mib: Change | None = None
     per_cpu: bool = False
     minutes: Change | None = None
+    planned_minutes: Change | None = None
+    late_mib: int | None = None
+    lent: bool = False
+    over: bool = False
 
     def __str__(self) -> str:
         text = f"slurmfit:{self.token}:{self.family.to_bytes(8).hex()}"
+        form = "c" if self.per_cpu else "n"
         if self.memory_mib:
-            text += f":m{self.memory_mib.requested}{'c' if self.per_cpu else 'n'}-{self.memory_mib.applied}"
+            text += f":m{self.memory_mib.requested}{form}-{self.memory_mib.applied}"
         if self.minutes:
             text += f":t{self.minutes.requested}-{self.minutes.applied}"
-        return text
+        if self.planned_minutes:
+            text += f":p{self.planned_minutes.requested}-{self.planned_minutes.applied}"
+        if self.late_mib:
+            text += f":l{self.late_mib}{form}"
+        return text + ":lent" * self.lent + ":over" * self.over
+
+    def at_booking(self, mib: int | None) -> "Marker":
+        """For a job that now has this memory, in the form of its request. A late size reads as a hard cap."""
+        is_late = self.late_mib and mib and mib == late_size(mib) < self.late_mib
+        if not (is_late and mib) or (self.memory_mib and mib == self.memory_mib.applied):
+            return self
+        return replace(self, memory_mib=Change(self.late_mib or 0, mib), lent=False, over=False)
 
     @property
     def memory_cap(self) -> Change | None:
@@ -52,14 +78,26 @@ def find_marker(admin_comment: str) -> Marker | None:
     match = _PATTERN.search(admin_comment)
     if not match:
         return None
-    token, family, asked_mib, form, given_mib, asked_minutes, given_minutes = match.groups()
+
+    def change(part: str) -> Change | None:
+        return Change(int(match[part]), int(match[f"{part}_applied"])) if match[part] else None
+
     return Marker(
-        token,
-        int(family, 16),
-        Change(int(asked_mib), int(given_mib)) if form else None,
-        form == "c",
-        Change(int(asked_minutes), int(given_minutes)) if asked_minutes else None,
+        token=match["token"],
+        family=int(match["family"], 16),
+        memory_mib=change("m"),
+        per_cpu="c" in (match["form"], match["late_form"]),
+        minutes=change("t"),
+        planned_minutes=change("p"),
+        late_mib=int(match["late"]) if match["late"] else None,
+        lent=bool(match["lent"]),
+        over=bool(match["over"]),
     )
+
+
+def late_size(mib: int) -> int:
+    """The least size of at least so many MiB that a waiting job can be given."""
+    return mib + (_LATE_DIGIT - mib) % 10
 
 
 def new_token(now: float) -> str:

@@ -33,6 +33,9 @@ class Memory(Section, frozen=True):
     raise_: Annotated[bool, _doc("Raise the memory of jobs whose kind runs out of it.")] = field(
         default=True, name="raise"
     )
+    lend: Annotated[
+        bool, _doc("Lend where a cap would be made, on nodes that have the plugin. An eviction counts as a kill.")
+    ] = False
     floor: Annotated[Mib, _doc("Never cap below this, per node.")] = Mib(256)
     max_cut: Annotated[float, _doc("Largest share of a request that a cap may take.", ge=0, le=1)] = 0.98
     max_raise: Annotated[float, _doc("Largest factor by which to raise a request.", ge=1, le=100)] = 2.0
@@ -49,6 +52,9 @@ class Memory(Section, frozen=True):
 class Time(Section, frozen=True):
     cap: Annotated[bool, _doc("Lower time limits that are too long.")] = True
     raise_: Annotated[bool, _doc("Raise the limit of jobs whose kind times out.")] = field(default=True, name="raise")
+    soft: Annotated[
+        bool, _doc("Where Slurm has time_min_as_soft_limit, plan with the estimate and leave the limit alone.")
+    ] = True
     floor: Annotated[Seconds, _doc("Never cap below this.")] = Seconds(5 * MINUTE)
     max_cut: Annotated[float, _doc("Largest share of a request that a cap may take.", ge=0, le=1)] = 1.0
     max_raise: Annotated[float, _doc("Largest factor by which to raise a request.", ge=1, le=100)] = 1.5

@@ -21,6 +21,9 @@ class Fitted(Struct, frozen=True, gc=False):
     time_limit_s: int | None
     reason: str = ""
     kill_chance: float = 0
+    # Its memory is a loan, so it is killed only if it is evicted from a full node.
+    lent: bool = False
+    evicted: bool = False
 
     @property
     def measured(self) -> bool:
@@ -36,7 +39,7 @@ class Fitted(Struct, frozen=True, gc=False):
 
     @property
     def killed(self) -> bool:
-        return is_killed(self.run, self.memory_mib)
+        return self.evicted if self.lent else is_killed(self.run, self.memory_mib)
 
     @property
     def extended(self) -> bool:
@@ -61,7 +64,8 @@ class Fitted(Struct, frozen=True, gc=False):
             return limit * hours + self.waste_as_requested
         if _need_mib(run) <= limit:
             return (limit - _need_mib(run)) * hours
-        return (limit - (run.requested_memory_mib or 0)) * hours
+        # It needed more than its limit. A borrower wastes nothing, and a raise that fell short is wasted.
+        return max(0, limit - (run.requested_memory_mib or 0)) * hours
 
 
 def _need_mib(run: Run) -> float:
