@@ -11,15 +11,20 @@ def with_original_request(run: Run, marker: Marker) -> Run:
     # Slurm 22.05 calls a rescued run REQUEUED and writes the restored limits over the ones that it ran under.
     rescued = run.state == "REQUEUED"
     run = replace(run, token=marker.token, family=marker.family)
+    per_node = run.cpus / run.nodes if marker.per_cpu else 1
+    if marker.late_mib and rescued and run.out_of_memory and not marker.memory_mib:
+        # The late size is lost with the row's limits. It is known only to have been less than the request.
+        marker = replace(marker, memory_mib=Change(marker.late_mib, 1))
+    marker = marker.at_booking(round((run.requested_memory_mib or 0) / per_node))
     if change := marker.memory_mib:
-        per_node = run.cpus / run.nodes if marker.per_cpu else 1
         # Otherwise the row is right, also for a rerun or a job that was restored while it waited.
         applied_mib = (not rescued and run.requested_memory_mib) or change.applied * per_node
+        requested_mib = change.requested * per_node or None
         run = replace(
             run,
-            requested_memory_mib=change.requested * per_node or None,
+            requested_memory_mib=requested_mib,
             applied_memory_mib=applied_mib,
-            killed_at_mib=applied_mib if run.out_of_memory else None,
+            killed_at_mib=(requested_mib if marker.over else applied_mib) if run.out_of_memory else None,
         )
     if change := marker.minutes:
         outran_cap = rescued and not run.out_of_memory and run.elapsed_s >= change.applied * MINUTE

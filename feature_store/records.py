@@ -89,7 +89,8 @@ class Run(Struct, frozen=True, gc=False):
 
     @property
     def killed_by_cap(self) -> bool:
-        return self.out_of_memory and self.memory_capped
+        # A job with a loan can reach its own request, which would have killed it anyway.
+        return self.out_of_memory and self.memory_capped and self.killed_at_mib != self.requested_memory_mib
 
     @property
     def memory_needed_mib(self) -> float | None:

@@ -67,7 +67,8 @@ def write_sightings(connection: sa.Connection, sightings: Iterable[Sighting]) ->
 
 
 def _rebuilt(seen: Sighting, marker: Marker) -> DecisionRecord:
-    memory, minutes = marker.memory_mib, marker.minutes
+    memory, minutes, planned = marker.memory_mib, marker.minutes, marker.planned_minutes
+    own_s = planned.requested * MINUTE if planned else None
     per_node = seen.cpus_per_node if marker.per_cpu else 1
     return DecisionRecord(
         token=marker.token,
@@ -78,13 +79,15 @@ def _rebuilt(seen: Sighting, marker: Marker) -> DecisionRecord:
         partition=seen.partition,
         name=seen.name,
         family=marker.family,
-        mode="enforce" if memory or minutes else "",
+        mode="enforce" if memory or minutes or planned else "",
         reason=REBUILT,
         requested_memory_mib=round(memory.requested * per_node) if memory else None,
         memory_mib=round(memory.applied * per_node) if memory else None,
-        requested_time_limit_s=minutes.requested * MINUTE if minutes else None,
-        time_limit_s=minutes.applied * MINUTE if minutes else None,
+        requested_time_limit_s=minutes.requested * MINUTE if minutes else own_s,
+        time_limit_s=minutes.applied * MINUTE if minutes else own_s,
         marker=str(marker),
+        lent=marker.lent,
+        planned_time_s=planned.applied * MINUTE if planned else None,
     )
 
 

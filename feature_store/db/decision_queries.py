@@ -9,9 +9,11 @@ from feature_store.db.schema import decisions, events, policies
 from feature_store.records import submission_id
 from feature_store.units import format_time
 
-CHANGES_JOB = decisions.c.memory_mib.is_distinct_from(
-    decisions.c.requested_memory_mib
-) | decisions.c.time_limit_s.is_distinct_from(decisions.c.requested_time_limit_s)
+CHANGES_JOB = sa.or_(
+    decisions.c.memory_mib.is_distinct_from(decisions.c.requested_memory_mib),
+    decisions.c.time_limit_s.is_distinct_from(decisions.c.requested_time_limit_s),
+    decisions.c.planned_time_s.is_not(None),
+)
 # The hook also runs for jobs that Slurm then rejects, so a change counts only once a job is seen with its token.
 _APPLIED = sa.and_(decisions.c.mode == "enforce", decisions.c.job_id.is_not(None), CHANGES_JOB)
 _LOG_COLUMNS = (
@@ -19,6 +21,7 @@ _LOG_COLUMNS = (
     *decisions.c["requested_time_limit_s", "time_limit_s"],
     _APPLIED.label("applied"),
     *decisions.c["outcome", "model", "policy", "time", "cluster", "account", "partition", "tasks"],
+    *decisions.c["lent", "planned_time_s"],
 )
 
 

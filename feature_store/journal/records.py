@@ -32,6 +32,12 @@ class DecisionRecord(Struct, frozen=True, gc=False, tag="decision"):
     policy: str | None = None
     size_hints: str | None = None
     evidence: bytes | None = None
+    # Slurm books `memory_mib`, but the job may use all that it asked for.
+    lent: bool = False
+    # What the scheduler plans with, where the job keeps its own time limit.
+    planned_time_s: int | None = None
+    # For tasks that were sized while they waited: the token of the decision at their submission.
+    follows: str | None = None
 
 
 class Sighting(Struct, frozen=True, gc=False, tag="sighting"):
@@ -50,6 +56,8 @@ class Sighting(Struct, frozen=True, gc=False, tag="sighting"):
 
 
 class EventKind(StrEnum):
+    # A waiting job's memory was capped.
+    SIZED = "sized"
     EXTENDED = "extended"
     RESTORED = "restored"
     RESCUED = "rescued"

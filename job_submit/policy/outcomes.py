@@ -65,19 +65,22 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
     brief_mib: tuple[float, float] | None = None
 
 
-def is_killed(run: Run, memory_mib: float | None) -> bool:
-    """Whether this limit killed the run, or would have."""
+def is_killed(run: Run, memory_mib: float | None, lent: bool = False) -> bool:
+    """Whether this limit killed the run, or would have. A loan kills only a run that was evicted."""
+    if lent:
+        return run.killed_by_cap
     given_mib = memory_mib or 0
     return given_mib < (run.requested_memory_mib or 0) and (run.out_of_memory or (run.peak_memory_mib or 0) > given_mib)
 
 
-def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: float | None) -> Ending:
+def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: float | None, lent: bool = False) -> Ending:
     """Under the limits that its decision gave it. In shadow mode and in a replay it did not really run under them."""
     time_capped, memory_capped = (
         (time_limit_s or 0) < (run.time_limit_s or 0),
         (memory_mib or 0) < (run.requested_memory_mib or 0),
     )
-    measured, killed = bool(run.peak_memory_mib or run.out_of_memory or memory_capped), is_killed(run, memory_mib)
+    measured = bool(run.peak_memory_mib or run.out_of_memory or memory_capped)
+    killed = is_killed(run, memory_mib, lent)
     brief = run.elapsed_s <= BRIEF_S and not run.peak_trusted and (killed or not run.out_of_memory)
     return Ending(
         token=token,

@@ -22,7 +22,7 @@ def window_start(connection: sa.Connection, cluster: str) -> int:
 
 def accounted_endings(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> Iterator[Ending]:
     for decided in read_decided_runs(connection, *conditions, order=runs.c.end_time):
-        yield ending_of(decided.run, decided.run.token or "", decided.memory_mib, decided.time_limit_s)
+        yield ending_of(decided.run, decided.run.token or "", decided.memory_mib, decided.time_limit_s, decided.lent)
 
 
 def reported_kills(connection: sa.Connection, cluster: str, since: float) -> Iterator[Ending]:
