@@ -24,6 +24,7 @@ class ClusterState(Struct, frozen=True):
     model: int | None = None
     paused: bool | None = None
     paused_at: float | None = None
+    pause_switches: str | None = None
 
 
 def read_state(connection: sa.Connection, cluster: str) -> ClusterState:
@@ -37,6 +38,10 @@ def write_state(connection: sa.Connection, cluster: str, **values: Any) -> Clust
     upsert(connection, _table, ["cluster"], [(cluster,)])
     connection.execute(sa.update(_table).where(_table.c.cluster == cluster).values(values))
     return read_state(connection, cluster)
+
+
+def lock_state(connection: sa.Connection, cluster: str) -> ClusterState:
+    return write_state(connection, cluster, revision=_table.c.revision)
 
 
 def next_revision(connection: sa.Connection, cluster: str) -> ClusterState:
@@ -75,6 +80,7 @@ def local_cluster(connection: sa.Connection, known_name: str | None) -> str:
             schema.advisers,
             schema.decisions,
             schema.events,
+            schema.digests,
         ):
             connection.execute(sa.update(table).where(table.c.cluster == stored_as).values(cluster=known_name))
     return known_name or stored_as

@@ -48,3 +48,13 @@ def events_of(connection: sa.Connection, token: str) -> Sequence[sa.Row[Any]]:
 def policy_history(connection: sa.Connection, cluster: str) -> Sequence[sa.Row[Any]]:
     query = sa.select(policies).where(policies.c.cluster == cluster).order_by(policies.c.loaded_at)
     return connection.execute(query).all()
+
+
+def count_by_reason(connection: sa.Connection, cluster: str, since: float) -> Sequence[sa.Row[Any]]:
+    """Counts submissions. One whose tasks were sized while they waited was changed."""
+    recent = (decisions.c.cluster == cluster, decisions.c.time >= since)
+    sized = sa.select(decisions.c.follows).where(*recent, decisions.c.follows.is_not(None), CHANGES_JOB).correlate(None)
+    changed = (CHANGES_JOB | decisions.c.token.in_(sized)).label("changed")
+    each = sa.select(*decisions.c["mode", "reason", "memory_reason", "time_reason"], changed)
+    listed = each.where(*recent, decisions.c.follows.is_(None)).subquery()
+    return connection.execute(sa.select(listed, sa.func.count().label("submissions")).group_by(*listed.c)).all()

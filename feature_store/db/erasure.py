@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from feature_store.db.clusters import names_with_history
 from feature_store.db.feature_table import rebuild_features
-from feature_store.db.schema import decisions, events, runs
+from feature_store.db.schema import decisions, digests, events, runs
 from feature_store.db.store import set_aside_file
 from feature_store.journal.set_aside import drop_of_user, drop_older
 from feature_store.units import DAY
@@ -25,7 +25,8 @@ def remove_user(connection: sa.Connection, user: str) -> tuple[int, int]:
     """Returns how many runs and decisions were removed."""
     if path := set_aside_file(connection):
         drop_of_user(path, user)
-    connection.execute(sa.delete(events).where(events.c.user == user))
+    for table in (events, digests):
+        connection.execute(sa.delete(table).where(table.c.user == user))
     decided = connection.execute(sa.delete(decisions).where(decisions.c.user == user)).rowcount
     return _remove_runs(connection, runs.c.user == user), decided
 

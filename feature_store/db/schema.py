@@ -35,6 +35,8 @@ clusters = Table(
     Column("paused_at", Double),
     Column("guardian", Text),
     Column("guardian_until", Double),
+    # As JSON, the pauses of some jobs only.
+    Column("pause_switches", Text),
 )
 
 runs = Table(
@@ -181,6 +183,14 @@ events = Table(
     Column("family", BigInteger, nullable=False),
     Column("core_seconds", BigInteger, nullable=False),
     Index("events_by_time", "cluster", "time"),
+)
+
+digests = Table(
+    "digests",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("user", Text, primary_key=True),
+    Column("sent_at", Double, nullable=False),
 )
 
 policies = Table(

@@ -3,9 +3,13 @@
 import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import wraps
+from itertools import product
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from job_submit.state.pauses import Selection
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RELATIVE = re.compile(r"now(?:([+-]\d{1,9})(second|minute|hour|day|week)?s?)?")
+_JOB_ID = re.compile(r"[1-9]\d{0,9}([_+]\d{1,9})?(\.\w+)?", re.ASCII)
 _NAMED_HOURS = {"today": 0, "midnight": 0, "yesterday": -24, "tomorrow": 24, "noon": 12, "fika": 15, "teatime": 16}
 _DATES = ("%m/%d/%y", "%m.%d.%y", "%m/%d", "%m.%d", "%m%d", "%m%d%y")
 _CLOCKS = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p", "%I:%M %p")
@@ -58,14 +63,49 @@ class Moment(click.ParamType[float]):
             self.fail(f"{value!r} is not a time such as 2026-03-01, 2026-03-01T08:00 or now-7days.", param, ctx)
 
 
+def _list_option(column: str, **options: Any) -> Callable[[F], F]:
+    text = f"Only these values of {column}, with commas between."
+    return click.option(*_LISTS[column], column, metavar="LIST", help=text, **options)
+
+
+def _values(text: str | None) -> list[str]:
+    return [value.strip() for value in (text or "").split(",") if value.strip()]
+
+
+def _selected_values(_context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    # An unset shell variable must not select every job.
+    if not all(map(_values, given)):
+        raise click.BadParameter("it is empty. Name a value, or leave the option out to select all.")
+    values = _values(",".join(given))
+    if option.name == "job_id":
+        if wrong := next((value for value in values if not _JOB_ID.fullmatch(value)), None):
+            raise click.BadParameter(f"{wrong!r} is not a job id such as 1234 or 1234_5.")
+        values = [value.partition(".")[0] for value in values]
+    # Slurm keeps accounts in lower case, however they were typed.
+    return [value.lower() if option.name == "account" else value for value in values] or [""]
+
+
+def selection_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds -j -u -A -r, and gives the command their every combination as `selections`."""
+    fields = Selection.__struct_fields__
+
+    @wraps(command)
+    def with_selections(**options: Any) -> None:
+        combinations = product(*(options.pop(field) for field in fields))
+        command(selections=[Selection(**dict(zip(fields, each, strict=True))) for each in combinations], **options)
+
+    for field in reversed(fields):
+        with_selections = _list_option(field, multiple=True, callback=_selected_values)(with_selections)
+    return with_selections
+
+
 def filter_options(command: F) -> F:
     """Adds keyword arguments that `conditions` takes."""
     command = click.option("-a", "--allusers", is_flag=True, hidden=True, expose_value=False)(command)
     command = click.option("-E", "--endtime", "end", type=Moment(), help="Only up to this time.")(command)
     command = click.option("-S", "--starttime", "start", type=Moment(), help="Only from this time.")(command)
-    for column, names in reversed(_LISTS.items()):
-        text = f"Only these values of {column}, with commas between."
-        command = click.option(*names, column, metavar="LIST", help=text)(command)
+    for column in reversed(_LISTS):
+        command = _list_option(column)(command)
     return command
 
 
@@ -78,7 +118,7 @@ def conditions(table: "sa.Table", filters: dict[str, Any]) -> list["sa.ColumnEle
     of_runs = "end_time" in table.c
     found: list[sa.ColumnElement[bool]] = []
     for column in _LISTS:
-        values = [value.strip() for value in (filters.get(column) or "").split(",") if value.strip()]
+        values = _values(filters.get(column))
         if not values or (column, values) == ("cluster", ["all"]):
             continue
         if column == "state":

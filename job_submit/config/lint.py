@@ -21,11 +21,19 @@ def _covers(later: Rule, earlier: Rule) -> bool:
     return matches_more and _leaves(earlier.overrides) <= _leaves(later.overrides)
 
 
+def known_names(limits: SiteLimits | None) -> dict[str, list[str]]:
+    if not limits:
+        return {}
+    return {
+        "partition": list(limits.partitions),
+        "qos": list(limits.qos),
+        "user": list(limits.associations),
+        "account": sorted({each.account for mine in limits.associations.values() for each in mine}),
+    }
+
+
 def warnings(config: Config, limits: SiteLimits | None) -> Iterator[str]:
-    known: dict[str, list[str]] = {}
-    if limits:
-        known = {"partition": list(limits.partitions), "qos": list(limits.qos), "user": list(limits.associations)}
-        known["account"] = sorted({each.account for mine in limits.associations.values() for each in mine})
+    known = known_names(limits)
     if cluster := config.settings.cluster or (limits and limits.cluster):
         known["cluster"] = [cluster]
     rules = config.rule_set.rules

@@ -78,13 +78,19 @@ def reference() -> str:
     return "\n".join(lines) + "\n"
 
 
+def by_whole_key(values: dict[str, Any]) -> dict[str, Any]:
+    """Sections' keys become such as `memory.cap`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, dict) else {key: value}
+    return flat
+
+
 def policy_lines(policy_text: str) -> list[str]:
     """A stored policy as TOML, with whole keys on each line so that a difference reads by itself."""
     policy = json.loads(policy_text)
-    rules, lines = policy.pop("rule"), []
-    for key, value in policy.items():
-        named = {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, dict) else {key: value}
-        lines += [f"{name} = {toml_value(each)}" for name, each in named.items() if each is not None]
+    rules = policy.pop("rule")
+    lines = [f"{name} = {toml_value(value)}" for name, value in by_whole_key(policy).items() if value is not None]
     for rule in rules:
         lines += ["", "[[rule]]", *(f"{key} = {toml_value(value)}" for key, value in rule.items())]
     return lines

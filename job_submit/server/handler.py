@@ -79,7 +79,7 @@ class RequestHandler:
             token=token,
             now=now,
             settings=settings,
-            site=known.site(self.config.settings, now),
+            site=known.site_for(subject, hook.job_id, self.config.settings, now),
             allowance=allowance,
             in_control_group=random.random() < settings.control_share,
         )

@@ -40,6 +40,8 @@ class HookRequest(msgspec.Struct, frozen=True, gc=False):
     minutes: _Count = UNSET
     min_minutes: _Count = UNSET
     requeue: int = UNSET
+    # Only for a job that is already queued.
+    job_id: str = ""
 
 
 _decode = msgspec.json.Decoder(HookRequest).decode

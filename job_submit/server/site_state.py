@@ -4,7 +4,10 @@ import os
 from contextlib import suppress
 from math import inf
 
+from msgspec.structs import replace
+
 from feature_store.slurm.limits import SiteLimits
+from job_submit.config.rules import Subject
 from job_submit.config.settings import Settings
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
@@ -13,8 +16,9 @@ from job_submit.policy.size_classes import SizeClasses
 from job_submit.server.feature_copy import FeatureCopy
 from job_submit.server.store_summary import StoreSummary
 from job_submit.state.directory import StateDir, Watched, read_published
+from job_submit.state.pauses import Pause, Selection, whole_job_id
 from job_submit.state.problem_log import ProblemLog, log
-from job_submit.state.status import LIMITS_VALID_S, Heartbeat, Pause, harm_times
+from job_submit.state.status import LIMITS_VALID_S, Heartbeat, harm_times
 from trainer.model.forecast import Forecaster
 from trainer.model.model import Model, StoredModel
 
@@ -40,6 +44,7 @@ class SiteState:
         self._directory = os.open(state.root, os.O_PATH)
         self._changed_at = 0.0
         self._site: Site | None = None
+        self._paused: list[Selection] = []
         self._harm_stamp = 0
 
     @property
@@ -58,13 +63,24 @@ class SiteState:
             self._changed_at = changed_at if now - changed_at > _FILE_CLOCK_STEP_S else 0
         return self._site
 
+    def site_for(self, job: Subject, job_id: str, settings: Settings, now: float) -> Site:
+        """The site as this job meets it. Only a job that is already queued has an id."""
+        site = self.site(settings, now)
+        ids = (whole_job_id(job_id),) if job_id else ()
+        for selection in self._paused:
+            if selection.selects(job_ids=ids, user=job.user, account=job.account, partition=job.partition):
+                return replace(site, paused=True)
+        return site
+
     def _read_site(self, settings: Settings, now: float) -> Site:
         self._pause.refresh()
         self._heartbeat.refresh()
-        summary, limits, heartbeat, pause = self.summary, self._limits.value, self._heartbeat.value, self._pause.value
+        summary, limits, heartbeat = self.summary, self._limits.value, self._heartbeat.value
+        pause = summary.pause.merged(self._pause.value)
+        self._paused = [each.selection for each in pause.switches if each.paused]
         starts = (limits.maintenance if limits else ()) + (heartbeat.maintenance if heartbeat else ())
         return Site(
-            paused=(pause if pause and pause.at >= summary.pause.at else summary.pause).paused,
+            paused=pause.paused,
             guardian_alive=heartbeat is not None and now < heartbeat.fresh_until,
             epilog_installed=limits is not None and limits.epilog_installed,
             ingest_stale=now - summary.ingested_at > settings.ingest.stale_after,

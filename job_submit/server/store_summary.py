@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from job_submit.state.status import Pause
+from job_submit.state.pauses import Pause
 
 
 class StoreSummary(Struct, frozen=True, kw_only=True):

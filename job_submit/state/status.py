@@ -15,11 +15,6 @@ LIMITS_REFRESH_S = MINUTE
 LIMITS_VALID_S = DAY
 
 
-class Pause(Struct, frozen=True):
-    paused: bool = False
-    at: float = 0
-
-
 class Heartbeat(Struct, frozen=True):
     # When the guardian last read the queue, and until when that counts as alive.
     time: float

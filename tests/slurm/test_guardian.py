@@ -179,6 +179,18 @@ def test_pause_and_resume_act_on_the_next_submission(cluster):
     assert cluster.limits(cluster.sbatch("long", "-H")) != AS_ASKED
 
 
+def test_restore_and_pause_touch_only_the_jobs_named(cluster):
+    array, paused, other = (capped(cluster, "restored", "-H", *more) for more in (["--array=1-3"], [], []))
+    for elsewhere in (["-u", OTHER_USER], ["-A", "other"], ["-u", USER, "-r", "brief"]):
+        assert "restored 0 jobs" in cluster.site.run("restore", *elsewhere).stdout
+    assert "restored 1 jobs" in cluster.site.run("restore", "-j", f"{array}_2").stdout
+    assert "restored 1 jobs" in cluster.site.run("pause", "-j", paused).stdout
+    as_asked = [cluster.limits(job_id) == AS_ASKED for job_id in (f"{array}_1", f"{array}_2", paused, other)]
+    assert as_asked == [False, True, True, False]
+    cluster.site.run("resume", "-j", paused)
+    assert "restored 3 jobs" in cluster.site.run("restore", "-u", f"x,{USER}", "-A", "PROJ", "-r", "main").stdout
+
+
 def test_restore_needs_only_the_queue(cluster):
     running, waiting = capped(cluster, "restored", script="sleep 100"), capped(cluster, "restored", "-H", "--array=1-3")
     per_cpu = capped(cluster, "restored", "-H", "--mem-per-cpu=8G", mem=None)

@@ -15,9 +15,8 @@ from job_submit.cli.checks.findings import OK, WARNING, Finding, finding, status
 from job_submit.cli.checks.rate_limit import check_rate_limit
 from job_submit.config.loading import Config
 from job_submit.policy.outcomes import Outcomes
-from job_submit.server.store_summary import StoreSummary
 from job_submit.state.directory import read_published
-from job_submit.state.status import Heartbeat, Pause, ServerStatus
+from job_submit.state.status import Heartbeat, ServerStatus
 
 LARGE_BACKLOG_BYTES = 10 * 2**20
 
@@ -82,9 +81,6 @@ def check_daemons(config: Config, settings: dict[str, str], now: float) -> Itera
         status_when_enforcing(config),
     )
     yield check_rate_limit(config, settings)
-    summary = read_published(state.store_summary, StoreSummary) or StoreSummary()
-    if max(read_published(state.pause, Pause) or Pause(), summary.pause, key=lambda pause: pause.at).paused:
-        yield Finding("pause", WARNING, "paused", "Run `slurmfit resume`.")
     spent = (read_published(state.outcomes, Outcomes) or Outcomes()).spent
     within = not spent.passes_memory_budget(config.settings)
     found = f"{spent.killed:,} recent kills of {config.settings.memory.max_killed * spent.measured_jobs:,.0f} allowed"

@@ -64,7 +64,7 @@ def _check_site_hook(path: Path, version: str, libraries: list[Path], config: Co
 
 def _trial(path: Path, version: str, libraries: list[Path]) -> list[str]:
     """The outcome, the path of the module that was loaded, and any error."""
-    arguments = [files("job_submit") / "lua/trial.lua", path, version, ";".join(f"{each}/?.so" for each in libraries)]
+    arguments = [files("job_submit") / "hook/trial.lua", path, version, ";".join(f"{each}/?.so" for each in libraries)]
     command = [sys.executable, "-P", "-c", _RUN_LUA.format(lupa_module(version)), *map(str, arguments)]
     try:
         result = subprocess.run(

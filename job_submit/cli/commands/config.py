@@ -13,9 +13,14 @@ def command() -> None:
 
 
 @command.command()
+@click.option("-u", "--user", help="Show the rules and settings for a job of this user.")
+@click.option("-A", "--account", "--accounts", help="Its account.  [default: the user's, if there is only one]")
+@click.option("-r", "--partition", help="Its partition.  [default: Slurm's]")
+@click.option("-q", "--qos", help="Its QOS.  [default: the user's]")
+@click.option("-J", "--name", "--job-name", help="Its name.")
 @pass_invocation
-def check(invocation: Invocation) -> None:
-    """Fail on an invalid file, and warn of rules that can never match."""
+def check(invocation: Invocation, /, **job: str | None) -> None:
+    """Fail on an invalid file, and warn of rules that can never match. Given a job, show what applies to it."""
     from feature_store.slurm.commands import SlurmError, settings_if_reachable
     from feature_store.slurm.limits import SiteLimits
     from feature_store.slurm.limits_reader import read_site_limits
@@ -31,6 +36,11 @@ def check(invocation: Invocation) -> None:
         warn(f"warning: {warning}")
     about = f"{config.settings.mode} mode, {len(config.rule_set.rules)} rules, policy {config.policy_version}"
     say(f"{config.path or 'the defaults'}: valid; {about}")
+    if any(value is not None for value in job.values()):
+        from job_submit.cli.job_settings import settings_lines
+
+        for line in settings_lines(config, limits, {field: value or "" for field, value in job.items()}):
+            say(line)
 
 
 @command.command()

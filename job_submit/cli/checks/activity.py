@@ -1,0 +1,69 @@
+"""Says what is paused, and how many recent jobs were changed."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec.structs import astuple
+
+from feature_store.db.clusters import read_state
+from feature_store.db.decision_queries import count_by_reason
+from feature_store.errors import SlurmfitError
+from feature_store.units import DAY, format_time
+from job_submit.cli.checks.findings import OK, WARNING, Finding
+from job_submit.cli.invocation import Invocation
+from job_submit.policy.reasons import Reason
+from job_submit.server.stored_pauses import stored_pause
+from job_submit.state.pauses import known_pauses
+
+RECENT_DAYS, REASONS_SHOWN = 7, 3
+
+
+def check_pauses(invocation: Invocation) -> Iterator[Finding]:
+    pauses = known_pauses(invocation.config.state)
+    # A store that is down has a finding of its own.
+    with suppress(SlurmfitError):
+        cluster = invocation.cluster
+        with invocation.store.transaction() as connection:
+            pauses = pauses.merged(stored_pause(read_state(connection, cluster)))
+    for switch in pauses.in_force:
+        named = zip(("-j", "-u", "-A", "-r"), astuple(switch.selection), strict=True)
+        command = shlex.join(["slurmfit", "resume", *(word for pair in named if pair[1] for word in pair)])
+        found = f"paused since {format_time(switch.at)[:19]}: {switch.selection}"
+        yield Finding("pause", WARNING, found, f"Run `{command}`.")
+
+
+def check_changes(invocation: Invocation, now: float) -> Iterator[Finding]:
+    try:
+        invocation.catch_up()
+        cluster = invocation.cluster
+        with invocation.store.transaction() as connection:
+            rows = count_by_reason(connection, cluster, now - RECENT_DAYS * DAY)
+    except SlurmfitError:
+        yield Finding("changed jobs", WARNING, "unknown without the store", "Mend the store first.")
+        return
+    total = sum(row.submissions for row in rows)
+    if not total:
+        found = f"no job was submitted through the hook in the last {RECENT_DAYS} days"
+        yield Finding("changed jobs", OK, found)
+        return
+    changed: Counter[str] = Counter()
+    left_alone: Counter[str] = Counter()
+    for row in rows:
+        if row.changed:
+            changed[row.mode] += row.submissions
+        else:
+            # A job counts under both its reasons, where those for its memory and its time differ.
+            left_alone.update(
+                dict.fromkeys([row.memory_reason or row.reason, row.time_reason or row.reason], row.submissions)
+            )
+    found = f"{changed['enforce'] / total:.0%} of the {total:,} submissions of the last {RECENT_DAYS} days were changed"
+    if changed["shadow"]:
+        found += f", and {changed['shadow'] / total:.0%} would have been but for shadow mode"
+    words = {str(reason): reason.words for reason in Reason}
+    reasons = [
+        f"{reason} for {count / total:.0%} ({words.get(reason, 'from another release')})"
+        for reason, count in left_alone.most_common(REASONS_SHOWN)
+    ]
+    yield Finding("changed jobs", OK, found + (f". Left alone: {'; '.join(reasons)}" if reasons else ""))
