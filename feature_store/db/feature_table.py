@@ -12,10 +12,9 @@ from feature_store.db.clusters import next_revision, read_state, write_state
 from feature_store.db.run_table import read_runs
 from feature_store.db.schema import features, runs
 from feature_store.db.store import copy_of, insert_new, rows_among, upsert
-from feature_store.features.entries import entry_of
-from feature_store.features.families import keys_of
-from feature_store.features.summaries import NO_SUMMARY, summarise
-from feature_store.features.windows import last_end_time, merged
+from feature_store.features.summaries import NO_SUMMARY
+from feature_store.features.updates import keyed_entries, updated
+from feature_store.features.windows import last_end_time
 from feature_store.records import Run
 
 # Bounds the memory that a refresh takes.
@@ -65,8 +64,7 @@ def _batches(source: Iterator[Run]) -> Iterator[_Batch]:
     while some := list(islice(source, RUNS_AT_ONCE)):
         entries: dict[int, tuple[str, list[bytes]]] = {}
         for run in some:
-            entry = entry_of(run)
-            for key in keys_of(run.submission):
+            for key, entry in keyed_entries(run):
                 (entries.get(key) or entries.setdefault(key, (run.user, [])))[1].append(entry)
         yield _Batch(len(some), entries)
 
@@ -77,10 +75,9 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, batch: _Batch)
     changed: list[tuple[object, ...]] = []
     for key, (user, entries) in sorted(batch.entries.items()):
         old = stored.get(key, b"")
-        if (window := merged(old, entries)) != old:
-            (changed if old else new).append(
-                (cluster, key, user, last_end_time(window), window, summarise(window), revision)
-            )
+        window, summary = updated(old, entries)
+        if window != old:
+            (changed if old else new).append((cluster, key, user, last_end_time(window), window, summary, revision))
     insert_new(connection, features, _COLUMNS, new)
     upsert(connection, features, _COLUMNS, changed, copy_of(_COLUMNS[2:]))
     return batch.runs

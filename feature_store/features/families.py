@@ -3,10 +3,14 @@
 import re
 from functools import lru_cache
 from hashlib import blake2b
+from math import log
 
 from feature_store.records import Submission
 
 MAX_NAME_LENGTH = 200
+MAX_HINTS = 8
+# Every job belongs to so many groups. One with size hints has one more.
+USUAL_GROUPS = 6
 
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _RUN_ID = re.compile(_UUID + "$")
@@ -17,7 +21,8 @@ _SEPARATORS_AS_SPACES = bytes.maketrans(b"-_.", b"   ")
 # slurmdbd may store quotes as backticks and other scripts as question marks.
 _ALTERED_BY_ACCOUNTING = bytes([*range(32), *b"\"'`\\", *range(127, 256)])
 _AS_QUESTION_MARKS = bytes.maketrans(_ALTERED_BY_ACCOUNTING, b"?" * len(_ALTERED_BY_ACCOUNTING))
-_SIZE_HINT = re.compile(r"(?<![^\s,;])size\.([a-z_]{1,20})=(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?)(?![^\s,;])")
+_HINT = re.compile(r"([a-z_]{1,20})=(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?)(?![^\s,;])")
+_HINT_IN_COMMENT = re.compile(r"(?<![^\s,;])size\." + _HINT.pattern)
 _EMPTY_HASH = blake2b(digest_size=8)
 
 
@@ -49,17 +54,25 @@ def family_of(user: str, name: str, comment: str = "") -> int:
 
 
 def keys_of(job: Submission) -> tuple[int, ...]:
-    """The job's groups: user; user and CPUs; user and request; family; exact name; family and request."""
+    """User; user and CPUs; user and request; family; exact name; family and request; and family and hints, if any."""
     user, cpus = _common_digest(b"u" + job.user.encode()), _common_digest(b"c%d" % job.cpus)
     # Two significant digits, because sacct rounds sizes that the hook sees exactly.
     request = _common_digest(b"r%d %.1e %a" % (job.cpus, (job.memory_mib or 0) * job.nodes, job.time_limit_s))
     # Digests are independent, so the exclusive or of two is as good as a digest of both.
     family = job.family
-    return user, user ^ cpus, user ^ request, family, family ^ _digest(b"n" + _plain(job.name)), family ^ request
+    keys = user, user ^ cpus, user ^ request, family, family ^ _digest(b"n" + _plain(job.name)), family ^ request
+    hints = job.size_hints and hint_logarithms(job.size_hints)
+    return (*keys, family ^ _common_digest(b"h" + ",".join(hints).encode())) if hints else keys
 
 
 def size_hints_in(comment: str) -> str | None:
     """Keep only the `size.NAME=NUMBER` words of a comment, which may otherwise hold anything."""
     if "size." not in comment:
         return None
-    return ",".join(f"{name}={value}" for name, value in _SIZE_HINT.findall(comment)[:8]) or None
+    return ",".join(f"{name}={value}" for name, value in _HINT_IN_COMMENT.findall(comment)[:MAX_HINTS]) or None
+
+
+def hint_logarithms(size_hints: str | None) -> dict[str, float]:
+    """In the order of their names. A size of 0 has no logarithm, and so counts as not given."""
+    found = sorted(_HINT.findall(size_hints)[:MAX_HINTS]) if size_hints else ()
+    return {name: log(float(value)) for name, value in found if float(value)}

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from feature_store.features.entries import entry_of
-from feature_store.features.families import keys_of
-from feature_store.features.summaries import NO_SUMMARY, summarise
-from feature_store.features.windows import merged
+from feature_store.features.summaries import NO_SUMMARY
+from feature_store.features.updates import keyed_entries, updated
 from feature_store.records import Run
 
 
@@ -17,14 +15,12 @@ class History:
         self._summaries: dict[int, bytes] = {}
 
     def add(self, run: Run) -> None:
-        entry = entry_of(run)
-        for key in keys_of(run.submission):
+        for key, entry in keyed_entries(run):
             self._unmerged.setdefault(key, []).append(entry)
 
     def summaries(self, keys: Sequence[int]) -> bytes:
         """Joined, in the order of the keys."""
         for key in keys:
             if entries := self._unmerged.pop(key, None):
-                window = self._windows[key] = merged(self._windows.get(key, b""), entries)
-                self._summaries[key] = summarise(window)
+                self._windows[key], self._summaries[key] = updated(self._windows.get(key, b""), entries)
         return b"".join([self._summaries.get(key, NO_SUMMARY) for key in keys])

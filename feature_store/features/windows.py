@@ -20,28 +20,29 @@ HEADER = struct.Struct(f">I{PERIODS * PEAKS_IN_PERIOD}f")
 _NO_PEAKS = [-inf] * (PERIODS * PEAKS_IN_PERIOD)
 
 
-def merged(window: bytes, added: Iterable[bytes]) -> bytes:
-    """An empty window is one with no runs yet."""
+def merged(window: bytes, added: Iterable[bytes], runs: int = WINDOW_RUNS) -> bytes:
+    """An empty window is one with no runs yet. A group's entries all have one length."""
     new = sorted(added, reverse=True)
-    old = [window[start : start + ENTRY.size] for start in range(HEADER.size, len(window), ENTRY.size)]
+    size = len(new[0])
+    old = [window[start : start + size] for start in range(HEADER.size, len(window), size)]
     kept: list[bytes] = []
     measured = 0
     for entry in dict.fromkeys(sorted(new + old, reverse=True)):
         is_measured = bool(entry[FLAGS_AT] & MEASURED)
         # Older runs stay for as long as the latest have too few measured peaks.
-        if len(kept) < WINDOW_RUNS or is_measured:
+        if len(kept) < runs or is_measured:
             kept.append(entry)
             measured += is_measured
-        if measured == WINDOW_RUNS:
+        if measured == runs:
             break
     return _merged_header(window, new) + b"".join(kept)
 
 
 def _merged_header(window: bytes, newest_first: list[bytes]) -> bytes:
     old_period, *peaks = HEADER.unpack_from(window) if window else (0, *_NO_PEAKS)
-    period = int(max(old_period, ENTRY.unpack(newest_first[0])[0] // PERIOD_S))
+    period = int(max(old_period, ENTRY.unpack_from(newest_first[0])[0] // PERIOD_S))
     peaks = (_NO_PEAKS[: (period - int(old_period)) * PEAKS_IN_PERIOD] + peaks)[: len(_NO_PEAKS)]
-    for end_time, _, _, memory, asked_memory, _, time, asked_time, _ in map(ENTRY.unpack, newest_first):
+    for end_time, _, _, memory, asked_memory, _, time, asked_time, _ in map(ENTRY.unpack_from, newest_first):
         age = period - end_time // PERIOD_S
         if age >= PERIODS:
             break

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from feature_store.db.clusters import local_cluster, read_limits, read_state
 from feature_store.db.feature_table import summaries_of
@@ -58,7 +59,8 @@ def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookR
         )
     limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
     request, subject, _, comment = resolve(hook, limits, cluster)
-    job, (settings, _) = request.submission, config.rule_set.resolve(subject)
+    job = replace(request.submission, size_hints=size_hints_in(comment))
+    settings, _ = config.rule_set.resolve(subject)
     of_user = (runs.c.cluster == cluster, runs.c.user == job.user)
     of_family = (*of_user, runs.c.family == job.family)
     own = latest_runs(connection, *of_user, limit=USER_RUNS)
@@ -72,7 +74,7 @@ def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookR
     run_time = _estimate(TIME, expected, model, job.time_limit_s or UNLIMITED_S)
     memory = _estimate(MEMORY, expected, model, job.memory_mib or UNKNOWN_MIB)
     hinted_time = hinted_memory = None
-    if hints := size_hints_in(comment):
+    if hints := job.size_hints:
         past = latest_runs(connection, *of_family, runs.c.size_hints.is_not(None), limit=HINTED_RUNS)
         hinted_time = estimate_from_hints(settings.complexity, job, hints, past, lambda run: run.elapsed_s)
         hinted_memory = estimate_from_hints(

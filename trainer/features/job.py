@@ -7,15 +7,19 @@ from math import log, nan
 from msgspec import Struct
 from msgspec.structs import replace
 
-from feature_store.features.summaries import Summary, unpack_summaries
+from feature_store.features.families import USUAL_GROUPS, hint_logarithms
+from feature_store.features.size_fits import unpack_fits
+from feature_store.features.summaries import NO_SUMMARY, Summary, unpack_summaries
 from feature_store.records import Submission
 from feature_store.resource import RESOURCES, Resource
 from feature_store.units import DAY
+from trainer.features.size_scaling import at_hinted_size
 
 # Stand-ins for a request that is unlimited or unknown. Such a request is never changed.
 UNLIMITED_S, UNKNOWN_MIB = 7 * DAY, 1024
 # A family is steady if it has so many recent runs, all within this factor.
 STEADY_RUNS, STEADY_SPREAD = 8, log(1.5)
+_FIT_AT = USUAL_GROUPS * len(NO_SUMMARY)
 
 
 class Group(IntEnum):
@@ -59,10 +63,14 @@ def jobs_of(submission: Submission, stored_summaries: bytes, now: float) -> list
     """One for each resource."""
     mib, seconds = (submission.memory_mib or UNKNOWN_MIB) * submission.nodes, submission.time_limit_s or UNLIMITED_S
     memory, time, cpus = log(mib), log(seconds), log(submission.cpus or 1)
-    summaries, jobs = unpack_summaries(stored_summaries), []
+    summaries, jobs = unpack_summaries(stored_summaries[:_FIT_AT]), []
+    hints = hint_logarithms(submission.size_hints).values()
+    fits = unpack_fits(stored_summaries[_FIT_AT:]) if hints else []
     # Rounded as stored sizes are, so that a use or an earlier request can equal this request exactly.
     for resource, request in zip(RESOURCES, array("f", (memory, time)), strict=True):
         groups = summaries[resource::2]
+        if fits:
+            groups = at_hinted_size(groups, fits[resource], hints, request)
         job = Job(
             resource=resource,
             request=request,

@@ -26,7 +26,7 @@ class PastRuns(Struct, frozen=True, gc=False, kw_only=True):
 
     user_runs: float
     family_runs: float
-    # The largest recent use by the family, as a multiple of this request; NaN with no runs.
+    # The largest recent use by the family, at the size of this job's hints, as a multiple of this request. NaN if none.
     family_max: float
     # The same over two months, if the family's runs all used much the same; else NaN.
     steady_max: float
@@ -66,7 +66,8 @@ class Forecaster:
         summaries = summaries_of(keys)
         if not 0 <= now - self._kept_since < KEPT_S or len(self._kept) >= MAX_KEPT:
             self._kept, self._kept_since = {}, now
-        situation = (summaries, submission.nodes, submission.cpus, submission.memory_mib, submission.time_limit_s)
+        request = (submission.nodes, submission.cpus, submission.memory_mib, submission.time_limit_s)
+        situation = (summaries, request, submission.size_hints)
         if situation not in self._kept:
             self._kept[situation] = self._forecast(jobs_of(submission, summaries, now))
         return replace(self._kept[situation], name_key=keys[Group.EXACT_NAME])

@@ -28,6 +28,7 @@ from tests.support.runs import START, generated_runs, run
 from trainer.training.registry import list_models, load_tested_model, roll_back, train_cluster
 
 RUNS = generated_runs(700)
+RUNS[::2] = [replace(each, size_hints=f"n={each.elapsed_s}") for each in RUNS[::2]]
 TOKEN = new_token(START + 3600)
 MARKER = Marker(TOKEN, run().family, Change(8192, 300), False, Change(120, 5))
 DECISION = DecisionRecord(TOKEN, "north", START + 3600.0, "user1", mode="enforce", reason="capped", marker=str(MARKER))
