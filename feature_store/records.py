@@ -61,6 +61,12 @@ class Run(Struct, frozen=True, gc=False):
     # Whether the command line had --signal or --deadline, which the hook cannot see.
     uses_signal: bool = False
     has_deadline: bool = False
+    # On all of its nodes.
+    gpus: int = 0
+    # From 0 to 1, the mean over its GPUs. Slurm keeps each task's highest reading, so this is an upper bound.
+    gpu_utilisation: float | None = None
+    # The peak on all of its GPUs together.
+    gpu_memory_mib: float | None = None
 
     @property
     def submission(self) -> Submission:
@@ -116,6 +122,7 @@ def detail_of(run: Run) -> int:
     """Ranks copies of one run: an export without steps, or with names cut short, knows less than a full one."""
     text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
     known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
+    known += bool(run.gpus) + (run.gpu_utilisation is not None) + (run.gpu_memory_mib is not None)
     if run.cpus > run.requested_cpus:
         # Only a copy with AllocTRES knows the memory that came with the added CPUs.
         known += round(8 * log2(1 + (run.requested_memory_mib or 0)))

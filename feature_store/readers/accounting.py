@@ -9,6 +9,7 @@ from feature_store.features.families import family_of, size_hints_in
 from feature_store.marker import find_marker
 from feature_store.original_request import with_original_request
 from feature_store.readers.counts import ReadCounts
+from feature_store.readers.gpus import Gpus, gpu_use
 from feature_store.readers.peaks import Step, is_trustworthy, job_peak_mib
 from feature_store.records import Run
 from feature_store.slurm.submit_line import SubmitFacts
@@ -49,6 +50,7 @@ class Job(Struct, gc=False, kw_only=True):
     # Per node, and 0 if unknown. The second is the limit that the job really had.
     asked_mib: float
     allocated_mib: float
+    gpus: Gpus
     steps: list[Step]
     lost_a_step: bool = False
     step_killed: bool = False
@@ -96,6 +98,9 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
     growth = job.cpus / job.requested_cpus if marker and marker.per_cpu else 1
     memory_mib = job.allocated_mib or job.asked_mib * growth
     user, name = _storable_word(job.user), storable(job.name)
+    gpu_utilisation = gpu_memory_mib = None
+    if job.gpus.number and not job.lost_a_step:
+        gpu_utilisation, gpu_memory_mib = gpu_use(job.gpus, steps, job.nodes, job.elapsed_s, sample_interval_s)
     run = Run(
         cluster=_storable_word(job.cluster),
         job_id=storable(job.job_id),
@@ -125,6 +130,9 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         size_hints=size_hints_in(job.comment),
         uses_signal=job.facts.signal_lead_s is not None,
         has_deadline=job.facts.has_deadline,
+        gpus=job.gpus.number,
+        gpu_utilisation=gpu_utilisation,
+        gpu_memory_mib=gpu_memory_mib,
     )
     if marker:
         run = with_original_request(run, marker)
@@ -152,6 +160,9 @@ def in_range(run: Run) -> bool:
         run.applied_memory_mib or 0,
         run.peak_memory_mib or 0,
         run.killed_at_mib or 0,
+        run.gpus,
+        (run.gpu_utilisation or 0) * MAX_COUNT,
+        run.gpu_memory_mib or 0,
     )
     # The sum is there for NaN, which min and max can pass over.
     return 0 <= min(numbers) <= sum(numbers) and max(numbers) <= MAX_COUNT

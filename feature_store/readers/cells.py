@@ -10,6 +10,7 @@ from typing import TypeVar
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import FINISHED_STATES, PER_CPU_FLAG, Job
 from feature_store.readers.columns import EXPORT_COMMAND
+from feature_store.readers.gpus import Gpus, gpus_in
 from feature_store.readers.peaks import LIFELONG_STEPS, Step
 from feature_store.readers.spellings import Ambiguous, any_time, plain_number
 from feature_store.slurm.submit_line import submit_facts
@@ -26,6 +27,7 @@ SHORT_STATES = dict(
     zip("BF CA CD DL F NF OOM PR RQ RS TO PD R S RV CG".split(), FINISHED_STATES + _UNFINISHED_STATES, strict=False)
 )
 _USED_MEMORY = re.compile(",mem=([^,]*)")
+_GPUS = re.compile("gres/gpu(?::|$)")
 _NO_RESOURCES = ((0.0, ""), 0, 0)
 _REQUIRED = {
     "User": ("user", "uid"),
@@ -155,6 +157,19 @@ def _resources(text: str) -> tuple[tuple[float, str], int, int]:
     return memory, _count(tres.get("node", "")) or 0, _count(tres.get("cpu", "")) or 0
 
 
+@_cell("TRES list")
+def _gpus(text: str) -> Gpus:
+    tres = parse_tres(text).items()
+    return gpus_in({name: _count(count) or 0 for name, count in tres if _GPUS.match(name) and count[-1:] != "+"})
+
+
+def _gpu_use(text: str, tasks: int) -> tuple[float | None, float | None]:
+    """Percent and MiB, from the figures of one task or of all. A fixed-width export ends a cut value with +."""
+    tres = {name: value for name, value in parse_tres(text).items() if value[-1:] != "+"}
+    percent, mib = _count(tres.get("gres/gpuutil", "")), _measured_mib(tres.get("gres/gpumem", ""))
+    return percent and percent * tasks, mib and mib * tasks
+
+
 class CellReader:
     def __init__(self, columns: Sequence[str], date_order: str | None) -> None:
         if missing := [name for name, options in _REQUIRED.items() if not set(options) & set(columns)]:
@@ -168,7 +183,7 @@ class CellReader:
         self.owner = getter("user/uid")
         self._times = getter("start end elapsedraw elapsed")
         self._step = getter("state nnodes/allocnodes ntasks")
-        self._step_use = getter("nodelist maxrss tresusageinmax tresusageintot")
+        self._step_use = getter("nodelist maxrss tresusageinmax tresusageintot tresusageinave/tresusageinmax")
         self._words = getter("cluster user/uid account partition qos jobname comment admincomment submitline")
         self._job = getter("state submit timelimitraw timelimit totalcpu")
         self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqmem reqtres alloctres")
@@ -190,17 +205,22 @@ class CellReader:
         elapsed_s, start_time = _count(raw) if raw else _duration(elapsed), None
         if elapsed_s is None or name not in LIFELONG_STEPS:
             start_time, _, elapsed_s = self._span(cells)
-        node_list, max_rss, largest, total = self._step_use(cells)
+        node_list, max_rss, largest, total, of_a_task = self._step_use(cells)
         nodes, tasks, out_of_memory = _step_kind(self._step(cells))
         largest_mib = _measured_mib(max_rss) or _used_mib(largest)
-        return Step(name, start_time, elapsed_s, nodes, tasks, node_list, largest_mib, _used_mib(total), out_of_memory)
+        step = Step(name, start_time, elapsed_s, nodes, tasks, node_list, largest_mib, _used_mib(total), out_of_memory)
+        if "gres/gpu" in total:
+            step.gpu_percent, step.gpu_memory_mib = _gpu_use(total, 1)
+        elif "gres/gpu" in of_a_task and (tasks or name in LIFELONG_STEPS):
+            step.gpu_percent, step.gpu_memory_mib = _gpu_use(of_a_task, tasks or 1)
+        return step
 
     def job(self, job_id: str, cells: list[str], place: str) -> Job:
         cluster, user, account, partition, qos, name, comment, admin_comment, submit_line = self._words(cells)
         state, submit, raw_limit, limit, cpu_time = self._job(cells)
         start_time, end_time, elapsed_s = self._span(cells)
         submit_time = self._time(submit)
-        nodes, cpus, requested_cpus, asked_mib, allocated_mib = _shape(self._sizes(cells))
+        nodes, cpus, requested_cpus, asked_mib, allocated_mib, gpus = _shape(self._sizes(cells))
         return Job(
             place=place,
             cluster=cluster.strip(),
@@ -225,6 +245,7 @@ class CellReader:
             requested_cpus=requested_cpus,
             asked_mib=asked_mib,
             allocated_mib=allocated_mib,
+            gpus=gpus,
             steps=[],
         )
 
@@ -236,8 +257,8 @@ def _step_kind(cells: tuple[str, ...]) -> tuple[int, int | None, bool]:
 
 
 @lru_cache(maxsize=4096)
-def _shape(cells: tuple[str, ...]) -> tuple[int, int, int, float, float]:
-    """Nodes, CPUs, requested CPUs, and the memory per node that was asked and that was allocated."""
+def _shape(cells: tuple[str, ...]) -> tuple[int, int, int, float, float, Gpus]:
+    """Nodes, CPUs, requested CPUs, the memory per node that was asked and that was allocated, and GPUs."""
     asked, asked_nodes, asked_cpus = _resources(cells[4]) or _NO_RESOURCES
     given, given_nodes, given_cpus = _resources(cells[5]) or _NO_RESOURCES
     nodes = _count(cells[0]) or given_nodes or asked_nodes or 1
@@ -246,4 +267,11 @@ def _shape(cells: tuple[str, ...]) -> tuple[int, int, int, float, float]:
         size if form == "n" else size * (cpus if form == "c" else 1) / nodes
         for size, form in (_requested_mib(cells[3]) or asked, given)
     )
-    return nodes, cpus, _count(cells[2]) or asked_cpus or cpus, asked_mib, given_mib
+    return (
+        nodes,
+        cpus,
+        _count(cells[2]) or asked_cpus or cpus,
+        asked_mib,
+        given_mib,
+        _gpus(cells[5] or cells[4]) or Gpus(),
+    )

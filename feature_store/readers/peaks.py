@@ -1,6 +1,8 @@
 """Peak memory per node, as the job's limit would see it, from the figures of its steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -22,6 +24,9 @@ class Step(Struct, gc=False):
     largest_task_mib: float | None
     all_tasks_mib: float | None
     out_of_memory: bool
+    # Each is the sum of its tasks' highest readings. One busy GPU is 100.
+    gpu_percent: float | None = None
+    gpu_memory_mib: float | None = None
 
     @property
     def peak_mib(self) -> float:
@@ -38,7 +43,7 @@ def job_peak_mib(steps: Sequence[Step], elapsed_s: int) -> float | None:
     """None, never zero, where nothing was measured."""
     node_names = {step.node_list for step in steps if step.nodes == 1 and step.node_list}
     if len(node_names) < 2:
-        return _peak_on_node(steps, elapsed_s) or None
+        return peak_together(steps, elapsed_s) or None
     shared = [step for step in steps if step.nodes > 1 or not step.node_list]
     on_node: dict[str, list[Step]] = {name: [] for name in node_names}
     for step in steps:
@@ -46,45 +51,38 @@ def job_peak_mib(steps: Sequence[Step], elapsed_s: int) -> float | None:
             on_node[step.node_list].append(step)
     if len(shared) * len(on_node) > MAX_PAIRINGS:
         # Quick, and never too low.
-        return _peak_on_node(shared, elapsed_s) + max(_peak_on_node(own, elapsed_s) for own in on_node.values()) or None
-    return max(_peak_on_node(shared + own, elapsed_s) for own in on_node.values()) or None
+        return peak_together(shared, elapsed_s) + max(peak_together(own, elapsed_s) for own in on_node.values()) or None
+    return max(peak_together(shared + own, elapsed_s) for own in on_node.values()) or None
 
 
-def _peak_on_node(steps: Sequence[Step], elapsed_s: int) -> float:
+def peak_together(
+    steps: Sequence[Step], elapsed_s: int, peak_of: Callable[[Step], float] = attrgetter("peak_mib")
+) -> float:
+    """The largest sum of the peaks of steps that ran at the same time."""
     lifelong = 0.0
     numbered = []
     for step in steps:
         if step.name in LIFELONG_STEPS:
-            lifelong += step.peak_mib
+            lifelong += peak_of(step)
         else:
-            numbered.append(step)
+            numbered.append((step, peak_of(step)))
     if len(numbered) < 2:
-        return lifelong + (numbered[0].peak_mib if numbered else 0)
+        return lifelong + (numbered[0][1] if numbered else 0)
     return lifelong + _most_at_once(numbered, elapsed_s)
 
 
-def _most_at_once(steps: Sequence[Step], elapsed_s: int) -> float:
+def _most_at_once(steps: Sequence[tuple[Step, float]], elapsed_s: int) -> float:
     # Within one second: earlier steps end, then instant steps come and go one by one, then later steps start.
     changes = []
-    for index, step in enumerate(steps):
+    for index, (step, peak) in enumerate(steps):
         if step.start_time is None:
-            peaks = [step.peak_mib for step in steps]
-            return max(peaks) if sum(step.elapsed_s - 1 for step in steps) <= elapsed_s else sum(peaks)
+            peaks = [peak for _, peak in steps]
+            return max(peaks) if sum(step.elapsed_s - 1 for step, _ in steps) <= elapsed_s else sum(peaks)
         if step.elapsed_s:
-            changes += [
-                (step.start_time, 2, 0, step.peak_mib),
-                (step.start_time + step.elapsed_s, 0, 0, -step.peak_mib),
-            ]
+            changes += [(step.start_time, 2, 0, peak), (step.start_time + step.elapsed_s, 0, 0, -peak)]
         else:
-            changes += [
-                (step.start_time, 1, 2 * index, step.peak_mib),
-                (step.start_time, 1, 2 * index + 1, -step.peak_mib),
-            ]
-    held = most = 0.0
-    for *_, change in sorted(changes):
-        held += change
-        most = max(most, held)
-    return most
+            changes += [(step.start_time, 1, 2 * index, peak), (step.start_time, 1, 2 * index + 1, -peak)]
+    return max(accumulate(change for *_, change in sorted(changes)))
 
 
 def is_trustworthy(steps: Sequence[Step], nodes: int, cpus: int, elapsed_s: int, sample_interval_s: int) -> bool:

@@ -8,6 +8,7 @@ import ijson
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import PER_CPU_FLAG, Job
 from feature_store.readers.counts import ReadCounts
+from feature_store.readers.gpus import gpus_in
 from feature_store.readers.peaks import Step
 from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE
@@ -63,6 +64,11 @@ def _tres(entries: Any, kind: str) -> int:
     return next((_number(entry["count"]) or 0 for entry in entries or () if entry["type"] == kind), 0)
 
 
+def _gres(entries: Any) -> dict[str, int]:
+    counts = {f"gres/{entry['name']}": _number(entry["count"]) for entry in entries or () if entry["type"] == "gres"}
+    return {name: count for name, count in counts.items() if count is not None}
+
+
 def _job_id(record: Any) -> str:
     array, het = record.get("array") or {}, record.get("het") or {}
     if array.get("job_id") and (task := _number(array.get("task_id"))) is not None:
@@ -106,6 +112,7 @@ def _job(record: Any, place: str) -> Job:
         requested_cpus=_tres(asked, "cpu") or cpus,
         asked_mib=(asked_mib if asked_mib < PER_CPU_FLAG else (asked_mib - PER_CPU_FLAG) * cpus) / nodes,
         allocated_mib=_tres(given, "mem") / nodes,
+        gpus=gpus_in(_gres(given)),
         steps=[],
     )
     for step in steps:
@@ -117,6 +124,7 @@ def _step(record: Any) -> Step:
     # Slurm files what a step read in, and its memory, under "requested".
     usage = (record.get("tres") or {}).get("requested") or {}
     name = record["step"]["id"]
+    gres = _gres(usage.get("total"))
     return Step(
         name=str(name["step_id"] if isinstance(name, dict) else name).rpartition(".")[2],
         start_time=_number(record["time"].get("start")) or None,
@@ -127,4 +135,6 @@ def _step(record: Any) -> Step:
         largest_task_mib=_tres(usage.get("max"), "mem") / 2**20 or None,
         all_tasks_mib=_tres(usage.get("total"), "mem") / 2**20 or None,
         out_of_memory=_state(record["state"]) == "OUT_OF_MEMORY",
+        gpu_percent=gres.get("gres/gpuutil"),
+        gpu_memory_mib=gres["gres/gpumem"] / 2**20 if "gres/gpumem" in gres else None,
     )

@@ -26,6 +26,9 @@ def _record(run: Run) -> dict[str, Any]:
         "submit_time": format_time(run.submit_time),
         "peak_trusted": run.peak_trusted,
         "out_of_memory": run.out_of_memory,
+        "gpus": run.gpus,
+        "gpu_utilisation": run.gpu_utilisation and round(run.gpu_utilisation, 3),
+        "gpu_memory_mib": run.gpu_memory_mib and round(run.gpu_memory_mib, 2),
     }
 
 

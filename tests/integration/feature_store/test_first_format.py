@@ -2,6 +2,8 @@
 
 import gzip
 import shutil
+import sqlite3
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -10,15 +12,18 @@ import pyarrow.parquet
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
+from msgspec.structs import replace
 
 import feature_store
 from feature_store.db import schema
 from feature_store.db.feature_table import summaries_of
+from feature_store.db.ingest import refresh_all_features
 from feature_store.db.store import Store
 from feature_store.marker import find_marker
 from feature_store.readers.parquet import write_parquet
 from feature_store.records import Submission
 from job_submit.server.evidence import unpack_evidence
+from tests.integration.feature_store.test_store import add, clean_pass, contents
 from tests.support.exports import SACCT, read
 from trainer.features import first_format
 from trainer.features.inputs import LIMITS
@@ -59,6 +64,23 @@ def test_the_first_store_model_and_journal_open_whole(site, database_url, tmp_pa
     assert site.json("predict", "--user", "user1", "-J", "align", "-c4", "--mem=8G", "-t120")[0]["used_cpus"] > 1
     site.serve()
     assert find_marker(site.ask()).memory_cap
+
+
+def test_stored_runs_gain_gpu_fields_and_features_for_their_hints(store, database_url, tmp_path):
+    (path := tmp_path / "store.db").write_bytes(gzip.decompress((STORED / "store.db.gz").read_bytes()))
+    with closing(sqlite3.connect(path)) as first, first:
+        first.execute("UPDATE runs SET size_hints = 'n=' || elapsed_s WHERE name LIKE 'sort%'")
+    if database_url.startswith("postgres"):
+        copy_first_store(path, database_url)
+    runs, features = contents(store, "demo")
+    assert {(run.gpus, run.gpu_utilisation, run.gpu_memory_mib) for run in runs} == {(0, None, None)}
+    refresh_all_features(store)
+    gained = dict(contents(store, "demo")[1].items() - features.items())
+    assert len(gained) == 1
+    assert gained.items() <= clean_pass(runs)[1].items()
+    measured = replace(runs[0], gpus=2, gpu_utilisation=0.25, gpu_memory_mib=3072.0)
+    assert add(store, [measured], "demo") == 1
+    assert contents(store, "demo")[0][0] == measured
 
 
 def test_the_first_parquet_columns_are_enough(tmp_path):

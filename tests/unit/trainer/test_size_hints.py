@@ -2,7 +2,6 @@ import random
 from math import isnan
 
 import pytest
-from msgspec.structs import replace
 
 from feature_store.resource import MEMORY, TIME
 from job_submit.config.loading import parse_config
