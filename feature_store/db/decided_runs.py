@@ -7,49 +7,43 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from feature_store.db.schema import decisions, runs
-from feature_store.records import Run
+from feature_store.records import CAPPED_BELOW, Run
+
+_run, _decision = runs.c, decisions.c
+_IN_SHADOW = _decision.mode == "shadow"
+_CAPPED = (_run.applied_memory_mib > 0) & (_run.applied_memory_mib < CAPPED_BELOW * _run.requested_memory_mib)
+_GIVEN, _ASKED = (sa.cast(sa.func.nullif(mib, 0), sa.Double) for mib in _decision["memory_mib", "requested_memory_mib"])
+
+DECIDED_RUNS = runs.outerjoin(decisions, _decision.token == _run.token)
+# The decision's memory as a multiple of the request.
+MEMORY_SHARE = sa.func.coalesce(_GIVEN / _ASKED, 1)
+MEMORY_MIB = sa.case(
+    (_IN_SHADOW, _run.requested_memory_mib * MEMORY_SHARE),
+    (_CAPPED | (MEMORY_SHARE > 1), _run.applied_memory_mib),
+    else_=_run.requested_memory_mib,
+)
+TIME_LIMIT_S = sa.func.coalesce(
+    _decision.planned_time_s,
+    sa.case((_IN_SHADOW & (_run.time_limit_s > 0), _decision.time_limit_s), else_=_run.applied_time_limit_s),
+    _run.time_limit_s,
+)
+# A rerun has its own request, and so no loan.
+LENT = _decision.lent & (_run.requested_memory_mib > MEMORY_MIB)
+# As Run.killed_by_cap.
+KILLED_BY_CAP = _CAPPED & (_run.killed_at_mib != _run.requested_memory_mib)
 
 
 class DecidedRun(Struct, frozen=True, gc=False, kw_only=True):
     run: Run
     memory_mib: float | None
     time_limit_s: int | None
-    # The decision's memory as a multiple of the request.
-    memory_share: float
     lent: bool
-    in_shadow: bool
-    reason: str | None
-    evidence: bytes | None
 
 
 def read_decided_runs(
-    connection: sa.Connection, *conditions: sa.ColumnElement[bool], order: sa.Column[Any], with_evidence: bool = False
+    connection: sa.Connection, *conditions: sa.ColumnElement[bool], order: sa.Column[Any]
 ) -> Iterator[DecidedRun]:
-    decided = decisions.c[
-        "mode", "reason", "requested_memory_mib", "memory_mib", "time_limit_s", "lent", "planned_time_s"
-    ]
-    query = (
-        sa.select(*decided, decisions.c.evidence if with_evidence else sa.null(), *runs.c[Run.__struct_fields__])
-        .select_from(runs.outerjoin(decisions, decisions.c.token == runs.c.token))
-        .where(*conditions)
-        .order_by(order)
-    )
-    with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
-        for mode, reason, asked_mib, given_mib, given_s, lent, planned_s, evidence, *fields in rows:
-            run, share = Run(*fields), given_mib / asked_mib if given_mib and asked_mib else 1
-            memory_mib, time_limit_s = run.requested_memory_mib, run.applied_time_limit_s or run.time_limit_s
-            if mode == "shadow":
-                memory_mib, time_limit_s = memory_mib and memory_mib * share, time_limit_s and (given_s or time_limit_s)
-            elif run.memory_capped or share > 1:
-                memory_mib = run.applied_memory_mib
-            yield DecidedRun(
-                run=run,
-                memory_mib=memory_mib,
-                time_limit_s=planned_s or time_limit_s,
-                # A late size is a hard cap, and a rerun has its own request.
-                lent=bool(lent) and (memory_mib or 0) < (run.requested_memory_mib or 0),
-                memory_share=share,
-                in_shadow=mode == "shadow",
-                reason=reason,
-                evidence=evidence,
-            )
+    query = sa.select(MEMORY_MIB, TIME_LIMIT_S, LENT, *_run[Run.__struct_fields__]).select_from(DECIDED_RUNS)
+    with connection.execute(query.where(*conditions).order_by(order), execution_options={"yield_per": 5000}) as rows:
+        for memory_mib, time_limit_s, lent, *fields in rows:
+            yield DecidedRun(run=Run(*fields), memory_mib=memory_mib, time_limit_s=time_limit_s, lent=bool(lent))

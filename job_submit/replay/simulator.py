@@ -6,17 +6,16 @@ run, then queues again as its owner asked.
 """
 
 import heapq
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from math import ceil
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec import Struct
 
-from feature_store.records import Run
 from feature_store.units import HOUR, MINUTE
+from job_submit.config.settings import Replay
 from job_submit.replay.nodes import Nodes
 from job_submit.replay.scores import Fitted
 
@@ -41,9 +40,18 @@ class QueueScore(Struct, frozen=True):
     memory_allocated: float | None
 
 
-def most_in_use(runs: Sequence[Run], amount: Callable[[Run], float]) -> int:
-    changes = [(run.start_time, amount(run)) for run in runs] + [(run.end_time, -amount(run)) for run in runs]
-    return ceil(max(*accumulate(change for _, change in sorted(changes)), *map(amount, runs)))
+def simulated_cluster(jobs: pd.DataFrame, settings: Replay, logged_cpus: int | None) -> Cluster:
+    def most_in_use(amounts: "pd.Series[float]") -> int:
+        changes = pd.concat([amounts.set_axis(jobs.start_time), -amounts.set_axis(jobs.end_time)])
+        return ceil(max(changes.groupby(level=0).sum().cumsum().max(), amounts.max()))
+
+    requested_mib = jobs.requested_memory_mib.fillna(0) * jobs.nodes
+    cpus = settings.cpus or logged_cpus or most_in_use(jobs.cpus.astype(float))
+    return Cluster(
+        cpus=cpus,
+        memory_mib=settings.memory or (most_in_use(requested_mib) if jobs.measured.any() else 0),
+        nodes=settings.nodes and min(settings.nodes, cpus),
+    )
 
 
 class _Table:
@@ -189,15 +197,14 @@ def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
         return None
     simulation = _Simulation(jobs, cluster)
     simulation.run()
-    runs_s = [run_time_s(job) for job in jobs]
-    waits_s = [simulation.ended_at[index] - job.run.submit_time - runs_s[index] for index, job in enumerate(jobs)]
-    span_s = max(1, max(simulation.ended_at.values()) - min(job.run.submit_time for job in jobs))
+    submitted, ended, runs_s, cpus = np.array(
+        [(job.run.submit_time, simulation.ended_at[at], run_time_s(job), job.run.cpus) for at, job in enumerate(jobs)]
+    ).T
+    waits_s, span_s = ended - submitted - runs_s, max(1, int(ended.max() - submitted.min()))
     return QueueScore(
-        mean_wait_min=fmean(waits_s) / MINUTE,
-        p99_wait_h=sorted(waits_s)[int(0.99 * len(waits_s))] / HOUR,
-        slowdown=fmean(
-            max(1, (wait + run) / max(run, SLOWDOWN_BOUND_S)) for wait, run in zip(waits_s, runs_s, strict=True)
-        ),
-        cpu_utilisation=sum(job.run.cpus * run for job, run in zip(jobs, runs_s, strict=True)) / cluster.cpus / span_s,
+        mean_wait_min=float(waits_s.mean()) / MINUTE,
+        p99_wait_h=int(np.sort(waits_s)[int(0.99 * len(jobs))]) / HOUR,
+        slowdown=float(((waits_s + runs_s) / runs_s.clip(SLOWDOWN_BOUND_S)).clip(1).mean()),
+        cpu_utilisation=int(cpus @ runs_s) / cluster.cpus / span_s,
         memory_allocated=simulation.memory_seconds / cluster.memory_mib / span_s if cluster.memory_mib else None,
     )

@@ -1,17 +1,17 @@
 """Several policies on one history: a range of budgets, or a proposal against the current one."""
 
-from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import pandas as pd
 from msgspec import Struct
 
 from feature_store.errors import SlurmfitError
 from job_submit.config.loading import Config, parse_config
 from job_submit.config.rules import overlaid
 from job_submit.config.settings import Memory, Settings
-from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, memory_score, time_score
-from job_submit.replay.simulator import QueueScore, simulate
-from job_submit.replay.summary import simulated_cluster
+from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
+from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
 
 KILL_BUDGETS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
 
@@ -44,7 +44,7 @@ def budget_range(config: Config, also: float | None) -> list[Config]:
 def budget_points(configs: Sequence[Config], results: Sequence[Sequence[Fitted]]) -> list[BudgetPoint]:
     points = []
     for config, jobs in zip(configs, results, strict=True):
-        if (score := memory_score(jobs)) is None:
+        if (score := memory_score(job_table(jobs))) is None:
             raise SlurmfitError(
                 "no job has a memory peak, so there is no budget to tune. Export with step rows (no -X)."
             )
@@ -52,33 +52,27 @@ def budget_points(configs: Sequence[Config], results: Sequence[Sequence[Fitted]]
     return sorted(points, key=lambda point: point.max_killed)
 
 
-class Affected(Struct, frozen=True):
-    user: str
-    jobs: int
-    killed_now: int
-    killed_as_proposed: int
-
-
-class Comparison(Struct, frozen=True):
+class Comparison(Struct, frozen=True, kw_only=True):
     memory: dict[str, MemoryScore]
     time: dict[str, TimeScore]
     queue: dict[str, QueueScore]
-    affected: list[Affected]
+    # The user, jobs, killed_now and killed_as_proposed of each user whose jobs would get other limits.
+    affected: list[dict[Any, Any]]
 
 
 def compare(
     current: Sequence[Fitted], proposed: Sequence[Fitted], settings: Settings, logged_cpus: int | None
 ) -> Comparison:
-    sides, size = {"current": current, "proposed": proposed}, simulated_cluster(current, settings, logged_cpus)
-    changed = Counter(
-        before.run.user
-        for before, after in zip(current, proposed, strict=True)
-        if (before.memory_mib, before.time_limit_s) != (after.memory_mib, after.time_limit_s)
-    )
-    now, then = (Counter(job.run.user for job in jobs if job.killed) for jobs in sides.values())
+    sides = {"current": current, "proposed": proposed}
+    tables = {name: job_table(jobs) for name, jobs in sides.items()}
+    now, then = tables.values()
+    size, limits = simulated_cluster(now, settings.replay, logged_cpus), ["given_mib", "given_s"]
+    differs = now[limits].fillna(0).ne(then[limits].fillna(0)).any(axis="columns")
+    users = pd.DataFrame({"jobs": differs, "killed_now": now.killed, "killed_as_proposed": then.killed})
+    affected = users.groupby(now.user).sum().query("jobs > 0").sort_values("jobs", ascending=False, kind="stable")
     return Comparison(
-        {name: memory for name, jobs in sides.items() if (memory := memory_score(jobs))},
-        {name: time for name, jobs in sides.items() if (time := time_score(jobs))},
-        {name: queue for name, jobs in sides.items() if (queue := simulate(jobs, size))},
-        [Affected(user, count, now[user], then[user]) for user, count in changed.most_common()],
+        memory={name: memory for name, table in tables.items() if (memory := memory_score(table))},
+        time={name: time for name, table in tables.items() if (time := time_score(table))},
+        queue={name: queue for name, jobs in sides.items() if (queue := simulate(jobs, size))},
+        affected=affected.reset_index().to_dict("records"),
     )

@@ -1,18 +1,33 @@
-"""The live site's runs, each with the limits that its decision gave it."""
+"""The live site's jobs, each with the limits that its decision gave it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
 
+import pandas as pd
 import sqlalchemy as sa
 
-from feature_store.db.decided_runs import read_decided_runs
-from feature_store.db.schema import runs
+from feature_store.db.decided_runs import DECIDED_RUNS, KILLED_BY_CAP, LENT, MEMORY_MIB, MEMORY_SHARE, TIME_LIMIT_S
+from feature_store.db.decision_queries import CHANGES_JOB
+from feature_store.db.schema import decisions, runs
 from feature_store.resource import MEMORY
 from feature_store.units import DAY
-from job_submit.replay.scores import Fitted
+from job_submit.policy.reasons import Reason
+from job_submit.replay.job_table import RUN_COLUMNS, table_of
 from job_submit.server.evidence import unpack_evidence
 
 DEFAULT_SPAN_S = 90 * DAY
 UNDECIDED = "no_decision"
+# Unpacking a forecast is slow, so predicted risk is read for only so many of the latest caps.
+FORECASTS_READ = 50_000
+
+_ENFORCED = decisions.c.mode == "enforce"
+# Beyond the columns that a replay has too.
+_FLAGS = {
+    "in_shadow": decisions.c.mode == "shadow",
+    "changed": _ENFORCED & CHANGES_JOB,
+    "in_control_group": _ENFORCED & (decisions.c.reason == Reason.CONTROL.value),
+}
 
 
 def default_start(connection: sa.Connection, cluster: str, end: float | None) -> float:
@@ -20,26 +35,26 @@ def default_start(connection: sa.Connection, cluster: str, end: float | None) ->
     return (last or 0) - DEFAULT_SPAN_S
 
 
-def decided_runs(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]]) -> tuple[list[Fitted], int]:
-    """One for each job, and how many were decided in shadow mode."""
-    jobs, shadow = [], 0
-    first_runs: set[tuple[str, str]] = set()
-    for decided in read_decided_runs(connection, *conditions, order=runs.c.submit_time, with_evidence=True):
-        run, share = decided.run, decided.memory_share
-        if run.token:
-            # The cost of a rerun is charged to the run that was killed.
-            if (run.token, run.job_id) in first_runs:
-                continue
-            first_runs.add((run.token, run.job_id))
-        shadow += decided.in_shadow
-        curve = unpack_evidence(decided.evidence)[0][MEMORY] if decided.evidence and share < 1 else None
-        jobs.append(
-            Fitted(
-                run=run,
-                memory_mib=decided.memory_mib,
-                time_limit_s=decided.time_limit_s,
-                reason=decided.reason or UNDECIDED,
-                kill_chance=curve.chance_above(share) if curve else 0,
-            )
-        )
-    return jobs, shadow
+def read_jobs(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]]) -> pd.DataFrame:
+    """A row for each job."""
+    selected = sa.select().select_from(DECIDED_RUNS).where(*conditions)
+    latest_caps = selected.add_columns(runs.c.end_time).where(MEMORY_SHARE < 1).order_by(runs.c.end_time.desc())
+    since = connection.scalar(latest_caps.offset(FORECASTS_READ).limit(1)) or 0
+    query = selected.add_columns(
+        *runs.c["job_id", "token"],
+        sa.case(((MEMORY_SHARE < 1) & (runs.c.end_time >= since), decisions.c.evidence)),
+        MEMORY_SHARE,
+        *runs.c[tuple(RUN_COLUMNS)],
+        *(MEMORY_MIB, TIME_LIMIT_S, LENT, KILLED_BY_CAP, sa.func.coalesce(decisions.c.reason, UNDECIDED)),
+        *_FLAGS.values(),
+    ).order_by(*runs.primary_key)
+    with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
+        return table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | {"kill_chance": "float64"})
+
+
+def _jobs(rows: Iterable[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
+    # The cost of a rerun is charged to the run that was killed. Without a token, runs are not known to be one job's.
+    for _, (first, *_) in groupby(rows, lambda row: row[:2] if row[1] else object()):
+        evidence, share = first[2:4]
+        curve = unpack_evidence(evidence)[0][MEMORY] if evidence else None
+        yield *first[4:], curve and curve.chance_above(share)

@@ -1,29 +1,48 @@
 """The tables of a summary, as text cells that both the terminal and the page show."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from statistics import fmean, median
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+from msgspec import to_builtins
 
 from feature_store.units import format_mib, format_seconds
 from job_submit.config.settings import Settings
-from job_submit.policy.reasons import Reason
-from job_submit.replay.scores import Fitted, MemoryScore, TimeScore
-from job_submit.replay.simulator import QueueScore
-from job_submit.replay.summary import OURS, Summary
-from job_submit.replay.tuning import BudgetPoint
-from job_submit.reports.output import percent
+from job_submit.replay.tuning import BudgetPoint, Comparison
 from job_submit.reports.sbatch_lines import sbatch_lines
+from job_submit.reports.summary import OURS, Summary
 
 ROWS_SHOWN = 10
 # Suggested requests leave this much room over the family's largest run.
 MARGIN = 1.2
+
+# By heading: a column of the frame, and its format or a function that writes it.
+Columns = Mapping[str, tuple[str, str | Callable[[Any], str]]]
+_MEMORY_COLUMNS: Columns = {
+    "killed": ("killed", ".2%"),
+    "core-hours lost": ("core_hours_lost", ".1%"),
+    "waste cut": ("waste_cut", ".1%"),
+}
 
 
 class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+
+
+def _table(title: str, label: str, frame: pd.DataFrame, columns: Columns, missing: str = "") -> Table:
+    """The frame's index is the first column, under `label`."""
+
+    def cell(value: Any, style: str | Callable[[Any], str]) -> str:
+        return missing if pd.isna(value) else style(value) if callable(style) else format(value, style)
+
+    rows = [[str(name), *(cell(row[key], style) for key, style in columns.values())] for name, row in frame.iterrows()]
+    return Table(title, [label, *columns], rows)
+
+
+def _frame(records: Mapping[Any, object]) -> pd.DataFrame:
+    return pd.DataFrame.from_dict(to_builtins(records), orient="index")
 
 
 def harm_table(summary: Summary, settings: Settings) -> Table:
@@ -35,80 +54,45 @@ def harm_table(summary: Summary, settings: Settings) -> Table:
         ]
     if time := summary.time.get(OURS):
         rows.append(("Jobs that needed an extension", time.extended, settings.time.max_extended))
-    cells = [
-        (name, percent(share, 2), percent(budget, 2), "over" if share > budget else "within")
-        for name, share, budget in rows
-    ]
+    cells = [(name, f"{share:.2%}", f"{most:.2%}", "over" if share > most else "within") for name, share, most in rows]
     return Table("Harm", ("", "share", "budget", ""), cells)
 
 
 def victims_table(summary: Summary) -> Table:
-    rows = [
-        (each.user, f"{each.killed_jobs:,}", f"{each.core_hours_lost:,.1f}") for each in summary.victims[:ROWS_SHOWN]
-    ]
-    return Table("Whose jobs were killed", ("user", "jobs", "core-hours lost"), rows)
+    victims = _frame({each["user"]: each for each in summary.victims[:ROWS_SHOWN]})
+    columns = {"jobs": ("killed_jobs", ","), "core-hours lost": ("core_hours_lost", ",.1f")}
+    return _table("Whose jobs were killed", "user", victims, columns)
 
 
-def score_tables(
-    memory: dict[str, MemoryScore], time: dict[str, TimeScore], queue: dict[str, QueueScore]
-) -> list[Table]:
+def score_tables(scores: Summary | Comparison) -> list[Table]:
+    memory = _frame(scores.memory)
+    if scores.memory:
+        memory["short_jobs_saved"] = memory.short_jobs_saved.where(memory.short_jobs > 0)
+    of_memory = {
+        **_MEMORY_COLUMNS,
+        "GiB-hours saved": ("gib_hours_saved", ",.0f"),
+        "capped": ("capped", ".1%"),
+        "raised": ("raised", ".1%"),
+        "short jobs saved": ("short_jobs_saved", ".1%"),
+    }
+    of_time = {"extended": ("extended", ".1%"), "accuracy": ("accuracy", ".3f"), "capped": ("capped", ".1%")}
+    of_queue = {
+        "mean wait (min)": ("mean_wait_min", ",.1f"),
+        "99th-percentile wait (h)": ("p99_wait_h", ",.1f"),
+        "slowdown": ("slowdown", ",.1f"),
+        "CPU utilisation": ("cpu_utilisation", ".1%"),
+        "memory allocated": ("memory_allocated", ".1%"),
+    }
     return [
-        Table(
-            "Memory",
-            (
-                "rule",
-                "killed",
-                "core-hours lost",
-                "waste cut",
-                "GiB-hours saved",
-                "capped",
-                "raised",
-                "short jobs saved",
-            ),
-            [
-                (
-                    name,
-                    percent(score.killed, 2),
-                    *map(percent, (score.core_hours_lost, score.waste_cut)),
-                    f"{score.gib_hours_saved:,.0f}",
-                    *map(percent, (score.capped, score.raised, score.short_jobs_saved if score.short_jobs else None)),
-                )
-                for name, score in memory.items()
-            ],
-        ),
-        Table(
-            "Time",
-            ("rule", "extended", "accuracy", "capped"),
-            [
-                (name, percent(score.extended), f"{score.accuracy:.3f}", percent(score.capped))
-                for name, score in time.items()
-            ],
-        ),
-        Table(
-            "Simulated queue",
-            ("rule", "mean wait (min)", "99th-percentile wait (h)", "slowdown", "CPU utilisation", "memory allocated"),
-            [
-                (
-                    name,
-                    *(f"{value:,.1f}" for value in (score.mean_wait_min, score.p99_wait_h, score.slowdown)),
-                    *map(percent, (score.cpu_utilisation, score.memory_allocated)),
-                )
-                for name, score in queue.items()
-            ],
-        ),
+        _table("Memory", "rule", memory, of_memory),
+        _table("Time", "rule", _frame(scores.time), of_time),
+        _table("Simulated queue", "rule", _frame(scores.queue), of_queue),
     ]
 
 
 def budget_table(points: Sequence[BudgetPoint]) -> Table:
-    rows = [
-        (
-            f"{point.max_killed:g}",
-            percent(point.score.killed, 2),
-            *map(percent, (point.score.core_hours_lost, point.score.waste_cut)),
-        )
-        for point in points
-    ]
-    return Table("Savings against kills", ("max_killed", "killed", "core-hours lost", "waste cut"), rows)
+    scores = _frame({f"{point.max_killed:g}": point.score for point in points})
+    return _table("Savings against kills", "max_killed", scores, _MEMORY_COLUMNS)
 
 
 def reasons_table(summary: Summary) -> Table:
@@ -116,40 +100,36 @@ def reasons_table(summary: Summary) -> Table:
     return Table("Commonest reasons", ("reason", "jobs"), rows)
 
 
-def control_table(jobs: Sequence[Fitted]) -> Table:
-    changed = [job for job in jobs if job.run.applied_memory_mib or job.run.applied_time_limit_s]
-    control = [job for job in jobs if job.reason == Reason.CONTROL]
-    rows = []
-    for name, group in (("changed", changed), ("control group", control)) if changed and control else ():
-        memory = [
-            job.run.peak_memory_mib / job.memory_mib for job in group if job.run.peak_memory_mib and job.memory_mib
-        ]
-        time = [min(1, job.run.elapsed_s / job.time_limit_s) for job in group if job.time_limit_s]
-        rows.append(
-            (
-                name,
-                f"{len(group):,}",
-                format_seconds(fmean(max(0, job.run.start_time - job.run.submit_time) for job in group)),
-                percent(fmean(job.run.failed for job in group)),
-                *(percent(median(shares) if shares else None) for shares in (memory, time)),
-            )
-        )
-    header = ("", "jobs", "mean wait", "failed", "median memory used", "median time used")
-    return Table("Changed jobs against the control group", header, rows)
+def control_table(jobs: pd.DataFrame) -> Table:
+    groups = {"changed": jobs.changed, "control group": jobs.in_control_group}
+    figures = {
+        name: {
+            "jobs": int(among.sum()),
+            "wait_s": (jobs.start_time - jobs.submit_time)[among].clip(lower=0).mean(),
+            "failed": jobs.failed[among].mean(),
+            "memory": (jobs.peak_memory_mib / jobs.given_mib)[among].median(),
+            "time": (jobs.elapsed_s / jobs.given_s)[among].clip(upper=1).median(),
+        }
+        for name, among in groups.items()
+        if jobs.changed.any() and jobs.in_control_group.any()
+    }
+    columns: Columns = {
+        "jobs": ("jobs", ",.0f"),
+        "mean wait": ("wait_s", format_seconds),
+        "failed": ("failed", ".1%"),
+        "median memory used": ("memory", ".1%"),
+        "median time used": ("time", ".1%"),
+    }
+    return _table("Changed jobs against the control group", "", pd.DataFrame(figures).T, columns)
 
 
-def wasters_table(jobs: Sequence[Fitted]) -> Table:
-    families: defaultdict[int, list[Fitted]] = defaultdict(list)
-    for job in jobs:
-        if job.measured:
-            families[job.run.family].append(job)
-    waste = {family: sum(job.waste_as_requested for job in group) for family, group in families.items()}
+def wasters_table(jobs: pd.DataFrame) -> Table:
     rows = []
-    for family in sorted(waste, key=waste.__getitem__, reverse=True)[:ROWS_SHOWN]:
-        runs = [job.run for job in families[family]]
-        last = runs[-1]
-        asked = f"{format_mib(last.requested_memory_mib)}, {format_seconds(last.time_limit_s) or 'no limit'}"
-        peak_mib = max((run.memory_needed_mib or 0) for run in runs)
-        lines = sbatch_lines(MARGIN * peak_mib or None, MARGIN * max(run.elapsed_s for run in runs))
-        rows.append((last.user, last.name, f"{len(runs):,}", f"{waste[family]:,.0f}", asked, "\n".join(lines)))
+    for family, waste in jobs.waste_as_requested.dropna().groupby(jobs.family).sum().nlargest(ROWS_SHOWN).items():
+        runs = jobs[jobs.measured & (jobs.family == family)]
+        last = runs.iloc[runs.submit_time.argmax()].fillna(0)
+        asked = f"{format_mib(last.requested_memory_mib)}, {format_seconds(last.time_limit_s or None) or 'no limit'}"
+        peak_mib = runs.killed_at_mib.fillna(runs.peak_memory_mib.where(runs.peak_trusted, 0)).max()
+        lines = sbatch_lines(MARGIN * peak_mib, MARGIN * runs.elapsed_s.max())
+        rows.append((last.user, last["name"], f"{len(runs):,}", f"{waste:,.0f}", asked, "\n".join(lines)))
     return Table("Largest wasters", ("user", "latest job", "runs", "GiB-hours unused", "asks for", "should use"), rows)

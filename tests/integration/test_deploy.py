@@ -74,7 +74,6 @@ def test_the_rpm_has_the_same_files(packages):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demonstration_runs_when_installed_outside_the_checkout(tmp_path, source):
-    needs("cc")
     copy, target = tmp_path / "copy", tmp_path / "installed"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "tests", "dist", "*_cache"))
     if source == "git":
@@ -86,6 +85,7 @@ def test_the_demonstration_runs_when_installed_outside_the_checkout(tmp_path, so
     else:
         run(sys.executable, "-m", "build", "--wheel", "--no-isolation", copy)
         (wanted,) = copy.glob("dist/*.whl")
+        assert wanted.name.endswith("-py3-none-any.whl")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, wanted)
     shutil.rmtree(copy)
     options = {"cwd": "/", "env": os.environ | {"PYTHONPATH": str(target)}}

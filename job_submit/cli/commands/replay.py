@@ -26,7 +26,8 @@ def command(
     """Show what the policy would have done to the jobs in sacct exports or SWF logs. Needs no store."""
     from job_submit.cli.history import load_history
     from job_submit.replay.playback import replay
-    from job_submit.replay.summary import summarise_replay
+    from job_submit.replay.scores import job_table
+    from job_submit.reports.summary import summarise_replay
     from job_submit.reports.text import print_summary
 
     config, histories = invocation.config, load_history(invocation, files, columns)
@@ -56,7 +57,9 @@ def command(
         if html_file:
             from job_submit.reports.pages import jobs_page
 
-            html_file.write(jobs_page("Replay", list(zip(summaries, results, strict=True)), config.settings))
+            html_file.write(
+                jobs_page("Replay", list(zip(summaries, map(job_table, results), strict=True)), config.settings)
+            )
     for summary in summaries:
         if as_json:
             print_json(msgspec.to_builtins(summary))

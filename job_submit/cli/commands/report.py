@@ -19,9 +19,9 @@ from job_submit.reports.output import print_json, say
 def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filters: Any) -> None:
     """Report on the site, a user (-u) or a job (-j). Without -S, on the last 90 days of history."""
     from feature_store.db import schema
-    from job_submit.replay.summary import summarise
     from job_submit.reports import live
     from job_submit.reports.explanation import explain
+    from job_submit.reports.summary import summarise
     from job_submit.reports.text import print_summary
 
     invocation.catch_up()
@@ -34,11 +34,10 @@ def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filte
             return say(f"wrote {html}")
         if filters["start"] is None and not filters["job_id"]:
             filters["start"] = live.default_start(connection, cluster, filters["end"])
-        jobs, shadow = live.decided_runs(connection, conditions(schema.runs, filters | {"cluster": cluster}))
-    if not jobs:
+        jobs = live.read_jobs(connection, conditions(schema.runs, filters | {"cluster": cluster}))
+    if jobs.empty:
         raise SlurmfitError("the store has no such job runs. Run `slurmfit ingest`, or widen the filters.")
-    caveat = f"{shadow:,} of these jobs were decided in shadow mode, and count as if enforced." if shadow else ""
-    summary = msgspec.structs.replace(summarise(cluster, jobs), caveat=caveat)
+    summary = summarise(cluster, jobs)
     if html:
         from job_submit.reports.pages import jobs_page
 

@@ -32,8 +32,8 @@ def command(
     from job_submit.config.loading import load_config
     from job_submit.replay import tuning
     from job_submit.replay.playback import replay
-    from job_submit.reports.tables import budget_table
-    from job_submit.reports.text import print_scores
+    from job_submit.reports.tables import budget_table, score_tables
+    from job_submit.reports.text import print_tables
 
     if proposed and (html or choose is not None):
         raise click.UsageError("--compare cannot be used with --html or --choose.")
@@ -47,10 +47,10 @@ def command(
         comparison = tuning.compare(results[0], results[1], config.settings, history.logged_cpus)
         if as_json:
             return print_json(msgspec.to_builtins(comparison))
-        print_scores(comparison.memory, comparison.time, comparison.queue)
+        print_tables(score_tables(comparison))
         say()
         say(f"Users whose jobs would get other limits: {len(comparison.affected):,}")
-        rows = (msgspec.structs.astuple(user) for user in comparison.affected)
+        rows = (list(user.values()) for user in comparison.affected)
         return print_table(("user", "jobs", "killed now", "killed as proposed"), rows, "  ")
 
     points = tuning.budget_points(configs, results)

@@ -43,10 +43,10 @@ def browse(path, *options):
 @pytest.mark.parametrize(
     ("arguments", "plots", "words"),
     [
-        (["report"], 4, (*SECTIONS, "control group</td>", "#SBATCH --mem=", "&lt;script&gt;")),
-        (["report", "-u", "user1"], 4, ("Report for user1",)),
-        (["report", "-j", "9001"], 1, ("Job 9001", "Chance of needing more memory")),
-        (["replay", "history.psv"], 4, (*SECTIONS, "krr_14_day_max", "Simulated queue", "&lt;script&gt;")),
+        (["report"], 8, (*SECTIONS, "control group</td>", "#SBATCH --mem=", "&lt;script&gt;")),
+        (["report", "-u", "user1"], 8, ("Report for user1",)),
+        (["report", "-j", "9001"], 2, ("Job 9001", "Chance of needing more memory")),
+        (["replay", "history.psv"], 8, (*SECTIONS, "krr_14_day_max", "Simulated queue", "&lt;script&gt;")),
         (["tune"], 1, ("max_killed = 0.005",)),
     ],
     ids=str,

@@ -9,7 +9,7 @@ from job_submit.config.loading import parse_config
 from job_submit.policy.size_classes import learn_size_classes
 from job_submit.replay import simple_rules
 from job_submit.replay.playback import replay
-from job_submit.replay.scores import Fitted, memory_score, time_score
+from job_submit.replay.scores import Fitted, job_table, memory_score, time_score
 from job_submit.replay.simulator import Cluster, simulate
 from tests.support.exports import read
 from tests.support.runs import generated_runs, run
@@ -49,7 +49,7 @@ def test_the_budget_steers_the_harm():
     configs = [
         parse_config({"memory": memory, "time": {"max_extended": 5 * memory["max_killed"]}}) for memory in budgets
     ]
-    results = replay(runs, configs)
+    results = [job_table(jobs) for jobs in replay(runs, configs)]
     none, tight, loose = map(memory_score, results)
     assert none.capped == time_score(results[0]).capped == 0
     assert tight.killed <= 0.006 < loose.killed <= 0.05
@@ -70,8 +70,8 @@ def test_a_model_is_published_only_if_it_is_no_worse():
 
 def test_a_killed_job_is_charged_its_capped_run_and_its_rerun():
     job = run(requested_memory_mib=4096.0, peak_memory_mib=2048.0, elapsed_s=3600)
-    assert [Fitted(job, limit, None).waste for limit in (4096, 3072, 1024)] == [2, 1, 3]
-    score = memory_score([Fitted(job, 2048, None), Fitted(job, 1024, None)])
+    assert job_table(Fitted(job, limit, None) for limit in (4096, 3072, 1024)).waste.tolist() == [2, 1, 3]
+    score = memory_score(job_table([Fitted(job, 2048, None), Fitted(job, 1024, None)]))
     assert (score.killed, score.core_hours_lost, score.waste_cut) == (0.5, 0.5, 0.25)
 
 

@@ -1,0 +1,18 @@
+import subprocess
+
+import pytest
+
+from tests.support.exports import SACCT
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--help"], ["config", "check"], ["log"], ["jobs"], ["ingest", SACCT / "cases/001-reqmem-per-cpu.txt"]],
+    ids=lambda arguments: arguments[0],
+)
+def test_a_command_that_needs_no_data_frame_does_not_wait_for_pandas(site, arguments):
+    environment = site.environment | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = subprocess.run(site.command(*arguments), env=environment, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert not {"pandas", "matplotlib"} & imported
