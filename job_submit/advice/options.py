@@ -35,6 +35,7 @@ _SHORT = {"sbatch": _SHARED_SHORT + "a:W", "srun": _SHARED_SHORT + "EIKlr:T:uW:X
 _OTHER_NAMES = {
     "A": "account",
     "c": "cpus-per-task",
+    "G": "gpus",
     "J": "job-name",
     "n": "ntasks",
     "N": "nodes",

@@ -17,23 +17,19 @@ from feature_store.db.schema import runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
 from feature_store.features.families import size_hints_in
-from feature_store.resource import MEMORY, TIME, Resource
+from feature_store.resource import RESOURCES, TIME
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import format_mib, format_seconds
+from job_submit.advice.gpus import gpu_advice
 from job_submit.config.loading import Config
 from job_submit.reports.sbatch_lines import sbatch_lines
 from job_submit.server.protocol import PROTOCOL, HookRequest, parse_request
 from job_submit.server.resolve import resolve
+from trainer.advice.estimates import estimate, with_usual_request
 from trainer.advice.features import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, Situation, feature_table
-from trainer.advice.size_hints import HINTED_RUNS, Estimate, estimate_from_hints
-from trainer.features.job import UNKNOWN_MIB, UNLIMITED_S
-from trainer.model.curve import USUAL_USE
-from trainer.model.forecast import Forecast, Forecaster
-from trainer.model.model import Model
+from trainer.advice.size_hints import HINTED_RUNS, estimate_from_hints
+from trainer.model.forecast import Forecaster
 from trainer.training.registry import load_adviser, load_model
-
-# A request is called safe if this share of such jobs stay within it.
-SAFE_SHARE = 0.98
 
 
 class Prediction(msgspec.Struct):
@@ -49,9 +45,14 @@ class Prediction(msgspec.Struct):
     failure_chance: float | None
     from_size_hints: bool
     sbatch: list[str]
+    requested_gpus: int
+    used_gpus: float | None
+    gpu_memory_mib: int | None
 
 
-def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookRequest, now: float) -> Prediction:
+def predict(
+    connection: sa.Connection, cluster: str, config: Config, hook: HookRequest, gpu_option: str, now: float
+) -> Prediction:
     version, stored_limits = read_state(connection, cluster).model, read_limits(connection, cluster)
     if version is None:
         raise SlurmfitError(
@@ -70,9 +71,10 @@ def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookR
         )
 
     model = load_model(connection, cluster, version)
-    expected = Forecaster(model).forecast(job, partial(summaries_of, connection, cluster), now)
-    run_time = _estimate(TIME, expected, model, job.time_limit_s or UNLIMITED_S)
-    memory = _estimate(MEMORY, expected, model, job.memory_mib or UNKNOWN_MIB)
+    forecast_of = partial(Forecaster(model).forecast, summaries_of=partial(summaries_of, connection, cluster), now=now)
+    family = latest_runs(connection, *of_family, limit=FAMILY_RUNS)
+    usual = with_usual_request(job, family, forecast_of)
+    memory, run_time = (estimate(resource, job, usual, model, forecast_of) for resource in RESOURCES)
     hinted_time = hinted_memory = None
     if hints := job.size_hints:
         past = latest_runs(connection, *of_family, runs.c.size_hints.is_not(None), limit=HINTED_RUNS)
@@ -84,10 +86,15 @@ def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookR
 
     used_cpus = failure_chance = None
     if adviser := load_adviser(connection, cluster):
-        family = latest_runs(connection, *of_family, limit=FAMILY_RUNS)
         everyone = latest_runs(connection, runs.c.cluster == cluster, limit=CLUSTER_RUNS)
-        table = feature_table([Situation(job=job, now=now, family=family, user=own, cluster=everyone)])
-        shares, failure_chance = adviser.cpu_shares(table), float(adviser.failure_chances(table)[0])
+        table = feature_table(
+            [Situation(job=replace(usual, cpus=job.cpus), now=now, family=family, user=own, cluster=everyone)]
+        )
+        chances = [
+            float(adviser.failure_chances(table)[0]),
+            *(each.chance_short for each in (memory, run_time) if each),
+        ]
+        shares, failure_chance = adviser.cpu_shares(table), max(chances)
         used_cpus = None if shares is None else float(shares[0]) * job.cpus
     lines = sbatch_lines(
         memory and memory.safe / request.units_per_node,
@@ -97,10 +104,11 @@ def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookR
     # With several tasks, only the owner can tell which of the two counts to lower.
     if used_cpus and hook.tasks <= 1 and not request.per_cpu and ceil(used_cpus) <= job.cpus / 2:
         lines.append(f"#SBATCH --cpus-per-task={ceil(used_cpus)}")
+    gpus = gpu_advice(gpu_option, job.nodes, max(1, hook.tasks), family)
     return Prediction(
         user=job.user,
         name=job.name,
-        family_runs=int(expected.past[TIME].family_runs),
+        family_runs=int(forecast_of(job).past[TIME].family_runs),
         likely_time_s=round(run_time.likely) if run_time else None,
         safe_time_s=ceil(run_time.safe) if run_time else None,
         likely_memory_mib=round(memory.likely) if memory else None,
@@ -109,17 +117,11 @@ def predict(connection: sa.Connection, cluster: str, config: Config, hook: HookR
         used_cpus=used_cpus and round(used_cpus, 2),
         failure_chance=failure_chance and round(failure_chance, 3),
         from_size_hints=bool(hinted_time or hinted_memory),
-        sbatch=lines,
+        sbatch=lines + gpus.sbatch,
+        requested_gpus=gpus.requested,
+        used_gpus=gpus.used,
+        gpu_memory_mib=gpus.memory_mib,
     )
-
-
-def _estimate(resource: Resource, expected: Forecast, model: Model, asked: float) -> Estimate | None:
-    curve, past = expected.curves[resource], expected.past[resource]
-    if curve is None or not past.user_runs or past.unmeasured:
-        return None
-    usual = float(model.features.value(expected.inputs[resource], USUAL_USE))
-    likely, safe = curve.quantile(0.5, usual), curve.quantile(SAFE_SHARE, usual)
-    return Estimate(likely=asked * likely, safe=asked * (max(safe, past.short_need) if past.proven_short else safe))
 
 
 def prediction_lines(prediction: Prediction) -> Iterator[str]:
@@ -136,6 +138,12 @@ def prediction_lines(prediction: Prediction) -> Iterator[str]:
         yield f"  {title}: " + (f"likely {show(likely)}, safe {show(safe)}" if safe else "not known")
     if prediction.used_cpus is not None:
         yield f"  CPUs kept busy: {prediction.used_cpus:.1f} of {prediction.requested_cpus}"
+    if gpus := prediction.requested_gpus:
+        used, mib = prediction.used_gpus, prediction.gpu_memory_mib
+        yield "  GPUs kept busy: " + ("not known" if used is None else f"at most {used:.1f} of {gpus}")
+        yield "  GPU memory in all: " + ("not known" if mib is None else f"at most {format_mib(mib)}")
+        if used == mib == 0:
+            yield "  Its recent runs never touched a GPU, so it may not need one."
     if prediction.failure_chance is not None:
         yield f"  Chance of failing: {prediction.failure_chance:.0%}"
     yield from prediction.sbatch
@@ -144,7 +152,7 @@ def prediction_lines(prediction: Prediction) -> Iterator[str]:
 def predict_job(
     store: Store, config: Config, cluster_name: str | None, user: str, fields: dict[str, Any]
 ) -> dict[str, Any]:
-    """`fields` are those of the hook's request. Whatever user they name, the answer is for `user`."""
+    """`fields` are those of the hook's request, and `gpu_option`. Whatever user they name, the answer is for `user`."""
     # The hook sends each byte of its text as one character.
     as_sent = {
         name: value.encode(errors="replace").decode("latin-1") if isinstance(value, str) else value
@@ -155,5 +163,6 @@ def predict_job(
     except (ValueError, OverflowError):
         raise SlurmfitError("Slurm would not take that request. Check its memory, time, nodes and CPUs.") from None
     with store.transaction() as connection:
-        prediction = predict(connection, local_cluster(connection, cluster_name), config, hook, time.time())
+        cluster = local_cluster(connection, cluster_name)
+        prediction = predict(connection, cluster, config, hook, str(fields.get("gpu_option", "")), time.time())
     return {"result": msgspec.to_builtins(prediction), "lines": list(prediction_lines(prediction))}

@@ -1,4 +1,4 @@
-"""Works out what the hook would get from a command line of sbatch or srun, and writes #SBATCH lines."""
+"""Works out what the hook would get from a command line of sbatch or srun."""
 
 import os
 import re
@@ -16,6 +16,10 @@ from job_submit.advice.options import Options, split_options
 # After SBATCH_, or SLURM_ for srun.
 _VARIABLES = {
     "ACCOUNT": "account",
+    "GPUS": "gpus",
+    "GPUS_PER_NODE": "gpus-per-node",
+    "GPUS_PER_TASK": "gpus-per-task",
+    "GRES": "gres",
     "JOB_NAME": "job-name",
     "MEM_PER_CPU": "mem-per-cpu",
     "MEM_PER_GPU": "mem-per-gpu",
@@ -25,6 +29,7 @@ _VARIABLES = {
     "QOS": "qos",
     "TIMELIMIT": "time",
 }
+_GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-task")
 _MEMORY_FORMS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 
 
@@ -81,8 +86,16 @@ def _fields(options: Options, default_name: str) -> dict[str, Any]:
         "mib_per_node": number("mem", _mib),
         "mib_per_cpu": number("mem-per-cpu", _mib),
         "minutes": number("time", _minutes),
+        "gpu_option": _gpu_option(options),
     }
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _gpu_option(options: Options) -> str | None:
+    """The option that asks for GPUs, less any other GRES. Only advice reads it."""
+    if gres := re.search(r"(?:^|,)(?:gres[:/])?(gpu(?::[^,]*)?)(?:,|$)", options.get("gres", "")):
+        return f"--gres={gres[1]}" + ("" if re.search(r":\d+$", gres[1]) else ":1")
+    return next((f"--{name}={options[name]}" for name in _GPU_COUNTS if name in options), None)
 
 
 def _groups(pattern: str, text: str) -> tuple[str, ...]:

@@ -1,21 +1,16 @@
 """Predicts use from the sizes that a job declares, so that it can reach beyond any input seen so far."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from feature_store.records import Run, Submission
 from feature_store.units import parse_tres
 from trainer.advice.complexity import log_work, parse_complexity
+from trainer.advice.estimates import Estimate
 
 HINTED_RUNS, MIN_HINTED_RUNS = 500, 5
 SAFE_MARGIN = 1.1
-
-
-class Estimate(NamedTuple):
-    likely: float
-    safe: float
 
 
 def estimate_from_hints(
@@ -47,4 +42,4 @@ def estimate_from_hints(
         overhead, rate = 0, np.median(uses / terms[:, 1])
     misses = uses / (overhead + rate * terms[:, 1])
     likely, high = (overhead + rate) * np.quantile(misses, [0.5, 0.98])
-    return Estimate(float(likely), float(high) * SAFE_MARGIN)
+    return Estimate(likely=float(likely), safe=float(high) * SAFE_MARGIN)

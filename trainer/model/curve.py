@@ -1,7 +1,7 @@
 """The chance that use of one resource exceeds each of some limits."""
 
 from bisect import bisect_left
-from math import exp
+from math import exp, log
 
 import numpy as np
 from msgspec import Struct
@@ -29,6 +29,14 @@ class Curve(Struct, frozen=True, gc=False):
 
         `usual` is the value of the feature USUAL_USE.
         """
+        sizes, within = self._distribution(usual)
+        return exp(float(np.interp(share, within, sizes)))
+
+    def share_within(self, multiple: float, usual: float) -> float:
+        """The inverse of `quantile`."""
+        return float(np.interp(log(multiple), *self._distribution(usual)))
+
+    def _distribution(self, usual: float) -> tuple[list[float], list[float]]:
         sizes, within = np.log(self.limits).tolist(), [0, *(1 - self.chances).tolist()]
         sizes.insert(0, min(sizes[0] - 2, usual - 0.1))
         # Limits are far apart. Between the two around what similar jobs usually use, that marks the middle.
@@ -36,4 +44,4 @@ class Curve(Struct, frozen=True, gc=False):
             above = bisect_left(sizes, usual)
             sizes.insert(above, usual)
             within.insert(above, (within[above - 1] + within[above]) / 2)
-        return exp(float(np.interp(share, within, sizes)))
+        return sizes, within

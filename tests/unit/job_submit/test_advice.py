@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from feature_store.errors import SlurmfitError
+from job_submit.advice.gpus import gpu_advice
 from job_submit.advice.sbatch import request_of
 from job_submit.cli.filters import parse_moment
 from job_submit.reports.sbatch_lines import sbatch_lines
@@ -70,6 +71,25 @@ def test_a_script_is_read_as_sbatch_reads_it_and_flags_win(tmp_path, content):
 def test_bad_flags_are_named(words, message):
     with pytest.raises(SlurmfitError, match=message):
         request_of(words)
+
+
+@pytest.mark.parametrize(
+    ("words", "requested", "lines"),
+    [
+        ("--gres=ssd:1,gpu:a100:4", 4, ["#SBATCH --gres=gpu:a100:2"]),
+        ("-G a100:8", 8, ["#SBATCH --gpus=a100:2"]),
+        ("--gres=gpu", 1, []),
+        ("--gpus-per-node=3", 3, []),
+        ("--gpus-per-node=4 -N2", 8, []),
+        ("--gpus-per-task=2 -n3", 6, []),
+        ("--gres=gpumem:4G", 4, []),
+    ],
+)
+def test_fewer_gpus_are_suggested_in_the_form_that_the_job_used(words, requested, lines):
+    fields = request_of(words.split())
+    family = [run(gpus=4, gpu_utilisation=0.3), run(gpus=4), run(gpus=4, gpu_utilisation=1, state="FAILED")]
+    advice = gpu_advice(fields.get("gpu_option", ""), fields.get("nodes", 1), fields["tasks"], family)
+    assert advice == (requested, min(1.2, requested), None, lines)
 
 
 def test_suggested_lines_round_up():
