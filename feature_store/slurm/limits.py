@@ -118,6 +118,7 @@ class SiteLimits(Struct, frozen=True):
     epilog_installed: bool = False
     # Backfill plans with a job's time_min, and never cuts its limit.
     time_min_is_soft: bool = False
+    sample_interval_s: int | None = None
 
     @property
     def default_partition(self) -> str:

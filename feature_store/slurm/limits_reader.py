@@ -55,6 +55,7 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         memory_scheduled="MEMORY" in settings.get("SelectTypeParameters", "").upper(),
         memory_enforced=settings.get("ConstrainRAMSpace") == "yes"
         or "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
+        sample_interval_s=slurm.sample_interval_s(settings),
         requeue_by_default=settings.get("JobRequeue", "1").lower() in ("1", "yes"),
         appends_output=settings.get("JobFileAppend", "0").lower() in ("1", "yes"),
         time_min_is_soft=time_min_is_soft(settings),

@@ -15,8 +15,9 @@ TEXT = "string[pyarrow]"
 RUN_COLUMNS = {
     **dict.fromkeys(("user", "account", "name", "state"), TEXT),
     **dict.fromkeys(("family", "submit_time", "start_time", "end_time", "elapsed_s"), "int64"),
-    **dict.fromkeys(("nodes", "cpus"), "int32"),
+    **dict.fromkeys(("nodes", "cpus", "gpus"), "int32"),
     **dict.fromkeys(("requested_memory_mib", "peak_memory_mib", "killed_at_mib", "time_limit_s"), "float64"),
+    **dict.fromkeys(("cpu_time_s", "gpu_utilisation", "gpu_memory_mib"), "float64"),
     **dict.fromkeys(("peak_trusted", "timed_out"), "bool"),
 }
 # What was decided. `given_mib` and `given_s` are what the scheduler plans with.

@@ -36,7 +36,8 @@ class Fitted(Struct, frozen=True, gc=False):
 def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:
     limits = ("memory_mib", "time_limit_s", "lent", "evicted", "reason", "kill_chance")
     rows = map(attrgetter(*(f"run.{name}" for name in RUN_COLUMNS), *limits), jobs)
-    return table_of(rows, {"kill_chance": "float64"}).assign(in_shadow=False, changed=False, in_control_group=False)
+    table = table_of(rows, {"kill_chance": "float64"})
+    return table.assign(rerun=table.killed, planned=False, in_shadow=False, changed=False, in_control_group=False)
 
 
 class MemoryScore(Struct, frozen=True, kw_only=True):

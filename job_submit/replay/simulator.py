@@ -21,6 +21,8 @@ from job_submit.replay.scores import Fitted
 
 # Slowdown counts a shorter run as this long, or the shortest jobs would swamp it.
 SLOWDOWN_BOUND_S = 10
+# The jobs, in order of submission, are split into so many equal parts.
+PERIODS = 10
 _END, _EXTEND, _SUBMIT = range(3)
 
 
@@ -38,6 +40,7 @@ class QueueScore(Struct, frozen=True):
     slowdown: float
     cpu_utilisation: float
     memory_allocated: float | None
+    mean_wait_min_by_period: list[float]
 
 
 def simulated_cluster(jobs: pd.DataFrame, settings: Replay, logged_cpus: int | None) -> Cluster:
@@ -207,4 +210,5 @@ def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
         slowdown=float(((waits_s + runs_s) / runs_s.clip(SLOWDOWN_BOUND_S)).clip(1).mean()),
         cpu_utilisation=int(cpus @ runs_s) / cluster.cpus / span_s,
         memory_allocated=simulation.memory_seconds / cluster.memory_mib / span_s if cluster.memory_mib else None,
+        mean_wait_min_by_period=[float(part.mean()) / MINUTE for part in np.array_split(waits_s, PERIODS) if len(part)],
     )

@@ -16,10 +16,16 @@ from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
 KILL_BUDGETS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
 
 
-class BudgetPoint(Struct, frozen=True):
+class BudgetPoint(Struct, frozen=True, kw_only=True):
     max_killed: float
     max_core_hours_lost: float
+    # Under the configuration's own memory.lend, and under the opposite.
     score: MemoryScore
+    lend: bool
+    other_score: MemoryScore
+
+    def score_with(self, lend: bool) -> MemoryScore:
+        return self.score if lend == self.lend else self.other_score
 
     @property
     def lines(self) -> list[str]:
@@ -27,7 +33,10 @@ class BudgetPoint(Struct, frozen=True):
 
 
 def budget_range(config: Config, also: float | None) -> list[Config]:
-    """The current configuration first. The budget of core-hours keeps its proportion to that of kills."""
+    """For each budget, the current one first: the configuration with it, then the same with memory.lend reversed.
+
+    The budget of core-hours keeps its proportion to that of kills.
+    """
     current = config.settings.memory
     basis = current if current.max_killed else Memory()
     others = sorted({*KILL_BUDGETS, current.max_killed if also is None else also} - {current.max_killed})
@@ -38,17 +47,28 @@ def budget_range(config: Config, also: float | None) -> list[Config]:
         }
         for killed in others
     ]
-    return [config, *(parse_config(overlaid(config.values, {"memory": budget}), config.path) for budget in budgets)]
+    changes = [budget | {"lend": lend} for budget in ({}, *budgets) for lend in (current.lend, not current.lend)]
+    return [parse_config(overlaid(config.values, {"memory": change}), config.path) for change in changes]
 
 
 def budget_points(configs: Sequence[Config], results: Sequence[Sequence[Fitted]]) -> list[BudgetPoint]:
     points = []
-    for config, jobs in zip(configs, results, strict=True):
-        if (score := memory_score(job_table(jobs))) is None:
+    for at in range(0, len(configs), 2):
+        memory = configs[at].settings.memory
+        score, other_score = (memory_score(job_table(jobs)) for jobs in results[at : at + 2])
+        if not (score and other_score):
             raise SlurmfitError(
                 "no job has a memory peak, so there is no budget to tune. Export with step rows (no -X)."
             )
-        points.append(BudgetPoint(config.settings.memory.max_killed, config.settings.memory.max_core_hours_lost, score))
+        points.append(
+            BudgetPoint(
+                max_killed=memory.max_killed,
+                max_core_hours_lost=memory.max_core_hours_lost,
+                score=score,
+                lend=memory.lend,
+                other_score=other_score,
+            )
+        )
     return sorted(points, key=lambda point: point.max_killed)
 
 

@@ -4,26 +4,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+import msgspec
 import pandas as pd
 import sqlalchemy as sa
 
+from feature_store.db.clusters import read_limits
 from feature_store.db.decided_runs import DECIDED_RUNS, KILLED_BY_CAP, LENT, MEMORY_MIB, MEMORY_SHARE, TIME_LIMIT_S
 from feature_store.db.decision_queries import CHANGES_JOB
 from feature_store.db.schema import decisions, runs
 from feature_store.resource import MEMORY
+from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY
 from job_submit.policy.reasons import Reason
 from job_submit.replay.job_table import RUN_COLUMNS, table_of
+from job_submit.reports.next_steps import UNDECIDED
 from job_submit.server.evidence import unpack_evidence
 
 DEFAULT_SPAN_S = 90 * DAY
-UNDECIDED = "no_decision"
 # Unpacking a forecast is slow, so predicted risk is read for only so many of the latest caps.
 FORECASTS_READ = 50_000
 
 _ENFORCED = decisions.c.mode == "enforce"
 # Beyond the columns that a replay has too.
 _FLAGS = {
+    "planned": decisions.c.planned_time_s.is_not(None),
     "in_shadow": decisions.c.mode == "shadow",
     "changed": _ENFORCED & CHANGES_JOB,
     "in_control_group": _ENFORCED & (decisions.c.reason == Reason.CONTROL.value),
@@ -47,14 +51,26 @@ def read_jobs(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[b
         *runs.c[tuple(RUN_COLUMNS)],
         *(MEMORY_MIB, TIME_LIMIT_S, LENT, KILLED_BY_CAP, sa.func.coalesce(decisions.c.reason, UNDECIDED)),
         *_FLAGS.values(),
+        decisions.c.time,
     ).order_by(*runs.primary_key)
     with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
-        return table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | {"kill_chance": "float64"})
+        figures = {"decided_at": "float64", "kill_chance": "float64", "last_start_time": "int64"}
+        jobs = table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | figures)
+    # A time cap ends a job only if no guardian extended it.
+    out_of_time = jobs.time_capped & ~jobs.planned & jobs.timed_out & (jobs.last_start_time > jobs.start_time)
+    jobs["rerun"] = jobs.killed | out_of_time
+    return jobs
 
 
-def _jobs(rows: Iterable[Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
+def stored_limits(connection: sa.Connection, cluster: str) -> SiteLimits | None:
+    stored = read_limits(connection, cluster)
+    return msgspec.json.decode(stored, type=SiteLimits) if stored else None
+
+
+def _jobs(rows: Iterable[sa.Row[*tuple[Any, ...]]]) -> Iterator[tuple[Any, ...]]:
     # The cost of a rerun is charged to the run that was killed. Without a token, runs are not known to be one job's.
-    for _, (first, *_) in groupby(rows, lambda row: row[:2] if row[1] else object()):
+    for _, same_job in groupby(rows, lambda row: row[:2] if row[1] else object()):
+        first, *reruns = same_job
         evidence, share = first[2:4]
         curve = unpack_evidence(evidence)[0][MEMORY] if evidence else None
-        yield *first[4:], curve and curve.chance_above(share)
+        yield *first[4:], curve and curve.chance_above(share), (reruns[-1] if reruns else first).start_time

@@ -12,27 +12,31 @@ from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports import plots, tables
 from job_submit.reports.explanation import Explanation, explanation_lines
+from job_submit.reports.headline import Figure, figures
 from job_submit.reports.output import printable
 from job_submit.reports.summary import Summary
 from job_submit.reports.tables import Table
 
 
 class Section(NamedTuple):
-    title: str
-    table: Table | None = None
-    plots: Sequence[Markup] = ()
-    note: str = ""
+    """The table gives the title, and may have no rows."""
+
+    table: Table
+    plots: Iterable[Markup] = ()
     lines: Sequence[str] = ()
 
 
-def _page(title: str, parts: Sequence[tuple[str, str, Sequence[Section]]]) -> str:
+class Part(NamedTuple):
+    heading: str
+    lead: str
+    sections: Sequence[Section] = ()
+    figures: Sequence[Figure] = ()
+
+
+def _page(title: str, *parts: Part) -> str:
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["printable"] = lambda text: "\n".join(map(printable, text.split("\n")))
     return environment.get_template("page.html").render(title=title, parts=parts)
-
-
-def _of(table: Table, drawn: Iterable[Markup] = (), if_empty: str = "") -> Section:
-    return Section(table.title, table if table.rows else None, list(drawn), "" if table.rows else if_empty)
 
 
 def jobs_page(title: str, clusters: Sequence[tuple[Summary, pd.DataFrame]], settings: Settings) -> str:
@@ -40,34 +44,36 @@ def jobs_page(title: str, clusters: Sequence[tuple[Summary, pd.DataFrame]], sett
     for summary, jobs in clusters:
         first, last = (format_time(time)[:10] for time in (jobs.submit_time.min(), jobs.end_time.max()))
         sections = [
-            _of(tables.harm_table(summary, settings), plots.harm_over_time(jobs, settings)),
-            _of(tables.victims_table(summary)),
-            Section("Savings over time", plots=list(plots.savings_over_time(jobs))),
-            *map(_of, tables.score_tables(summary)),
-            Section("How wrong requests are", plots=list(plots.request_errors(jobs))),
-            Section("Predicted against actual risk", plots=list(plots.risk_calibration(jobs))),
-            _of(tables.control_table(jobs), if_empty="These jobs include no enforced job, or no control group."),
-            _of(tables.wasters_table(jobs)),
-            _of(tables.reasons_table(summary)),
+            Section(Table("Savings over time"), plots.savings_over_time(jobs)),
+            Section(tables.harm_table(summary, settings), plots.harm_over_time(jobs, settings)),
+            *map(Section, (tables.victims_table(summary), tables.changes_table(summary))),
+            *map(Section, (*tables.waste_tables(summary), tables.wasters_table(jobs), *tables.score_tables(summary))),
+            Section(Table("How wrong requests are"), plots.request_errors(jobs)),
+            Section(Table("Predicted against actual risk"), plots.risk_calibration(jobs)),
+            *map(Section, (tables.control_table(jobs), tables.reasons_table(summary))),
         ]
         lead = f"{summary.jobs:,} jobs, {first} to {last}. {summary.caveat}"
-        parts.append((f"{title}: cluster {summary.cluster}", lead, sections))
-    return _page(title, parts)
+        parts.append(Part(f"{title}: cluster {summary.cluster}", lead, sections, figures(summary.headline)))
+    return _page(title, *parts)
+
+
+def empty_page(title: str, cluster: str, why: str) -> str:
+    return _page(title, Part(f"{title}: cluster {cluster}", f"There is nothing to show: {why}"))
 
 
 def job_page(story: Explanation) -> str:
     title = f"Job {story.job_id or story.token}"
     sections = [
-        Section("Forecast", plots=list(plots.forecast_curves(story))),
-        Section("Decision", lines=list(explanation_lines(story))),
+        Section(Table("Forecast"), plots.forecast_curves(story)),
+        Section(Table("Decision"), lines=list(explanation_lines(story))),
     ]
-    return _page(title, [(title, f"{story.name}, of {story.user}", sections)])
+    return _page(title, Part(title, f"{story.name}, of {story.user}", sections))
 
 
 def tuning_page(cluster: str, points: Sequence[BudgetPoint], chosen: BudgetPoint) -> str:
     sections = [
-        _of(tables.budget_table(points), plots.budget_curve(points, chosen)),
-        Section("Configuration for the chosen point", lines=chosen.lines),
+        Section(tables.budget_table(points), plots.budget_curve(points, chosen)),
+        Section(Table("Configuration for the chosen point"), lines=chosen.lines),
     ]
     lead = f"{chosen.score.jobs:,} jobs with a measured peak."
-    return _page("Budgets", [(f"Budgets: cluster {cluster}", lead, sections)])
+    return _page("Budgets", Part(f"Budgets: cluster {cluster}", lead, sections))

@@ -87,10 +87,11 @@ def _over_time(title: str, values: "pd.Series[Any]", budget: float | None = None
 
 
 def harm_over_time(jobs: pd.DataFrame, settings: Settings) -> Iterator[Markup]:
+    outran = "Jobs past their time cap or plan" if jobs.planned.any() else "Jobs extended"
     for title, harmed, weights, budget in (
         ("Jobs killed", jobs.killed, jobs.measured, settings.memory.max_killed),
         ("Core-hours lost", jobs.killed, jobs.measured * jobs.core_hours, settings.memory.max_core_hours_lost),
-        ("Jobs extended", jobs.extended, pd.Series(1, jobs.index), settings.time.max_extended),
+        (outran, jobs.extended, pd.Series(1, jobs.index), settings.time.max_extended),
     ):
         if weights.any():
             shares = _so_far(jobs, weights.where(harmed, False)) / _so_far(jobs, weights)
@@ -118,12 +119,11 @@ def risk_calibration(jobs: pd.DataFrame) -> Iterator[Markup]:
 
 
 def budget_curve(points: Sequence[BudgetPoint], chosen: BudgetPoint) -> Iterator[Markup]:
-    axes = _axes("For each max_killed", xlabel="jobs killed", ylabel="waste cut")
-    places = [(point.score.killed, point.score.waste_cut) for point in points]
-    axes.plot(*zip(*places, strict=True), "o-", color=BLUE)
-    axes.plot(chosen.score.killed, chosen.score.waste_cut, "o", color=RED, label="chosen")
-    for point, place in zip(points, places, strict=True):
-        axes.annotate(f"{point.max_killed:g}", place, xytext=(5, -11), textcoords="offset points")
+    axes = _axes("A point for each budget", xlabel="jobs killed or evicted", ylabel="waste cut")
+    for lend, colour, label in ((False, GREY, "hard caps"), (True, BLUE, "lending")):
+        places = [(point.score_with(lend).killed, point.score_with(lend).waste_cut) for point in points]
+        axes.plot(*zip(*places, strict=True), "o-", color=colour, label=label)
+    axes.plot(chosen.score.killed, chosen.score.waste_cut, "o", color=RED, label=f"max_killed = {chosen.max_killed:g}")
     axes.xaxis.set_major_formatter(_percent)
     axes.margins(0.08, 0.2)
     yield _svg(axes)

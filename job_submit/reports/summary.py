@@ -7,10 +7,16 @@ from typing import Any
 import pandas as pd
 from msgspec import Struct
 
+from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
+from feature_store.slurm.limits import SiteLimits
 from job_submit.config.settings import Settings
 from job_submit.replay import simple_rules
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
+from job_submit.reports.breakdowns import Breakdown, changes_by_kind, usage_by, waste_by_reason
+from job_submit.reports.headline import Headline, headline_of
+from job_submit.reports.sampling import SamplingCost, sampling_cost
+from job_submit.reports.waits import Waits, against_control_group, in_simulation
 
 OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
@@ -18,6 +24,7 @@ CAVEAT = (
     "interactive. Live, those jobs and the control group are left alone, and ingest lags by minutes, so savings "
     "will be lower."
 )
+SHADOW_CAVEAT = "{:,} of these jobs were decided in shadow mode, and count as if enforced in the tables."
 
 
 class Summary(Struct, kw_only=True):
@@ -31,17 +38,28 @@ class Summary(Struct, kw_only=True):
     queue: dict[str, QueueScore] = {}
     reasons: dict[str, int]
     caveat: str
+    headline: Headline
+    changes: Breakdown
+    by_reason: Breakdown
+    by_account: Breakdown
+    by_user: Breakdown
+    sampling: SamplingCost
 
 
-def summarise(cluster: str, jobs: pd.DataFrame) -> Summary:
-    """Without simple rules or a simulation."""
+def summarise(
+    cluster: str, jobs: pd.DataFrame, settings: Settings, limits: SiteLimits | None, simulated: Waits | None = None
+) -> Summary:
+    """Without simple rules or a queue. `simulated` is given for a replay."""
     memory, time, shadow = memory_score(jobs), time_score(jobs), jobs.in_shadow.sum()
-    killed = (
-        jobs[jobs.killed].groupby("user").agg(killed_jobs=("killed", "size"), core_hours_lost=("core_hours", "sum"))
-    )
+    killed = jobs.core_hours[jobs.killed].groupby(jobs.user).agg(["size", "sum"])
+    killed.columns = ["killed_jobs", "core_hours_lost"]
     reasons: Counter[str] = Counter()
     for reason, count in jobs.reason.value_counts().items():
         reasons.update(dict.fromkeys(str(reason).split(), int(count)))
+    size = settings.replay
+    node_mib = size.memory / size.nodes if size.memory and size.nodes else size.max_memory
+    node_mib = (limits and limits.commonest_node_mib) or node_mib
+    interval_s = settings.ingest.sample_interval or (limits and limits.sample_interval_s) or DEFAULT_SAMPLE_INTERVAL_S
     return Summary(
         cluster=cluster,
         jobs=len(jobs),
@@ -49,20 +67,31 @@ def summarise(cluster: str, jobs: pd.DataFrame) -> Summary:
         memory={OURS: memory} if memory else {},
         time={OURS: time} if time else {},
         reasons=dict(reasons.most_common()),
-        caveat=f"{shadow:,} of these jobs were decided in shadow mode, and count as if enforced." if shadow else "",
+        caveat=SHADOW_CAVEAT.format(shadow) if shadow else "",
+        headline=headline_of(
+            jobs, simulated or against_control_group(jobs), node_mib and float(node_mib), bool(simulated)
+        ),
+        changes=changes_by_kind(jobs),
+        by_reason=waste_by_reason(jobs),
+        by_account=usage_by(jobs, "account"),
+        by_user=usage_by(jobs, "user"),
+        sampling=sampling_cost(
+            jobs.elapsed_s, jobs.peak_trusted, jobs.requested_memory_mib * jobs.nodes, int(interval_s)
+        ),
     )
 
 
 def summarise_replay(cluster: str, ours: Sequence[Fitted], settings: Settings, logged_cpus: int | None) -> Summary:
     runs, jobs = [job.run for job in ours], job_table(ours)
-    summary, requested = summarise(cluster, jobs), simple_rules.as_requested(runs)
+    size, requested = simulated_cluster(jobs, settings.replay, logged_cpus), simple_rules.as_requested(runs)
+    queue = {name: score for name, side in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(side, size))}
+    waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
+    summary = summarise(cluster, jobs, settings, None, waits)
+    summary.queue, summary.caveat = queue, CAVEAT
     for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():
         theirs = job_table(simple_rules.play(rule, runs, settings) if rule else requested)
         if memory := memory_score(theirs):
             summary.memory[name] = memory
         if (rule is None or rule.sets_time) and (time := time_score(theirs)):
             summary.time[name] = time
-    size, sides = simulated_cluster(jobs, settings.replay, logged_cpus), {OURS: ours, AS_REQUESTED: requested}
-    summary.queue = {name: score for name, side in sides.items() if (score := simulate(side, size))}
-    summary.caveat = CAVEAT
     return summary

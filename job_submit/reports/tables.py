@@ -9,6 +9,7 @@ from msgspec import to_builtins
 from feature_store.units import format_mib, format_seconds
 from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint, Comparison
+from job_submit.reports.headline import amount
 from job_submit.reports.sbatch_lines import sbatch_lines
 from job_submit.reports.summary import OURS, Summary
 
@@ -18,27 +19,35 @@ MARGIN = 1.2
 
 # By heading: a column of the frame, and its format or a function that writes it.
 Columns = Mapping[str, tuple[str, str | Callable[[Any], str]]]
-_MEMORY_COLUMNS: Columns = {
-    "killed": ("killed", ".2%"),
-    "core-hours lost": ("core_hours_lost", ".1%"),
-    "waste cut": ("waste_cut", ".1%"),
+# For each kind of change: its name, and what becomes of a job that needs more.
+_KINDS = {
+    "memory_cap": ("memory cap", "is killed and rerun"),
+    "memory_loan": ("memory loan", "borrows, and is rerun only if it is evicted"),
+    "memory_raise": ("memory raise", "fails, as it would have"),
+    "time_cap": ("time cap", "is extended"),
+    "planned_time": ("planned time", "runs on, under its own limit"),
+    "time_raise": ("time raise", "times out, as it would have"),
 }
 
 
 class Table(NamedTuple):
     title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    note: str = ""
 
 
-def _table(title: str, label: str, frame: pd.DataFrame, columns: Columns, missing: str = "") -> Table:
+def _table(title: str, label: str, frame: pd.DataFrame, columns: Columns, missing: str = "", note: str = "") -> Table:
     """The frame's index is the first column, under `label`."""
 
     def cell(value: Any, style: str | Callable[[Any], str]) -> str:
         return missing if pd.isna(value) else style(value) if callable(style) else format(value, style)
 
-    rows = [[str(name), *(cell(row[key], style) for key, style in columns.values())] for name, row in frame.iterrows()]
-    return Table(title, [label, *columns], rows)
+    rows = [
+        [str(name) or "(none)", *(cell(row[key], style) for key, style in columns.values())]
+        for name, row in frame.iterrows()
+    ]
+    return Table(title, [label, *columns], rows, note)
 
 
 def _frame(records: Mapping[Any, object]) -> pd.DataFrame:
@@ -53,7 +62,8 @@ def harm_table(summary: Summary, settings: Settings) -> Table:
             ("Core-hours lost to those kills", memory.core_hours_lost, settings.memory.max_core_hours_lost),
         ]
     if time := summary.time.get(OURS):
-        rows.append(("Jobs that needed an extension", time.extended, settings.time.max_extended))
+        or_plan = " or outran their plan" if summary.changes["planned_time"]["jobs"] else ""
+        rows.append((f"Jobs that needed an extension{or_plan}", time.extended, settings.time.max_extended))
     cells = [(name, f"{share:.2%}", f"{most:.2%}", "over" if share > most else "within") for name, share, most in rows]
     return Table("Harm", ("", "share", "budget", ""), cells)
 
@@ -64,12 +74,73 @@ def victims_table(summary: Summary) -> Table:
     return _table("Whose jobs were killed", "user", victims, columns)
 
 
+def changes_table(summary: Summary) -> Table:
+    rows = [
+        (_KINDS[kind][0], *(f"{count:,}" for count in counts.values()), _KINDS[kind][1])
+        for kind, counts in summary.changes.items()
+        if counts["jobs"]
+    ]
+    return Table("Changes", ("kind", "jobs", "needed more", "rerun", "a job that needs more"), rows)
+
+
+def waste_tables(summary: Summary) -> list[Table]:
+    """Where the waste is, and whose."""
+    reasons = _frame(summary.by_reason).head(ROWS_SHOWN).fillna({"setting": "none"})
+    of_reasons: Columns = {
+        "jobs": ("jobs", ","),
+        "GiB-hours": ("gib_hours_left", amount),
+        "share": ("share", ".0%"),
+        "setting": ("setting", str),
+        "what to do": ("advice", str),
+    }
+    of_usage: Columns = {
+        "jobs": ("jobs", ",.0f"),
+        "GiB-hours unused as asked": ("gib_hours_unused", amount),
+        "saved": ("gib_hours_saved", amount),
+        "left": ("gib_hours_left", amount),
+        "idle core-hours": ("idle_core_hours", amount),
+        "idle, where measured": ("idle_cpu_share", ".0%"),
+    }
+    of_gpus: Columns = {
+        "GPU-hours": ("gpu_hours", amount),
+        "idle GPU-hours": ("idle_gpu_hours", amount),
+        "idle, where measured": ("idle_gpu_share", ".0%"),
+        "mean peak memory of a GPU": ("mean_gpu_memory_mib", format_mib),
+        "largest": ("max_gpu_memory_mib", format_mib),
+    }
+    usage, gpus = [], []
+    for label, figures in (("account", summary.by_account), ("user", summary.by_user)):
+        frame = _frame(figures).astype(float)
+        worst = _worst(frame, "gib_hours_unused", "idle_core_hours")
+        usage.append(_table(f"Unused memory and idle CPUs, by {label}", label, worst, of_usage, "unknown"))
+        if len(worst := _worst(frame[frame.gpu_hours.notna()], "idle_gpu_hours", "gpu_hours")):
+            gpus.append(_table(f"Idle GPUs, by {label}", label, worst, of_gpus, "unknown"))
+    cost = summary.sampling
+    return [
+        _table("Waste left, by reason", "reason", reasons, of_reasons, "unknown"),
+        *usage,
+        *(
+            gpus
+            or [Table("Idle GPUs", note="Idle GPUs and GPU memory are unknown: accounting shows no job with a GPU.")]
+        ),
+        Table("What Slurm's sampling costs", note=f"{cost.finding} {cost.fix}" if cost.brief_runs else ""),
+    ]
+
+
+def _worst(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """The rows that are among the largest in any of the columns, in the order of the first."""
+    ranks = frame[list(columns)].rank(method="first", ascending=False, na_option="bottom")
+    return frame.loc[ranks[ranks.min(axis="columns") <= ROWS_SHOWN].sort_values(columns[0]).index]
+
+
 def score_tables(scores: Summary | Comparison) -> list[Table]:
     memory = _frame(scores.memory)
     if scores.memory:
         memory["short_jobs_saved"] = memory.short_jobs_saved.where(memory.short_jobs > 0)
     of_memory = {
-        **_MEMORY_COLUMNS,
+        "killed": ("killed", ".2%"),
+        "core-hours lost": ("core_hours_lost", ".1%"),
+        "waste cut": ("waste_cut", ".1%"),
         "GiB-hours saved": ("gib_hours_saved", ",.0f"),
         "capped": ("capped", ".1%"),
         "raised": ("raised", ".1%"),
@@ -91,8 +162,16 @@ def score_tables(scores: Summary | Comparison) -> list[Table]:
 
 
 def budget_table(points: Sequence[BudgetPoint]) -> Table:
-    scores = _frame({f"{point.max_killed:g}": point.score for point in points})
-    return _table("Savings against kills", "max_killed", scores, _MEMORY_COLUMNS)
+    sides = [_frame({f"{point.max_killed:g}": point.score_with(lend) for point in points}) for lend in (False, True)]
+    columns: Columns = {
+        "caps: killed": ("killed", ".2%"),
+        "caps: core-hours lost": ("core_hours_lost", ".1%"),
+        "caps: waste cut": ("waste_cut", ".1%"),
+        "loans: evicted": ("killed_lent", ".2%"),
+        "loans: core-hours lost": ("core_hours_lost_lent", ".1%"),
+        "loans: waste cut": ("waste_cut_lent", ".1%"),
+    }
+    return _table("Savings against kills", "max_killed", sides[0].join(sides[1].add_suffix("_lent")), columns)
 
 
 def reasons_table(summary: Summary) -> Table:
@@ -115,12 +194,13 @@ def control_table(jobs: pd.DataFrame) -> Table:
     }
     columns: Columns = {
         "jobs": ("jobs", ",.0f"),
-        "mean wait": ("wait_s", format_seconds),
+        "mean wait for the first run": ("wait_s", format_seconds),
         "failed": ("failed", ".1%"),
         "median memory used": ("memory", ".1%"),
         "median time used": ("time", ".1%"),
     }
-    return _table("Changed jobs against the control group", "", pd.DataFrame(figures).T, columns)
+    note = "" if figures else "These jobs include no enforced job, or no control group."
+    return _table("Changed jobs against the control group", "", pd.DataFrame(figures).T, columns, note=note)
 
 
 def wasters_table(jobs: pd.DataFrame) -> Table:

@@ -10,6 +10,7 @@ from job_submit.cli.checks.activity import check_changes, check_pauses
 from job_submit.cli.checks.daemons import check_daemons
 from job_submit.cli.checks.findings import OK, PROBLEM, Finding
 from job_submit.cli.checks.hook import check_hook
+from job_submit.cli.checks.sampling import check_sampling
 from job_submit.cli.checks.slurm_settings import check_slurm
 from job_submit.cli.checks.store import check_store
 from job_submit.cli.invocation import Invocation
@@ -28,6 +29,7 @@ def findings(invocation: Invocation) -> Iterator[Finding]:
     groups: dict[str, Callable[[], Iterator[Finding]]] = {
         "Slurm": slurm_checks,
         "store": lambda: check_store(invocation, settings.get("ClusterName"), now),
+        "sampling": lambda: check_sampling(invocation, settings),
         "daemons": lambda: check_daemons(config, settings, now),
         "pause": lambda: check_pauses(invocation),
         "changed jobs": lambda: check_changes(invocation, now),

@@ -8,7 +8,9 @@ from feature_store.errors import SlurmfitError
 from job_submit.cli.filters import conditions, filter_options
 from job_submit.cli.history_options import OUTPUT
 from job_submit.cli.invocation import Invocation, pass_invocation
-from job_submit.reports.output import print_json, say
+from job_submit.reports.output import print_json, say, warn
+
+NO_RUNS = "the store has no such job runs. Run `slurmfit ingest`, or widen the filters."
 
 
 @click.command()
@@ -35,13 +37,21 @@ def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filte
         if filters["start"] is None and not filters["job_id"]:
             filters["start"] = live.default_start(connection, cluster, filters["end"])
         jobs = live.read_jobs(connection, conditions(schema.runs, filters | {"cluster": cluster}))
+        limits = live.stored_limits(connection, cluster)
+    title = f"Report for {filters['user']}" if filters["user"] else "Report"
+    if jobs.empty and html:
+        from job_submit.reports.pages import empty_page
+
+        # A page that is published on a timer must not keep old figures.
+        html.write_text(empty_page(title, cluster, NO_RUNS), encoding="utf-8")
+        warn(NO_RUNS)
+        return say(f"wrote {html}")
     if jobs.empty:
-        raise SlurmfitError("the store has no such job runs. Run `slurmfit ingest`, or widen the filters.")
-    summary = summarise(cluster, jobs)
+        raise SlurmfitError(NO_RUNS)
+    summary = summarise(cluster, jobs, settings, limits)
     if html:
         from job_submit.reports.pages import jobs_page
 
-        title = f"Report for {filters['user']}" if filters["user"] else "Report"
         html.write_text(jobs_page(title, [(summary, jobs)], settings), encoding="utf-8")
         say(f"wrote {html}")
     elif as_json:

@@ -25,7 +25,7 @@ def command(
     as_json: bool,
     html: Path | None,
 ) -> None:
-    """Replay exports, or else the store, over a range of budgets. Trains once for all of them."""
+    """Replay exports, or else the store, over a range of budgets, with hard caps and with lending."""
     import msgspec
 
     from job_submit.cli.history import load_one_history
@@ -68,7 +68,9 @@ def command(
             print_json(msgspec.to_builtins(point) | {"chosen": point is chosen})
         return
     table = budget_table(points)
-    bars = ("#" * round(40 * point.score.waste_cut) + " <" * (point is chosen) for point in points)
-    print_table((*table.header, ""), ((*row, bar) for row, bar in zip(table.rows, bars, strict=True)))
+    print_table(
+        table.header,
+        ((*row[:-1], row[-1] + "  <" * (at is chosen)) for row, at in zip(table.rows, points, strict=True)),
+    )
     for line in ("", "For the marked row, which --choose moves:", "", *chosen.lines):
         say(line)

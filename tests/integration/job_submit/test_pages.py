@@ -14,6 +14,7 @@ from tests.support.waiting import needs
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
 SECTIONS = ("Harm", "Savings over time", "How wrong requests are", "Predicted against actual risk", "Largest wasters")
+SECTIONS += ("node-days", "Waste left, by reason", "idle CPUs, by account", "Idle GPUs")
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +48,10 @@ def browse(path, *options):
         (["report", "-u", "user1"], 8, ("Report for user1",)),
         (["report", "-j", "9001"], 2, ("Job 9001", "Chance of needing more memory")),
         (["replay", "history.psv"], 8, (*SECTIONS, "krr_14_day_max", "Simulated queue", "&lt;script&gt;")),
-        (["tune"], 1, ("max_killed = 0.005",)),
+        (["tune"], 1, ("max_killed = 0.005", "loans: evicted")),
+        (["report", "-u", HOSTILE], 0, ("Report for &lt;script&gt;", "There is nothing to show")),
     ],
-    ids=str,
+    ids=["site", "user", "job", "replay", "tune", "no jobs"],
 )
 def test_a_page_is_self_contained_has_its_plots_and_runs_no_users_text(site, arguments, plots, words):
     site.run(*arguments, "--html", "page.html")
