@@ -5,8 +5,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from feature_store.db.schema import decisions, events, policies
-from feature_store.records import submission_id
+from feature_store.db.schema import decisions, events, policies, runs
+from feature_store.journal.records import EventKind
+from feature_store.records import CAPPED_BELOW, submission_id
 from feature_store.units import format_time
 
 CHANGES_JOB = sa.or_(
@@ -16,12 +17,32 @@ CHANGES_JOB = sa.or_(
 )
 # The hook also runs for jobs that Slurm then rejects, so a change counts only once a job is seen with its token.
 _APPLIED = sa.and_(decisions.c.mode == "enforce", decisions.c.job_id.is_not(None), CHANGES_JOB)
+_submissions = decisions.alias("submissions")
+# A decision that sized waiting tasks has the outcome of their submission, whose token their runs and events bear.
+OUTCOME = sa.case(
+    (decisions.c.follows.is_(None), decisions.c.outcome),
+    else_=sa.select(_submissions.c.outcome).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
+)
+_RERUNS = sa.select(sa.func.count()).where(events.c.token == decisions.c.token, events.c.kind == EventKind.RESCUED)
+# Accounting shows a kill even where neither the epilog nor the guardian saw it.
+HARMED = decisions.c.token.in_(
+    sa.union(
+        sa.select(events.c.token).where(events.c.kind.in_([EventKind.RESCUED, EventKind.KILLED])),
+        sa.select(runs.c.token).where(
+            runs.c.token.is_not(None),
+            runs.c.killed_at_mib != runs.c.requested_memory_mib,
+            runs.c.applied_memory_mib < CAPPED_BELOW * runs.c.requested_memory_mib,
+        ),
+    )
+)
 _LOG_COLUMNS = (
     *decisions.c["token", "job_id", "user", "name", "mode", "reason", "requested_memory_mib", "memory_mib"],
     *decisions.c["requested_time_limit_s", "time_limit_s"],
     _APPLIED.label("applied"),
-    *decisions.c["outcome", "model", "policy", "time", "cluster", "account", "partition", "tasks"],
-    *decisions.c["lent", "planned_time_s"],
+    OUTCOME.label("outcome"),
+    *decisions.c["model", "policy", "time", "cluster", "account", "partition", "tasks"],
+    *decisions.c["lent", "planned_time_s", "follows"],
+    _RERUNS.scalar_subquery().label("reruns"),
 )
 
 
@@ -33,12 +54,21 @@ def read_log(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> 
 
 
 def find_decision(connection: sa.Connection, cluster: str, reference: str, user: str | None) -> sa.Row[Any] | None:
-    """By job id or token. Where job ids have wrapped around, the latest."""
+    """The decision at submission, by job id or token. Where job ids have wrapped around, the latest."""
     job_id = submission_id(reference.partition(".")[0])
     named = decisions.c.job_id.in_([job_id, f"{job_id}+0"]) | (decisions.c.token == reference)
     query = sa.select(decisions, _APPLIED.label("applied")).where(decisions.c.cluster == cluster, named)
     rows = connection.execute(query.where(decisions.c.user == user) if user else query).all()
-    return max(rows, key=lambda row: row.time, default=None)
+    latest = max(rows, key=lambda row: row.time, default=None)
+    return (find_decision(connection, cluster, latest.follows, user) if latest and latest.follows else None) or latest
+
+
+def late_decisions(connection: sa.Connection, submission: sa.Row[Any]) -> Sequence[sa.Row[Any]]:
+    """Those that sized its tasks while they waited, oldest first."""
+    # The user and the time are for the index.
+    later = (decisions.c.user == submission.user, decisions.c.time >= submission.time)
+    query = sa.select(decisions, _APPLIED.label("applied")).where(*later, decisions.c.follows == submission.token)
+    return connection.execute(query.where(CHANGES_JOB).order_by(decisions.c.time)).all()
 
 
 def events_of(connection: sa.Connection, token: str) -> Sequence[sa.Row[Any]]:

@@ -122,10 +122,11 @@ def conditions(table: "sa.Table", filters: dict[str, Any]) -> list["sa.ColumnEle
         if not values or (column, values) == ("cluster", ["all"]):
             continue
         if column == "state":
+            from feature_store.db.decision_queries import OUTCOME
             from feature_store.readers.cells import SHORT_STATES
 
             states = [SHORT_STATES.get(value.upper(), value.upper()) for value in values]
-            found.append(table.c["state" if of_runs else "outcome"].in_(states))
+            found.append((table.c.state if of_runs else OUTCOME).in_(states))
         elif column == "job_id":
             ids = [value.partition(".")[0] for value in values]
             # An array's or a heterogeneous job's id stands for all of its parts.

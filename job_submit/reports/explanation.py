@@ -1,25 +1,28 @@
 """Why one job was or was not changed, and what became of it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from math import nan
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
-from msgspec import Struct
 
 from feature_store.db.clusters import local_cluster
-from feature_store.db.decision_queries import events_of, find_decision, policy_history
+from feature_store.db.decision_queries import events_of, find_decision, late_decisions, policy_history
 from feature_store.db.run_table import latest_runs, read_runs
 from feature_store.db.schema import runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
+from feature_store.journal.records import EventKind
 from feature_store.records import Run
 from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.units import format_mib, format_seconds, format_time
 from job_submit.policy.reasons import Reason
+from job_submit.reports.stories import Explanation as Explanation
+from job_submit.reports.stories import LateSizes, ResourceStory, RunStory
+from job_submit.reports.what_happened import what_happened
 from job_submit.server.evidence import unpack_evidence
 from trainer.features import first_format
 from trainer.model.curve import USUAL_USE
@@ -27,50 +30,6 @@ from trainer.model.model import Model
 from trainer.training.registry import load_model
 
 SIMILAR_RUNS, OWN_RUNS, DRIVERS = 5, 20, 3
-
-
-class ResourceStory(Struct):
-    """Sizes are MiB per node, or seconds."""
-
-    asked: float | None
-    given: float | None
-    used: float | None
-    reason: str
-    because: str
-    # The 10th, 50th and 90th percentiles of the forecast.
-    predicted: list[float] = []
-    chance_over_limit: float | None = None
-    drivers: list[str] = []
-    ladder: list[tuple[float, float]] = []
-
-
-class RunStory(Struct):
-    job_id: str
-    name: str
-    end_time: str
-    state: str
-    peak_memory_mib: float | None
-    elapsed_s: int
-
-
-class Explanation(Struct):
-    job_id: str | None
-    token: str
-    user: str
-    name: str
-    time: str
-    mode: str
-    applied: bool
-    reason: str
-    outcome: str | None
-    model: int | None
-    policy: str | None
-    rules: list[str]
-    memory: ResourceStory
-    time_limit: ResourceStory
-    similar: list[RunStory]
-    events: list[str]
-    runs: list[RunStory]
 
 
 def explain(connection: sa.Connection, cluster: str, reference: str, owner: str | None = None) -> Explanation:
@@ -83,35 +42,41 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
         )
     task = [runs.c.job_id == reference] if "_" in reference else []
     own = list(read_runs(connection, runs.c.token == row.token, *task, limit=OWN_RUNS))
-    earlier = (runs.c.cluster == cluster, runs.c.user == row.user, runs.c.end_time < row.time)
+    events = [event for event in events_of(connection, row.token) if not task or event.job_id == reference]
+    sized = [event for event in events if event.kind == EventKind.SIZED]
+    late = late_decisions(connection, row)
+    if task:
+        # A task's size is from the last decision before Slurm took it.
+        late = [each for each in late if sized and each.time <= sized[-1].time][-1:]
+    earlier = (runs.c.cluster == cluster, runs.c.user == row.user, runs.c.end_time < (late[-1] if late else row).time)
     similar = latest_runs(connection, *earlier, runs.c.family == row.family, limit=SIMILAR_RUNS)
     peak_mib = max((run.peak_memory_mib for run in own if run.peak_memory_mib), default=None)
     stories = [
         _story(row.requested_memory_mib, row.memory_mib, peak_mib, row.memory_reason or row.reason),
         _story(
             row.requested_time_limit_s,
-            row.time_limit_s,
+            row.planned_time_s or row.time_limit_s,
             max((run.elapsed_s for run in own), default=None),
             row.time_reason or row.reason,
         ),
     ]
     if row.evidence:
-        model = None
-        with suppress(SlurmfitError):
-            model = load_model(connection, cluster, row.model)
+        model = _model_of(connection, row)
         for resource in (MEMORY, TIME):
             _add_forecast(stories[resource], resource, row.evidence, model)
     if own and own[0].cpus > own[0].requested_cpus:
         _count_added_cpus(stories[MEMORY], own[0])
-    events = [event for event in events_of(connection, row.token) if not task or event.job_id == reference]
-    return Explanation(
+    is_array = not task and (row.tasks > 1 or any("_" in run.job_id for run in own))
+    # An array can have thousands of these, which the opening counts.
+    listed = [event for event in events if not (is_array and event.kind == EventKind.SIZED)]
+    story = Explanation(
         job_id=reference if task else row.job_id,
         token=row.token,
         user=row.user,
         name=row.name,
         time=format_time(row.time),
         mode=row.mode,
-        applied=bool(row.applied),
+        applied=bool(row.applied) or any(each.applied for each in late),
         reason=row.reason,
         outcome=row.outcome,
         model=row.model,
@@ -120,8 +85,36 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
         memory=stories[MEMORY],
         time_limit=stories[TIME],
         similar=[_run_story(run) for run in similar or latest_runs(connection, *earlier, limit=SIMILAR_RUNS)],
-        events=[f"{format_time(each.time)[:19]} job {each.job_id} {each.kind}: {each.detail}" for each in events],
+        events=[f"{format_time(each.time)[:19]} job {each.job_id} {each.kind}: {each.detail}" for each in listed],
         runs=[_run_story(run) for run in own],
+        reruns=sum(event.kind == EventKind.RESCUED for event in events),
+        lent=row.lent,
+        planned_time_s=row.planned_time_s,
+        late=_late_sizes(connection, late, len({event.job_id for event in sized}), peak_mib) if late else None,
+    )
+    story.summary = what_happened(story, events, own, is_array)
+    return story
+
+
+def _model_of(connection: sa.Connection, row: sa.Row[Any]) -> Model | None:
+    with suppress(SlurmfitError):
+        return load_model(connection, row.cluster, row.model)
+    return None
+
+
+def _late_sizes(
+    connection: sa.Connection, late: Sequence[sa.Row[Any]], tasks_sized: int, peak_mib: float | None
+) -> LateSizes:
+    latest = late[-1]
+    memory = _story(latest.requested_memory_mib, latest.memory_mib, peak_mib, latest.memory_reason or latest.reason)
+    if latest.evidence:
+        _add_forecast(memory, MEMORY, latest.evidence, _model_of(connection, latest))
+    return LateSizes(
+        # The events count a task once however often it was sized, but shadow mode has none.
+        tasks=tasks_sized or sum(each.tasks for each in late),
+        sizes_mib=[each.memory_mib for each in late],
+        time=format_time(latest.time),
+        memory=memory,
     )
 
 
@@ -170,28 +163,36 @@ def _rules(connection: sa.Connection, row: sa.Row[Any]) -> list[str]:
     ]
 
 
+def _resource_lines(title: str, part: ResourceStory, show: Callable[[float | None], str], verb: str) -> Iterator[str]:
+    given = f"{verb} {show(part.given)}" if part.given != part.asked else "left as asked"
+    yield ""
+    yield f"{title}: asked {show(part.asked) or 'unknown'}, {given}, used {show(part.used) or 'unknown'}"
+    yield f"  Reason: {part.reason} ({part.because})"
+    if part.predicted:
+        low, likely, high = map(show, part.predicted)
+        yield f"  Predicted: {likely}, and 8 times in 10 from {low} to {high}"
+        yield f"  Chance of passing {show(part.given)}: at most {part.chance_over_limit:.1%}"
+    yield from (f"  Feature: {driver}" for driver in part.drivers)
+
+
 def explanation_lines(story: Explanation) -> Iterator[str]:
-    shadow = story.mode == "shadow"
+    yield from (*story.summary, "")
     yield f"Job {story.job_id or '(not seen yet)'}, {story.name}, of {story.user}, submitted {story.time[:19]}"
     changed = "changed" if story.applied else "not changed" if story.job_id else "no job has been seen with its token"
     yield f"Mode {story.mode or 'unknown'}; {changed}; outcome {story.outcome or 'not known yet'}"
-    for title, part, show in (
-        ("Memory per node", story.memory, format_mib),
-        ("Time", story.time_limit, format_seconds),
-    ):
-        yield ""
-        given = (
-            f"{'would have applied' if shadow else 'applied'} {show(part.given)}"
-            if part.given != part.asked
-            else "left as asked"
-        )
-        yield f"{title}: asked {show(part.asked) or 'unknown'}, {given}, used {show(part.used) or 'unknown'}"
-        yield f"  Reason: {part.reason} ({part.because})"
-        if part.predicted:
-            low, likely, high = map(show, part.predicted)
-            yield f"  Predicted: {likely}, and 8 times in 10 from {low} to {high}"
-            yield f"  Chance of passing {show(part.given)}: at most {part.chance_over_limit:.1%}"
-        yield from (f"  Feature: {driver}" for driver in part.drivers)
+    would = "would have " if story.mode == "shadow" else ""
+    yield from _resource_lines(
+        "Memory per node", story.memory, format_mib, would + ("booked" if story.lent else "applied")
+    )
+    if story.lent:
+        yield "  A loan: it may use all that it asked for, and is evicted only from a full node"
+    if late := story.late:
+        title = f"Memory while it waited, as of {late.time[:19]}"
+        yield from _resource_lines(title, late.memory, format_mib, f"{would}applied")
+    verb = "planned" if story.planned_time_s else "applied"
+    yield from _resource_lines("Time", story.time_limit, format_seconds, would + verb)
+    if story.planned_time_s:
+        yield "  A soft limit: the scheduler plans with it, and the job keeps its own limit"
     for title, listed in (("Similar past jobs", story.similar), ("Its runs", story.runs)):
         if listed:
             yield from ("", f"{title}:")

@@ -13,15 +13,26 @@ def _change(before: float | None, after: float | None, show: Callable[[float | N
     return show(before) if before == after else f"{show(before)} -> {show(after)}"
 
 
+def _memory(entry: dict[str, Any]) -> str:
+    kind = " (loan)" if entry["lent"] else " (late)" if entry["follows"] else ""
+    return _change(entry["requested_memory_mib"], entry["memory_mib"], format_mib) + kind
+
+
+def _time(entry: dict[str, Any]) -> str:
+    asked, planned = entry["requested_time_limit_s"], entry["planned_time_s"]
+    return _change(asked, planned or entry["time_limit_s"], format_seconds) + (" (soft)" if planned else "")
+
+
 @click.command()
 @filter_options
 @click.option("--changed", is_flag=True, help="Only decisions to cap or raise.")
+@click.option("--harmed", is_flag=True, help="Only jobs that a cap killed or that were evicted, rerun or not.")
 @format_options
 @pass_invocation
-def command(invocation: Invocation, /, style: str | None, changed: bool, **filters: Any) -> None:
+def command(invocation: Invocation, /, style: str | None, changed: bool, harmed: bool, **filters: Any) -> None:
     """List decisions, oldest first. In shadow mode the limits are those that would have been applied."""
     from feature_store.db import schema
-    from feature_store.db.decision_queries import CHANGES_JOB, read_log
+    from feature_store.db.decision_queries import CHANGES_JOB, HARMED, read_log
 
     invocation.catch_up()
     filters["cluster"] = filters["cluster"] or invocation.cluster_name
@@ -31,13 +42,16 @@ def command(invocation: Invocation, /, style: str | None, changed: bool, **filte
         "User": lambda entry: entry["user"],
         "JobName": lambda entry: entry["name"],
         "Mode": lambda entry: entry["mode"],
-        "Memory": lambda entry: _change(entry["requested_memory_mib"], entry["memory_mib"], format_mib),
-        "Timelimit": lambda entry: _change(entry["requested_time_limit_s"], entry["time_limit_s"], format_seconds),
+        "Memory": _memory,
+        "Timelimit": _time,
         "Applied": lambda entry: entry["applied"],
         "Outcome": lambda entry: entry["outcome"],
+        "Reruns": lambda entry: entry["reruns"],
         "Reason": lambda entry: entry["reason"],
     }
     with invocation.store.transaction() as connection:
-        entries = read_log(connection, *conditions(schema.decisions, filters), *[CHANGES_JOB] * changed)
+        only = [*[CHANGES_JOB] * changed, *[HARMED] * harmed]
+        entries = read_log(connection, *conditions(schema.decisions, filters), *only)
         if not print_records(style, entries, table):
-            warn("there are no such decisions. Widen the filters, or check the hook with `slurmfit doctor`.")
+            nothing = "there are no such decisions. Widen the filters, or check the hook with `slurmfit doctor`."
+            warn("no such job was harmed." if harmed else nothing)

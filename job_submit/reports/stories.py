@@ -1,0 +1,62 @@
+"""What `explain --json` prints."""
+
+from msgspec import Struct
+
+
+class ResourceStory(Struct):
+    """Sizes are MiB per node, or seconds."""
+
+    asked: float | None
+    given: float | None
+    used: float | None
+    reason: str
+    because: str
+    # The 10th, 50th and 90th percentiles of the forecast.
+    predicted: list[float] = []
+    chance_over_limit: float | None = None
+    drivers: list[str] = []
+    ladder: list[tuple[float, float]] = []
+
+
+class RunStory(Struct):
+    job_id: str
+    name: str
+    end_time: str
+    state: str
+    peak_memory_mib: float | None
+    elapsed_s: int
+
+
+class LateSizes(Struct):
+    """The memory caps that tasks were given while they waited."""
+
+    tasks: int
+    sizes_mib: list[int]
+    # Of the latest decision.
+    time: str
+    memory: ResourceStory
+
+
+class Explanation(Struct):
+    job_id: str | None
+    token: str
+    user: str
+    name: str
+    time: str
+    mode: str
+    applied: bool
+    reason: str
+    outcome: str | None
+    model: int | None
+    policy: str | None
+    rules: list[str]
+    memory: ResourceStory
+    time_limit: ResourceStory
+    similar: list[RunStory]
+    events: list[str]
+    runs: list[RunStory]
+    reruns: int
+    lent: bool
+    planned_time_s: int | None
+    late: LateSizes | None
+    summary: list[str] = []

@@ -1,0 +1,111 @@
+"""The sentences with which `explain` opens: what was changed, what followed, and what that cost."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from feature_store.journal.records import EventKind
+from feature_store.records import Run
+from feature_store.resource import TIME
+from feature_store.units import HOUR, MINUTE, format_mib, format_seconds
+from job_submit.reports.stories import Explanation
+
+Events = Sequence[sa.Row[Any]]
+
+
+def what_happened(story: Explanation, events: Events, runs: Sequence[Run], is_array: bool) -> list[str]:
+    """`runs` are oldest first."""
+    harm = list(_harm(story, events, runs, is_array))
+    return [*_changes(story), *harm, *_ending(story, events, runs, is_array, bool(harm))]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def _memory_change(story: Explanation) -> str | None:
+    asked, given = story.memory.asked, story.memory.given
+    if not given or given == asked:
+        return None
+    request = format_mib(asked or None) or "a whole node"
+    if story.lent:
+        return f"booked {format_mib(given)} for it and lent it the rest of its {request}"
+    if asked and given > asked:
+        return f"raised its memory from {request} to {format_mib(given)}"
+    return f"capped its memory from {request} to {format_mib(given)}"
+
+
+def _time_change(story: Explanation) -> str | None:
+    asked, given = story.time_limit.asked, story.time_limit.given
+    if story.planned_time_s:
+        return f"planned it for {format_seconds(story.planned_time_s)} within its own limit of {format_seconds(asked)}"
+    if not (asked and given) or given == asked:
+        return None
+    return f"{'raised' if given > asked else 'capped'} its time from {format_seconds(asked)} to {format_seconds(given)}"
+
+
+def _changes(story: Explanation) -> Iterator[str]:
+    job = f"Job {story.job_id}" if story.job_id else "This job"
+    changes = ", and ".join(filter(None, (_memory_change(story), _time_change(story))))
+    if changes and story.mode == "shadow":
+        yield f"{job} was left as asked, in shadow mode. slurmfit would have {changes}."
+    elif changes:
+        yield f"{job} was changed: slurmfit {changes}."
+    else:
+        reasons = dict.fromkeys(part.because or part.reason for part in (story.memory, story.time_limit))
+        yield f"{job} was {'submitted' if story.late else 'left'} as asked, because {', and '.join(reasons)}."
+    if late := story.late:
+        sizes = " to ".join(dict.fromkeys(map(format_mib, (min(late.sizes_mib), max(late.sizes_mib)))))
+        capped = "would have capped" if story.mode == "shadow" else "capped"
+        yield f"Later, slurmfit {capped} the memory of {_count(late.tasks, 'waiting task')} at {sizes}."
+
+
+def _cost(events: Events) -> str:
+    core_s = sum(event.core_seconds for event in events)
+    if core_s >= HOUR:
+        return f"{core_s / HOUR:,.1f} core-hours"
+    return _count(round(core_s / MINUTE), "core-minute") if core_s >= MINUTE else _count(core_s, "core-second")
+
+
+def _how_stopped(story: Explanation, events: Events) -> str:
+    by_time = [f"{TIME} cap" in event.detail for event in events]
+    if all(by_time):
+        return "stopped by the time cap"
+    if story.lent and not story.late and not any(by_time):
+        return "evicted from a full node"
+    return "killed by a cap" if any(by_time) or story.lent else "killed by the memory cap"
+
+
+def _harm(story: Explanation, events: Events, runs: Sequence[Run], is_array: bool) -> Iterator[str]:
+    rescued, lost = ([each for each in events if each.kind == kind] for kind in (EventKind.RESCUED, EventKind.KILLED))
+    after = f" after {format_seconds(runs[0].elapsed_s)}" if runs and not is_array else ""
+
+    def victims(harmed: Events) -> str:
+        return f"{_count(len(harmed), 'task')} {'was' if len(harmed) == 1 else 'were'}" if is_array else "It was"
+
+    if rescued:
+        stopped = f"{victims(rescued)} {_how_stopped(story, rescued)}{after}"
+        yield f"{stopped} and rerun with the original request, which cost {_cost(rescued)}."
+    if lost:
+        stopped = f"{victims(lost)} {_how_stopped(story, lost)}{after}"
+        yield f"{stopped} and not rerun, which cost {_cost(lost)}: {lost[-1].detail.rpartition('; ')[2]}."
+    if not (rescued or lost) and any(run.killed_by_cap for run in runs):
+        yield "It ran out of memory with less than its request booked, and no rescue is on record."
+
+
+def _ending(story: Explanation, events: Events, runs: Sequence[Run], is_array: bool, harmed: bool) -> Iterator[str]:
+    if not harmed:
+        for kind, words in (
+            (EventKind.EXTENDED, "had the time limit extended"),
+            (EventKind.RESTORED, "got the request back"),
+        ):
+            if job_ids := {event.job_id for event in events if event.kind == kind}:
+                yield f"{_count(len(job_ids), 'task') if is_array else 'It'} {words}."
+    if is_array or not runs:
+        return
+    if not story.reruns or len(runs) > 1:
+        last = story.runs[-1]
+        used = f", and used {format_mib(last.peak_memory_mib)}" if last.peak_memory_mib else ""
+        run = "The rerun" if story.reruns else "It"
+        yield f"{run} ended {last.state} after {format_seconds(last.elapsed_s)}{used}."
