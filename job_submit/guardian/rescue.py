@@ -26,6 +26,7 @@ from job_submit.guardian.dependents import repair_dependents
 from job_submit.guardian.kills import AccountedRun, cap_that_killed
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit, has_our_time_limit, restoration
+from job_submit.guardian.rerun_note import NOTE_FIELDS, append_note
 from job_submit.state.directory import StateDir, read_published
 from job_submit.state.problem_log import log, log_to_stderr
 from job_submit.state.status import note_harm
@@ -105,7 +106,7 @@ def _row_of(job: QueuedJob, *fields: str) -> list[str] | None:
 
 
 def _tell_owner(job: QueuedJob, cap: Resource, keep_output: bool) -> None:
-    comment, output, errors = _row_of(job, "Comment", "StdOut", "StdErr") or ("", "", "")
+    comment, output, errors, *facts = _row_of(job, "Comment", "StdOut", "StdErr", *NOTE_FIELDS) or ("", "", "")
     if output == errors and output.endswith(f"/slurm-{job.raw_id}.out"):
         # squeue gets an array task's default name wrong.
         output = errors = f"{output.rpartition('/')[0]}/slurm-{job.job_id}.out"
@@ -117,6 +118,7 @@ def _tell_owner(job: QueuedJob, cap: Resource, keep_output: bool) -> None:
         # One at a time, since older Slurm cannot redirect StdErr.
         with suppress(SlurmError):
             slurm.update_job(job.job_id, **{name: value})
+    append_note(job, cap, output, RERUN_SUFFIX if keep_output else "", facts)
 
 
 def _state_after_epilog(job: QueuedJob, wait_s: float) -> str:

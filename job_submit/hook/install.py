@@ -1,4 +1,4 @@
-"""Writes the Lua module and the epilog, set up for one configuration."""
+"""Writes the Lua module, the epilog and the task prolog, set up for one configuration."""
 
 import os
 import shlex
@@ -11,6 +11,7 @@ from feature_store.slurm.limits_reader import EPILOG_NAME
 from job_submit.config.loading import Config
 from job_submit.hook.site_script import MODULE_NAME, SITE_HOOK_NAME, last_lines, lua_text, names_module
 
+TASK_PROLOG_NAME = "slurmfit-task-prolog"
 _NEW_SITE_HOOK = """function slurm_job_submit(job_desc, part_list, submit_uid)
   return slurm.SUCCESS
 end
@@ -29,10 +30,14 @@ def module_text(config: Config) -> str:
 
 
 def epilog_text(config: Config) -> str:
+    return _script_text(EPILOG_NAME, config)
+
+
+def _script_text(script: str, config: Config) -> str:
     # slurmctld gives its epilog no PATH.
     squeue, slurm_conf = shutil.which("squeue"), os.environ.get("SLURM_CONF")
     directories = dict.fromkeys([*([str(Path(squeue).absolute().parent)] if squeue else []), "/usr/bin", "/bin"])
-    text = files("job_submit").joinpath("hook", EPILOG_NAME).read_text(encoding="utf-8")
+    text = files("job_submit").joinpath("hook", script).read_text(encoding="utf-8")
     for name, value in {
         "@PATH@": shlex.quote(":".join(directories)),
         "@EXPORT_SLURM_CONF@": f"export SLURM_CONF={shlex.quote(slurm_conf)}" if slurm_conf else "",
@@ -48,6 +53,7 @@ def install(config: Config, directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     _write(directory / MODULE_NAME, module_text(config), 0o644)
     _write(directory / EPILOG_NAME, epilog_text(config), 0o755)
+    _write(directory / TASK_PROLOG_NAME, _script_text(TASK_PROLOG_NAME, config), 0o755)
     site_hook = directory / SITE_HOOK_NAME
     # With `>> job_submit.lua`, the shell has just made an empty one.
     if not site_hook.exists() or not site_hook.stat().st_size:
