@@ -33,6 +33,7 @@ cp -r "$project"/deploy/systemd/. "$root/usr/lib/systemd/system"
 install -D -m 644 "$project/deploy/packaging/sysusers.conf" "$root/usr/lib/sysusers.d/slurmfit.conf"
 install -D -m 644 "$project/deploy/packaging/tmpfiles.conf" "$root/usr/lib/tmpfiles.d/slurmfit.conf"
 cp "$project"/deploy/monitoring/{alerts.yml,dashboard.json} "$project/job_submit/advice/predict_time.c" "$root/usr/share/slurmfit"
+cp "$project/job_submit/digest/digest.txt" "$root/usr/share/slurmfit"
 cp -r "$project/README.md" "$project/docs" "$root/usr/share/doc/slurmfit"
 # A SPANK plugin works only with the Slurm release that it was built against.
 if echo '#include <slurm/spank.h>' | cc -E - >/dev/null 2>&1; then

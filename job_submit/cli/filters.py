@@ -82,7 +82,12 @@ def _selected_values(_context: click.Context, option: click.Parameter, given: tu
             raise click.BadParameter(f"{wrong!r} is not a job id such as 1234 or 1234_5.")
         values = [value.partition(".")[0] for value in values]
     # Slurm keeps accounts in lower case, however they were typed.
-    return [value.lower() if option.name == "account" else value for value in values] or [""]
+    return [value.lower() if option.name == "account" else value for value in values]
+
+
+def users_option(command: F) -> F:
+    """Adds -u, and gives the command a list as `user`."""
+    return _list_option("user", multiple=True, callback=_selected_values)(command)
 
 
 def selection_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -91,7 +96,7 @@ def selection_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def with_selections(**options: Any) -> None:
-        combinations = product(*(options.pop(field) for field in fields))
+        combinations = product(*(options.pop(field) or [""] for field in fields))
         command(selections=[Selection(**dict(zip(fields, each, strict=True))) for each in combinations], **options)
 
     for field in reversed(fields):

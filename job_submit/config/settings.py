@@ -137,6 +137,24 @@ class Advice(Section, frozen=True):
     requests_per_minute: Annotated[int, _doc("Most requests from one user.", ge=1)] = 60
 
 
+class Digest(Section, frozen=True):
+    min_gib_hours: Annotated[float, _doc("Mail users whose jobs left more memory unused than this.", ge=0)] = 500
+    period: Annotated[Seconds, _doc("How far back a digest looks.")] = Seconds(30 * DAY)
+    interval: Annotated[Seconds, _doc("Least time between two mails to one user.")] = Seconds(14 * DAY)
+    opt_out: Annotated[tuple[str, ...], _doc("Users who get no mail: a list of names, or patterns with * and ?.")] = ()
+    template: Annotated[str | None, _doc("A Jinja2 file, whose first line is the subject. Unset: slurmfit's own.")] = (
+        None
+    )
+    sender: Annotated[str, _doc('Such as "Research Computing <hpc@example.org>".')] = "slurmfit"
+    domain: Annotated[str | None, _doc("Added to names that have none. Unset: the mail system decides.")] = None
+    sendmail: Annotated[str, _doc("The program that takes the mail, unless smtp_host is set.")] = "/usr/sbin/sendmail"
+    smtp_host: Annotated[str | None, _doc("An SMTP relay.")] = None
+    smtp_port: Annotated[Port, _doc("Its port.")] = 25
+    smtp_starttls: Annotated[bool, _doc("Use TLS, and check the relay's certificate.")] = False
+    smtp_user: Annotated[str | None, _doc("Log in as this user, which needs smtp_starttls.")] = None
+    smtp_password_file: Annotated[str | None, _doc("A file that holds that user's password.")] = None
+
+
 class Settings(JobSettings, frozen=True, kw_only=True):
     cluster: Annotated[str | None, _doc("This cluster's name in the store. Unset: Slurm's ClusterName.")] = None
     state_dir: Annotated[
@@ -153,6 +171,7 @@ class Settings(JobSettings, frozen=True, kw_only=True):
     ingest: Annotated[Ingest, _doc("Reading accounting.")] = Ingest()
     replay: Annotated[Replay, _doc("The site, as a replay sees it.")] = Replay()
     advice: Annotated[Advice, _doc("The service behind predict and --predict-time.")] = Advice()
+    digest: Annotated[Digest, _doc("Mail to users who waste much.")] = Digest()
 
 
 Patterns = str | list[str] | None

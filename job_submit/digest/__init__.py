@@ -1,0 +1,1 @@
+"""Mails to the users who ask for far more than they use."""
