@@ -121,8 +121,10 @@ def _is_same_job(run: Run, user: str, decided_at: float) -> bool:
 def _lookup(
     connection: sa.Connection, cluster: str, column: sa.Column[str], values: set[str]
 ) -> dict[str, sa.Row[tuple[str, str, float, str, str | None]]]:
-    query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"])
-    rows = rows_among(connection, query.where(decisions.c.cluster == cluster), column, list(values))
+    query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"]).where(
+        decisions.c.cluster == cluster, decisions.c.follows.is_(None)
+    )
+    rows = rows_among(connection, query, column, list(values))
     # The latest wins. Asked to sort, SQLite would walk through every decision for each batch of runs.
     return {row.key: row for row in sorted(rows, key=lambda row: row.time)}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from feature_store.db.clusters import local_cluster, read_state, write_state
-from feature_store.db.ingest import store_runs
+from feature_store.db.ingest import refresh_all_features, store_runs
 from feature_store.db.store import Store
 from feature_store.readers.accounting import to_runs
 from feature_store.readers.columns import WANTED
@@ -31,8 +31,7 @@ def pull(
     store: Store, cluster: str, sample_interval_s: int, now: int, counts: ReadCounts, since: int | None = None
 ) -> int:
     """Returns how many runs were new."""
-    offered = slurm.run("sacct", "--helpformat").lower().split()
-    columns = [column for column in (*WANTED, "SubmitLine") if column.lower() in offered]
+    columns = _columns()
     with store.transaction() as connection:
         state = read_state(connection, local_cluster(connection, cluster))
     sweeping = now - (state.swept_at or 0) > DAY
@@ -47,9 +46,9 @@ def pull(
     window_s, stored = HOUR, 0
     while start < now:
         end, rows_before = min(start + window_s, now), counts.rows
-        stored += store_runs(
-            store, _ended_between(start, end, cluster, columns, counts, sample_interval_s), cluster, now
-        )
+        first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%S}" for time in (start, end))
+        window = ["-S", first, "-E", last, f"--state={_STATES}"]
+        stored += store_runs(store, _read(window, cluster, columns, counts, sample_interval_s), cluster, now)
         if continuous:
             with store.transaction() as connection:
                 write_state(connection, cluster, pulled_through=max(end, state.pulled_through or 0))
@@ -60,13 +59,28 @@ def pull(
     return stored
 
 
-def _ended_between(
-    start: int, end: int, cluster: str, columns: list[str], counts: ReadCounts, sample_interval_s: int
+def pull_jobs(store: Store, cluster: str, sample_interval_s: int, job_ids: list[str]) -> set[str]:
+    """Stores these jobs' runs and updates the features. Returns the ids of those that accounting has finished with."""
+    ended = list(_read([f"--jobs={','.join(job_ids)}"], cluster, _columns(), ReadCounts(), sample_interval_s))
+    with store.transaction() as connection:
+        # A few jobs are no sign that ingest is running.
+        ingested_at = read_state(connection, local_cluster(connection, cluster)).ingested_at
+    if store_runs(store, ended, cluster, ingested_at or 0):
+        refresh_all_features(store)
+    return {run.job_id for run in ended}
+
+
+def _columns() -> list[str]:
+    offered = slurm.run("sacct", "--helpformat").lower().split()
+    return [column for column in (*WANTED, "SubmitLine") if column.lower() in offered]
+
+
+def _read(
+    selection: list[str], cluster: str, columns: list[str], counts: ReadCounts, sample_interval_s: int
 ) -> Iterator[Run]:
     delimiter = slurm.unguessable_delimiter()
-    first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%S}" for time in (start, end))
     options = ["-a", "-D", "-n", "-P", "--noconvert", f"--delimiter={delimiter}", f"--clusters={cluster}"]
-    options += ["-S", first, "-E", last, f"--state={_STATES}", "-o", ",".join(columns)]
+    options += [*selection, "-o", ",".join(columns)]
     with slurm.output_of("sacct", *options, timeout_s=QUERY_TIMEOUT_S) as output:
         layout = Layout(columns, delimiter)
         jobs = read_jobs(layout, read_exact_rows(layout, output), counts, sound=True)

@@ -86,6 +86,8 @@ class Allowance(Struct, frozen=True, gc=False):
     max_mib_per_cpu: float = inf
     min_mib_per_job: float = 0
     has_time_quota: bool = False
+    # Slurm stops counting a job against such a limit once an Operator has changed its memory.
+    has_memory_quota: bool = False
     # A shorter limit would let the job into a partition that its own request cannot use.
     min_time_s: float = 0
     # Every node that the job could get is known to lend memory.
@@ -228,6 +230,7 @@ class SiteLimits(Struct, frozen=True):
             max_mib_per_cpu=cpu_mib,
             min_mib_per_job=least_mib,
             has_time_quota=has_quota,
+            has_memory_quota=any(bounds.max_mib_per_job is not None or bounds.memory for bounds, _ in applying),
         )
 
 

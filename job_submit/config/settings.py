@@ -70,12 +70,13 @@ class Exempt(Section, frozen=True):
     whole_node_memory: Annotated[bool, _doc("--mem=0.")] = True
     exclusive: Annotated[bool, _doc("--exclusive, and exclusive partitions.")] = True
     memory_per_gpu: Annotated[bool, _doc("--mem-per-gpu. If false, only their time is changed.")] = True
-    script_memory: Annotated[bool, _doc("Scripts with a memory figure of their own, such as srun --mem or -Xmx.")] = (
-        True
-    )
+    script_memory: Annotated[
+        bool, _doc("The memory of scripts with a figure of their own, such as srun --mem or -Xmx.")
+    ] = True
     opt_out: Annotated[bool, _doc("Jobs whose owner opted out.")] = True
-    signal: Annotated[bool, _doc("The time limit of jobs that use --signal.")] = True
-    no_requeue: Annotated[bool, _doc("Caps on jobs that Slurm would not requeue.")] = True
+    signal: Annotated[bool, _doc("The time limit of jobs that use --signal. Soft time is still set.")] = True
+    reads_end_time: Annotated[bool, _doc("The time limit of scripts that read SLURM_JOB_END_TIME.")] = True
+    no_requeue: Annotated[bool, _doc("Caps and loans on jobs that Slurm would not requeue.")] = True
 
 
 class JobSettings(Section, frozen=True, kw_only=True):

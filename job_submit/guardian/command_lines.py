@@ -40,7 +40,7 @@ class CommandLines:
 
     def look_up(self, jobs: list[QueuedJob]) -> None:
         """Asks about each job whose time was changed, until accounting has it. Raises SlurmError."""
-        changed = {job.marker.token: job for job in jobs if job.marker.minutes}
+        changed = {job.marker.token: job for job in jobs if job.marker.minutes or job.marker.planned_minutes}
         self._by_token = {token: line for token, line in self._by_token.items() if token in changed}
         unknown = [job for token, job in changed.items() if token not in self._by_token]
         if unknown and not self._query:

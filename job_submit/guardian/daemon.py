@@ -9,15 +9,20 @@ from msgspec.structs import replace
 
 from feature_store.errors import SlurmfitError
 from feature_store.journal.segments import Journal
+from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmDenied, SlurmError
-from feature_store.slurm.limits_reader import maintenance_starts
+from feature_store.slurm.limits_reader import maintenance_starts, time_min_is_soft
 from job_submit.config.loading import Config, load_config
 from job_submit.guardian.actions import restore_all
+from job_submit.guardian.early_ingest import EarlyIngest
+from job_submit.guardian.late_sizing import LateSizing
 from job_submit.guardian.monitor import QueueMonitor, queue_listing
+from job_submit.guardian.queue import QueuedJob
+from job_submit.guardian.remedies import has_our_plan
 from job_submit.guardian.store_thread import StoreThread
 from job_submit.state.directory import publish
 from job_submit.state.problem_log import ProblemLog, log
-from job_submit.state.status import Heartbeat, forget_harm
+from job_submit.state.status import Heartbeat, forget_harm, refreshed_limits
 
 FIRST_ROUND_S = 6
 
@@ -28,6 +33,7 @@ class GuardianDaemon:
         self._stopping, self._reloading = threading.Event(), False
         self._problems = ProblemLog()
         self._journal = Journal(self._state.journal)
+        self._late_sizing, self._early_ingest = LateSizing(config.settings.socket, self._journal), EarlyIngest(config)
         self._maintenance: tuple[int, ...] = ()
         self._heartbeat = Heartbeat(time=0, fresh_until=0)
         self._powerless = False
@@ -81,11 +87,14 @@ class GuardianDaemon:
         with self._problems.catching("reservations"):
             self._maintenance = maintenance_starts(seen_at)
         if acting:
+            with self._problems.catching("planned times"):
+                self._check_plans(jobs, monitor, store_thread)
             with self._problems.catching("rescuing"):
                 monitor.review_ended(jobs, store_thread.limits)
             with self._problems.catching("restoring"):
                 self._raise_first(monitor.restore_pending(jobs, store_thread.limits, self._maintenance))
             monitor.record_sightings(jobs)
+            self._size_waiting_jobs(jobs, monitor, seen_at)
         self._journal.close()
         self._heartbeat = monitor.heartbeat(jobs, seen_at, acting, self._maintenance)
         # A guardian that may not change jobs protects none, so the server must not cap on its word.
@@ -96,6 +105,27 @@ class GuardianDaemon:
             forget_harm(self._state, seen_at - monitor.settings.backoff)
             publish(self._state.heartbeat, self._heartbeat)
             publish(self._state.queue, queue_listing(jobs, seen_at))
+
+    def _check_plans(self, jobs: list[QueuedJob], monitor: QueueMonitor, store_thread: StoreThread) -> None:
+        planned, limits = (
+            [job for job in jobs if (job.waiting or job.active) and has_our_plan(job)],
+            store_thread.limits,
+        )
+        # Asked afresh, because backfill starts to cut limits as soon as the option is off.
+        if planned and not time_min_is_soft(slurm.settings()):
+            self._raise_first(monitor.drop_plans(planned, limits))
+            if limits and limits.time_min_is_soft:
+                store_thread.limits = refreshed_limits(self._state.limits, time.time(), max_age_s=0)
+
+    def _size_waiting_jobs(self, jobs: list[QueuedJob], monitor: QueueMonitor, seen_at: float) -> None:
+        late, harmed = self._late_sizing, monitor.harmed_families()
+        late.note_changes_by_people(jobs, harmed)
+        with self._problems.catching("early ingest"):
+            self._early_ingest.follow(jobs, {job.marker.family for job in late.candidates(jobs)})
+        # It shares a rate limit with the rescues, so it gets only what they leave of this cycle.
+        until = time.monotonic() + seen_at + monitor.settings.interval - time.time()
+        with self._problems.catching("sizing"):
+            self._raise_first(late.size([job for job in jobs if job.marker.family not in harmed], until))
 
     def _stop(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
         with suppress(OSError):

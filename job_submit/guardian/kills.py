@@ -12,11 +12,9 @@ from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError
 from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE
-from job_submit.guardian.queue import QueuedJob
+from job_submit.guardian.queue import ENDED_STATES, QueuedJob
 from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit
 
-# A run that was cancelled or preempted, or lost its node, did not end because of a cap.
-RERUNNABLE_STATES = ("COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
 # slurmctld looks at time limits this often, and sends --signal at the last look before it is due.
 SIGNAL_EARLY_S = 30
 # The guardian asks about so many jobs in a cycle, and waits so long: extensions matter more.
@@ -51,7 +49,8 @@ class AccountedRun(Struct):
 
     def met_a_cap(self, marker: Marker) -> bool:
         timed_out = marker.time_cap is not None and self.elapsed_s >= marker.time_cap.applied * MINUTE
-        return timed_out or self.signalled_early(marker) or (self.out_of_memory and marker.memory_cap is not None)
+        had_less_memory = bool(marker.memory_cap or marker.late_mib) and not marker.over
+        return timed_out or self.signalled_early(marker) or (self.out_of_memory and had_less_memory)
 
 
 def read_runs(job_ids: Iterable[str], *options: str, timeout_s: float = 20) -> dict[str, list[AccountedRun]]:
@@ -94,18 +93,20 @@ def ended_runs(job: QueuedJob, runs: dict[str, list[AccountedRun]]) -> list[Acco
 
 
 def may_yet_show_a_kill(job: QueuedJob, run: AccountedRun) -> bool:
-    return has_our_memory_limit(job) and run.state in RERUNNABLE_STATES and run.has_open_steps and not run.out_of_memory
+    return has_our_memory_limit(job) and run.state in ENDED_STATES and run.has_open_steps and not run.out_of_memory
 
 
 def cap_that_killed(job: QueuedJob, theirs: Container[str], run: AccountedRun | None = None) -> Resource | None:
     """Without `run`, only what the queue shows, which leaves out kills of steps and early signals."""
-    if has_our_memory_limit(job) and (job.reason == "OutOfMemory" or job.state == "OUT_OF_MEMORY"):
+    # A job that passed its own request under a loan would have been killed anyway.
+    has_less_memory = has_our_memory_limit(job) and not job.marker.over
+    if has_less_memory and (job.reason == "OutOfMemory" or job.state == "OUT_OF_MEMORY"):
         return MEMORY
     if has_our_time_limit(job, theirs) and (job.reason == "TimeLimit" or job.state == "TIMEOUT"):
         return TIME
-    if run and has_our_memory_limit(job) and run.out_of_memory and run.state in RERUNNABLE_STATES:
+    if run and has_less_memory and run.out_of_memory and run.state in ENDED_STATES:
         return MEMORY
-    if run and has_our_time_limit(job, theirs) and run.signalled_early(job.marker) and run.state in RERUNNABLE_STATES:
+    if run and has_our_time_limit(job, theirs) and run.signalled_early(job.marker) and run.state in ENDED_STATES:
         return TIME
     return None
 

@@ -4,7 +4,9 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 
-from feature_store.journal.records import EventKind, Sighting
+from msgspec.structs import replace
+
+from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
 from feature_store.marker import Marker
 from feature_store.records import submission_id
@@ -113,7 +115,7 @@ class QueueMonitor:
         return apply_remedies(due, kind, why and f", because {why}", self._journal, until)[1]
 
     def _time_back(self, job: QueuedJob, limits: SiteLimits | None) -> tuple[QueuedJob, Remedy]:
-        return job, Remedy(remedies.restoration(job, limits, self._left_as_set).minutes)
+        return job, replace(remedies.restoration(job, limits, self._left_as_set), memory_mib=None)
 
     def heed_command_lines(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
         """Undoes the changes that the server would not have made, had the hook seen the command line."""
@@ -131,10 +133,14 @@ class QueueMonitor:
             keeps_time = Reason.SIGNAL in line.traits and self.config.rule_set.resolve(subject)[0].exempt.signal
             # A signal cannot be taken back, and the epilog reruns the job only while its limit is ours.
             can_rerun = job.can_requeue and limits and limits.epilog_installed
-            if keeps_time and not (can_rerun and may_be_stopping(job, line.signal_lead_s, self.settings.interval)):
+            if (
+                job.marker.time_cap
+                and keeps_time
+                and not (can_rerun and may_be_stopping(job, line.signal_lead_s, self.settings.interval))
+            ):
                 signalled.append(self._time_back(job, limits))
             if Reason.DEADLINE in line.traits:
-                with_deadline.append((job, remedies.without_time_raise(job)))
+                with_deadline.append((job, remedies.without_time_raise(job) or remedies.without_plan(job)))
         return [
             *self._apply(signalled, EventKind.RESTORED, "it uses --signal"),
             *self._apply(with_deadline, EventKind.RESTORED, "it has a --deadline"),
@@ -157,20 +163,11 @@ class QueueMonitor:
         for job in jobs:
             if job.marker.token not in self._sighted:
                 self._sighted.add(job.marker.token)
-                sighting = Sighting(
-                    cluster="",
-                    job_id=job.job_id,
-                    user=job.user,
-                    marker=str(job.marker),
-                    cpus_per_node=job.cpus / job.nodes,
-                    account=job.account,
-                    partition=job.partition,
-                )
-                record(self._journal, sighting)
+                record(self._journal, job.sighting(job.marker))
         self._sighted = {job.marker.token for job in jobs}
 
     def review_ended(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> None:
-        ended = [job for job in jobs if job.state in ("COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")]
+        ended = [job for job in jobs if job.has_ended]
         self._ended &= {(job.job_id, job.restarts) for job in ended}
         caps = caps_that_killed(
             [job for job in ended if (job.job_id, job.restarts) not in self._ended], self._left_as_set
@@ -193,20 +190,29 @@ class QueueMonitor:
                 )
             self._ended.add((job.job_id, job.restarts))
 
+    def harmed_families(self) -> set[int]:
+        since = time.time() - self.settings.backoff
+        return {family for family, at in harm_times(self._state).items() if at > since}
+
+    def drop_plans(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
+        """For when the site has turned time_min_as_soft_limit off."""
+        due = [(job, remedies.uncut_limit(job, limits) or remedies.without_plan(job)) for job in jobs]
+        return self._apply(due, EventKind.RESTORED, "time_min_as_soft_limit is off")
+
     def restore_pending(
         self, jobs: list[QueuedJob], limits: SiteLimits | None, maintenance: tuple[int, ...]
     ) -> list[SlurmError]:
         # Both draw on one rate limit, and a waiting job can wait.
         if self._extensions_behind:
             return []
-        now = time.time()
-        harmed = {family for family, at in harm_times(self._state).items() if now - at < self.settings.backoff}
+        now, harmed = time.time(), self.harmed_families()
         clear_s = min(maintenance, default=float("inf")) - now - MAINTENANCE_MARGIN_S
         of_harmed, near_maintenance = [], []
         for job in jobs:
+            lowered = job.marker.time_cap or job.marker.planned_minutes
             if job.waiting and job.marker.family in harmed:
                 of_harmed.append((job, remedies.restoration(job, limits, self._left_as_set)))
-            elif job.waiting and job.marker.time_cap and job.marker.time_cap.requested * MINUTE > clear_s:
+            elif job.waiting and lowered and lowered.requested * MINUTE > clear_s:
                 near_maintenance.append(self._time_back(job, limits))
         return [
             *self._apply(near_maintenance, EventKind.RESTORED, "maintenance is near"),

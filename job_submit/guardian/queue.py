@@ -6,7 +6,7 @@ from math import inf
 
 from msgspec import Struct
 
-from feature_store.journal.records import Event, EventKind
+from feature_store.journal.records import Event, EventKind, Sighting
 from feature_store.marker import Marker, find_marker
 from feature_store.records import submission_id
 from feature_store.slurm import commands as slurm
@@ -15,9 +15,10 @@ from feature_store.units import MINUTE, parse_mib, parse_seconds
 
 _FIELDS = (
     "JobID JobArrayID State Reason TimeLimit TimeUsed MinMemory NumNodes NumCPUs Partition QOS Account UserName "
-    "Requeue BatchFlag RestartCnt admin_comment"
+    "Requeue BatchFlag RestartCnt MinTime admin_comment"
 ).split()
 ACTIVE_STATES = frozenset({"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "RESIZING", "SIGNALING"})
+ENDED_STATES = frozenset({"COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT"})
 WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "EXPEDITING", "SPECIAL_EXIT", "RESV_DEL_HOLD"})
 
 
@@ -40,6 +41,7 @@ class QueuedJob(Struct, frozen=True, gc=False):
     can_requeue: bool
     restarts: int
     marker: Marker
+    min_minutes: int = 0
 
     @property
     def waiting(self) -> bool:
@@ -48,6 +50,11 @@ class QueuedJob(Struct, frozen=True, gc=False):
     @property
     def active(self) -> bool:
         return self.state in ACTIVE_STATES
+
+    @property
+    def has_ended(self) -> bool:
+        """By itself or at a limit. A job that was cancelled or lost its node says nothing of its limits."""
+        return self.state in ENDED_STATES
 
     @property
     def left_s(self) -> float:
@@ -63,6 +70,17 @@ class QueuedJob(Struct, frozen=True, gc=False):
         lost = self.cpus * self.used_s if kind in (EventKind.RESCUED, EventKind.KILLED) else 0
         return Event(self.marker.token, self.job_id, kind, detail, "", now, self.user, self.marker.family, lost)
 
+    def sighting(self, marker: Marker) -> Sighting:
+        return Sighting(
+            cluster="",
+            job_id=self.job_id,
+            user=self.user,
+            marker=str(marker),
+            cpus_per_node=self.cpus / self.nodes,
+            account=self.account,
+            partition=self.partition,
+        )
+
 
 def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) -> list[QueuedJob]:
     """`remembered` has markers by submission, for jobs whose AdminComment another tool has since overwritten."""
@@ -71,28 +89,29 @@ def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) ->
         if len(row) != len(_FIELDS):
             continue
         raw_id, job_id, state, reason, limit, used, memory, nodes, cpus, partition, qos, account, user, *rest = row
-        requeue, batch, restarts, admin_comment = rest
+        requeue, batch, restarts, min_time, admin_comment = rest
         marker = _marker(admin_comment) or (remembered.get(submission_id(job_id)) if remembered else None)
         if marker:
             limit_s = _seconds(limit)
             jobs.append(
                 QueuedJob(
-                    raw_id,
-                    job_id,
-                    state,
-                    reason,
-                    None if limit_s is None else limit_s // MINUTE,
-                    _seconds(used) or 0,
-                    _mib(memory),
-                    _count(nodes) or 1,
-                    _count(cpus) or 1,
-                    partition,
-                    qos,
-                    account,
-                    user,
-                    requeue != "0" and batch != "0",
-                    _count(restarts),
-                    marker,
+                    raw_id=raw_id,
+                    job_id=job_id,
+                    state=state,
+                    reason=reason,
+                    minutes=None if limit_s is None else limit_s // MINUTE,
+                    used_s=_seconds(used) or 0,
+                    memory_mib=_mib(memory),
+                    nodes=_count(nodes) or 1,
+                    cpus=_count(cpus) or 1,
+                    partition=partition,
+                    qos=qos,
+                    account=account,
+                    user=user,
+                    can_requeue=requeue != "0" and batch != "0",
+                    restarts=_count(restarts),
+                    marker=marker.at_booking(_mib(memory)),
+                    min_minutes=(_seconds(min_time) or 0) // MINUTE,
                 )
             )
     return jobs

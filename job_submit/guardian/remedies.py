@@ -16,23 +16,26 @@ class Remedy(Struct, frozen=True, gc=False):
     minutes: int | None = None
     memory_mib: int | None = None
     per_cpu: bool = False
+    drops_plan: bool = False
 
     def __bool__(self) -> bool:
-        return self.minutes is not None or self.memory_mib is not None
+        return self.minutes is not None or self.memory_mib is not None or self.drops_plan
 
     @property
     def fields(self) -> dict[str, int]:
         values = {"TimeLimit": self.minutes, "MinMemoryCPU" if self.per_cpu else "MinMemoryNode": self.memory_mib}
+        values["TimeMin"] = 0 if self.drops_plan else None
         return {name: value for name, value in values.items() if value is not None}
 
     def shows_in(self, job: QueuedJob) -> bool:
-        return self.minutes in (None, job.minutes) and self.memory_mib in (None, job.memory_mib)
+        has_limits = self.minutes in (None, job.minutes) and self.memory_mib in (None, job.memory_mib)
+        return has_limits and not (self.drops_plan and job.min_minutes)
 
     def __str__(self) -> str:
         parts = [f"time limit {format_seconds(self.minutes * MINUTE)}"] if self.minutes else []
         if self.memory_mib is not None:
             parts.append(f"memory {format_mib(self.memory_mib)}{' per CPU' if self.per_cpu else ''}")
-        return ", ".join(parts)
+        return ", ".join(parts + ["no planned time"] * self.drops_plan)
 
 
 def next_step(minutes: int) -> int:
@@ -56,6 +59,21 @@ def has_our_memory_limit(job: QueuedJob) -> bool:
     return cap is not None and job.memory_mib == cap.applied
 
 
+def has_our_plan(job: QueuedJob) -> bool:
+    plan = job.marker.planned_minutes
+    return plan is not None and job.min_minutes == plan.applied
+
+
+def without_plan(job: QueuedJob) -> Remedy:
+    return Remedy(drops_plan=has_our_plan(job) and not job.active)
+
+
+def uncut_limit(job: QueuedJob, limits: SiteLimits | None) -> Remedy:
+    """Without time_min_as_soft_limit, backfill starts a job with any limit down to its time_min."""
+    plan = job.marker.planned_minutes
+    return Remedy(_longer(job, limits, plan.requested) if plan and has_our_plan(job) and job.active else None)
+
+
 def extension_lead_s(limit_s: int, interval_s: int) -> float:
     return max(min(MINUTE, limit_s / 2), 3 * interval_s, min(limit_s / 20, LONGEST_LEAD_S))
 
@@ -75,7 +93,7 @@ def restoration(job: QueuedJob, limits: SiteLimits | None, left_as_set: Containe
     if cap and has_our_memory_limit(job) and not job.active:
         allowed = floor(min(cap.requested, job.allowance(limits).max_mib(job.marker.per_cpu)))
         memory_mib = allowed if allowed > cap.applied or not cap.requested else None
-    return Remedy(minutes, memory_mib, job.marker.per_cpu)
+    return Remedy(minutes, memory_mib, job.marker.per_cpu, without_plan(job).drops_plan)
 
 
 def without_time_raise(job: QueuedJob) -> Remedy:
@@ -86,6 +104,6 @@ def without_time_raise(job: QueuedJob) -> Remedy:
 
 
 def _longer(job: QueuedJob, limits: SiteLimits | None, wanted: float) -> int | None:
-    requested = job.marker.time_cap.requested if job.marker.time_cap else 0
-    minutes = floor(min(wanted, requested, job.allowance(limits).max_time_s / MINUTE))
+    change = job.marker.time_cap or job.marker.planned_minutes
+    minutes = floor(min(wanted, change.requested if change else 0, job.allowance(limits).max_time_s / MINUTE))
     return minutes if minutes > (job.minutes or 0) else None

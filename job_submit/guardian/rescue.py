@@ -24,7 +24,7 @@ from job_submit.guardian.actions import apply_remedies, best_known_limits, left_
 from job_submit.guardian.cancellations import cancelled_since_its_end
 from job_submit.guardian.dependents import repair_dependents
 from job_submit.guardian.kills import AccountedRun, cap_that_killed
-from job_submit.guardian.queue import QueuedJob, read_queue
+from job_submit.guardian.queue import ENDED_STATES, QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit, has_our_time_limit, restoration
 from job_submit.guardian.rerun_note import NOTE_FIELDS, append_note
 from job_submit.state.directory import StateDir, read_published
@@ -175,11 +175,11 @@ def main(state: StateDir, raw_id: str) -> None:
     if runs:
         runs[-1].out_of_memory |= _derived_code_shows_a_kill()
         cap = cap_that_killed(job, theirs, runs[-1])
-    elif not cap and has_our_memory_limit(job) and _derived_code_shows_a_kill():
+    elif not cap and has_our_memory_limit(job) and not job.marker.over and _derived_code_shows_a_kill():
         # Until the epilog is over, the queue shows a job that was cancelled just as one that succeeded.
         if detached := job.reason != "NonZeroExitCode":
             _detach()
-        cap = MEMORY if not detached or _state_after_epilog(job, REQUEUE_WAIT_S) in kills.RERUNNABLE_STATES else None
+        cap = MEMORY if not detached or _state_after_epilog(job, REQUEUE_WAIT_S) in ENDED_STATES else None
     if cap:
         with closing(Journal(state.journal)) as journal:
             limits = read_published(state.limits, SiteLimits)

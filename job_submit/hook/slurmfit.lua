@@ -15,7 +15,9 @@ local LATE_LIMIT, FIRST_REST_S, LONGEST_REST_S = 2, 2, 30
 local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
 local LARGEST_LIMIT = 2147483647
 
-local OWN_MEMORY_WORDS = { "--mem", "-Xmx", "SLURM_MEM_PER_" }
+-- Bits in a reservation's flags.
+local MAINT, ALL_NODES = 1, 524288
+local NOT_MEMORY_WORDS = { "bind", "member" }
 local WORKFLOW_WORDS = {
   "nextflow", "snakemake", "toil", "cromwell", "parsl", "dask", "batchtools", "easybuild", "maestro",
 }
@@ -74,20 +76,52 @@ local function holds_any(haystack, words)
   return false
 end
 
+-- The script without its comments, and its directives, which are comments to the shell.
+local function code_and_directives(script)
+  local directives = {}
+  local code = script:gsub("\n[ \t]*#([^\n]*)", function(comment)
+    if comment:find("^SBATCH") then
+      directives[#directives + 1] = comment:gsub("%s#.*", "")
+    end
+    return ""
+  end)
+  code = code:gsub("[ \t]#[^\n]*", function(comment)
+    -- Between quotes a # starts no comment. The closing quote would then be in this text.
+    local _, double_quotes = comment:gsub('"', "")
+    return (double_quotes % 2 == 1 or (comment .. " "):find("'[%s;|&)]")) and comment or ""
+  end)
+  return code, table.concat(directives, " ")
+end
+
+-- Such as --mem=4G, --memory-limit and --localmem, but not --mem-bind or --members.
+local function has_memory_option(code)
+  for option in code:gmatch("%-%-[%w_-]+") do
+    if option:find("mem", 1, true) and not holds_any(option, NOT_MEMORY_WORDS) then
+      return true
+    end
+  end
+  return false
+end
+
 local function note_script(script, traits)
-  -- What a longer script holds is unknown, so it is taken to carry its own figure.
-  if #script > MAX_SCRIPT_BYTES then
-    script = script:sub(1, MAX_SCRIPT_BYTES)
-    traits[#traits + 1] = "script_memory"
-  elseif holds_any((script:gsub("\n[ \t]*#[^\n]*", "")), OWN_MEMORY_WORDS) then
-    traits[#traits + 1] = "script_memory"
+  local function note(trait, present)
+    if present then
+      traits[#traits + 1] = trait
+    end
   end
-  if script:find("--signal", 1, true) then
-    traits[#traits + 1] = "signal"
+  -- What a longer script holds is unknown, so it is taken to depend on both limits.
+  local is_long = #script > MAX_SCRIPT_BYTES
+  script = script:sub(1, MAX_SCRIPT_BYTES)
+  local code, directives = code_and_directives(script)
+  local function holds(word)
+    return code:find(word, 1, true)
   end
-  if script:find("--deadline", 1, true) then
-    traits[#traits + 1] = "deadline"
-  end
+  local reads_booking = is_long or holds("SLURM_MEM_PER_")
+  note("script_memory", reads_booking or holds("-Xmx") or (holds("mem") and has_memory_option(code)))
+  note("uses_booking", reads_booking or (holds("srun") and (code:find("%-%-mem[%s=]") or holds("--mem-per-"))))
+  note("signal", holds("--signal") or directives:find("--signal", 1, true))
+  note("deadline", holds("--deadline") or directives:find("--deadline", 1, true))
+  note("reads_end_time", is_long or holds("SLURM_JOB_END_TIME"))
   script = script:lower()
   if script:find("slurmfit", 1, true) and script:find("\n#[ \t]*slurmfit[ \t=:]+off") then
     traits[#traits + 1] = "opt_out"
@@ -143,10 +177,24 @@ local function traits_of(job)
   return table.concat(traits, " ")
 end
 
+-- The server's own list can be a minute old.
+local function next_maintenance()
+  local now, first = os.time(), -1
+  for _, reservation in pairs(slurm.reservations or {}) do
+    local flags, start = reservation.flags or 0, reservation.start_time or 0
+    local takes_nodes = flags % (2 * MAINT) >= MAINT or flags % (2 * ALL_NODES) >= ALL_NODES
+    if takes_nodes and start > now and (first < 0 or start < first) then
+      first = start
+    end
+  end
+  return first
+end
+
 -- Numbers are floats under Lua 5.4, hence %.0f. -1 is unset.
 local REQUEST = '{"protocol":%d,"id":"%s","user":"%s","account":"%s","default_account":"%s","partition":"%s",'
   .. '"qos":"%s","default_qos":"%s","name":"%s","comment":"%s","array":"%s","traits":"%s","nodes":%.0f,"cpus":%.0f,'
-  .. '"tasks":%.0f,"mib_per_node":%.0f,"mib_per_cpu":%.0f,"minutes":%.0f,"min_minutes":%.0f,"requeue":%.0f}\n'
+  .. '"tasks":%.0f,"mib_per_node":%.0f,"mib_per_cpu":%.0f,"minutes":%.0f,"min_minutes":%.0f,"requeue":%.0f,'
+  .. '"soft_limits":true,"maintenance_at":%.0f}\n'
 
 local function describe(job, id)
   local minutes = job.time_limit
@@ -155,7 +203,8 @@ local function describe(job, id)
     text(job.qos), text(job.default_qos), text(job.name), text(job.comment), text(job.array_inx), traits_of(job),
     count(job.min_nodes, NO_VAL), count(job.min_cpus, NO_VAL), count(job.num_tasks, NO_VAL),
     size(job.min_mem_per_node), size(job.min_mem_per_cpu),
-    minutes == INFINITE and 0 or count(minutes, NO_VAL), count(job.time_min, NO_VAL), count(job.requeue, NO_VAL16)
+    minutes == INFINITE and 0 or count(minutes, NO_VAL), count(job.time_min, NO_VAL), count(job.requeue, NO_VAL16),
+    next_maintenance()
   )
 end
 
@@ -220,19 +269,26 @@ local function parse(reply, id, job)
   end
   assert(not change.minutes or change.minutes >= count(job.time_min, NO_VAL), "the reply goes below --time-min")
   -- The guardian undoes a change from the marker alone, so the two must agree.
+  local planned = marker:match(":p%d+%-(%d+)")
   local expected = "^slurmfit:%x+:%x+" .. (change.mib and ":m%d+" .. form .. "%-" .. mib or "")
-    .. (change.minutes and ":t%d+%-" .. minutes or "") .. "$"
+    .. (change.minutes and ":t%d+%-" .. minutes or "") .. (planned and ":p%d+%-" .. planned or "")
+    .. (marker:match(":l%d+[nc]") or "") .. (change.mib and marker:match(":lent") or "") .. "$"
   assert(marker:find(expected) or (marker == "" and mib .. minutes == ""), "the reply's marker does not match it")
+  change.planned = limit(planned or "")
+  assert(not planned or count(job.time_min, NO_VAL) <= 0, "the reply replaces the owner's --time-min")
   return change
 end
 
 local function apply(change, job)
-  local comment, minutes = job.admin_comment, job.time_limit
+  local comment, minutes, min_minutes = job.admin_comment, job.time_limit, job.time_min
   -- Memory goes last, because an unset memory request cannot be written back.
   local written, problem = pcall(function()
     job.admin_comment = is_set(comment) and comment .. " " .. change.marker or change.marker
     if change.minutes then
       job.time_limit = change.minutes
+    end
+    if change.planned then
+      job.time_min = change.planned
     end
     if change.mib then
       job[change.field] = change.mib
@@ -240,6 +296,7 @@ local function apply(change, job)
   end)
   if not written then
     pcall(function() job.time_limit = minutes end)
+    pcall(function() job.time_min = min_minutes end)
     job.admin_comment = comment or ""
     error(problem, 0)
   end

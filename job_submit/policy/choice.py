@@ -26,6 +26,7 @@ class Site(Struct, frozen=True, gc=False, kw_only=True):
     memory_scheduled: bool = True
     memory_enforced: bool = True
     maintenance_in_s: float = inf
+    time_min_is_soft: bool = False
 
 
 class Policy(Struct, frozen=True, gc=False, kw_only=True):
@@ -52,6 +53,10 @@ class Choice(Struct, frozen=True, gc=False):
     # The new limit, in MiB of the request's form or in seconds. None leaves the request as it is.
     limit: int | None = None
     proven: bool = True
+    # How many tasks get a lower memory limit. It can be fewer than all only if they are already waiting.
+    tasks: int = 0
+    # The job's memory may be sized while it waits, once there is more evidence or less at stake.
+    may_size_late: bool = False
 
 
 class Decision(NamedTuple):

@@ -1,8 +1,11 @@
 """request + forecast + policy -> decision. A pure function."""
 
 from collections.abc import Sequence
-from math import ceil, floor
+from math import ceil, floor, inf
 
+from msgspec.structs import replace
+
+from feature_store.features.windows import WINDOW_RUNS
 from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
 from feature_store.slurm.limits import Allowance
 from feature_store.units import HOUR, MINUTE
@@ -10,7 +13,7 @@ from job_submit.policy import pricing
 from job_submit.policy.choice import ROUNDING, Choice, Decision, Policy
 from job_submit.policy.memory_cap import memory_cap
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
+from job_submit.policy.request import USES_BOOKING, Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns
 
@@ -25,8 +28,12 @@ WHOLE_JOB_EXEMPTIONS = (
 )
 EXEMPTIONS = {
     MEMORY: (Reason.WHOLE_NODE_MEMORY, Reason.EXCLUSIVE, Reason.MEMORY_PER_GPU, Reason.SCRIPT_MEMORY),
-    TIME: (Reason.SIGNAL,),
+    TIME: (Reason.SIGNAL, Reason.READS_END_TIME),
 }
+# Waiting can change these.
+PASSING_REASONS = (Reason.BURST, Reason.LITTLE_HISTORY, Reason.BACKED_OFF)
+# These too, for an array, or where the family has yet to show what it uses.
+PRICED_REASONS = (Reason.CAPPED, Reason.LENT, Reason.FITS, Reason.OVER_BUDGET, Reason.TOO_MUCH_AT_STAKE)
 # Of the latest four runs.
 SHORT_RUNS_FOR_RAISE = 2
 # The guardian needs time to see a job before it can restore it.
@@ -44,9 +51,32 @@ def decide(request: Request, forecast: Forecast, policy: Policy) -> Decision:
         request.time_limit_s, request.memory_mib, request.per_cpu, request.nodes, request.cpus
     ):
         return Decision.unchanged(Reason.OVER_SITE_LIMIT)
+    if request.waiting:
+        return Decision(_late_choice(request, forecast, policy, policy.allowance), Choice(Reason.FITS))
     decision = Decision(*[_choose(resource, request, forecast, policy, policy.allowance) for resource in RESOURCES])
-    # Only jobs that would have changed join the control group, so that it compares with those that did.
-    return Decision.unchanged(Reason.CONTROL) if policy.in_control_group and decision.changes_job else decision
+    if policy.in_control_group:
+        # Only jobs that would have changed join the control group, so that it compares with those that did.
+        return Decision.unchanged(Reason.CONTROL) if decision.changes_job else decision
+    if _may_size_late(decision.memory.reason, request, forecast, policy, policy.allowance):
+        return Decision(replace(decision.memory, may_size_late=True), decision.time)
+    return decision
+
+
+def _may_size_late(reason: Reason, request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> bool:
+    is_unsettled = request.tasks > 1 or forecast.past[MEMORY].family_runs < WINDOW_RUNS
+    if not (reason in PASSING_REASONS or (reason in PRICED_REASONS and is_unsettled)):
+        return False
+    # The queue will not show these again. A late size is always a hard cap, since a loan needs the marker.
+    if any(policy.outgrown) or _exempt_for(EXEMPTIONS[MEMORY], request, policy):
+        return False
+    return request.has_current_module and not allowance.has_memory_quota and policy.settings.memory.cap
+
+
+def _late_choice(request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:
+    if allowance.has_memory_quota:
+        return Choice(Reason.MEMORY_QUOTA)
+    choice = _choose(MEMORY, request, forecast, policy, allowance)
+    return Choice(Reason.FITS) if choice.reason is Reason.RAISED else choice
 
 
 def _exemption(request: Request, policy: Policy) -> Reason | None:
@@ -68,7 +98,10 @@ def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Po
     asked, curve = (request.memory_mib, request.time_limit_s)[resource], forecast.curves[resource]
     if resource is MEMORY and not policy.site.memory_scheduled:
         return Choice(Reason.NOT_SCHEDULED)
-    if reason := _exempt_for(EXEMPTIONS[resource], request, policy):
+    soft, exemption = _is_soft(resource, request, policy, allowance), _exempt_for(EXEMPTIONS[resource], request, policy)
+    if exemption and (
+        reason := _exempt_for(_soft_exemptions(resource, request), request, policy) if soft else exemption
+    ):
         return Choice(reason)
     if asked is None:
         per_gpu = resource is MEMORY and Reason.MEMORY_PER_GPU in request.traits
@@ -81,12 +114,30 @@ def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Po
         if forecast.past[resource].user_runs < policy.settings.min_history:
             return Choice(Reason.LITTLE_HISTORY)
         if (share := _share_needed(resource, curve, forecast.past[resource], policy)) > ROUNDING:
-            return _raise(resource, request, asked, share, policy, allowance)
+            # A raise changes the real limit, so every exemption holds.
+            return Choice(exemption) if exemption else _raise(resource, request, asked, share, policy, allowance)
+    if resource is TIME and soft and curve:
+        barred = _plan_barred(request, asked, forecast, policy)
+        return Choice(barred) if barred else _lower_time(Reason.PLANNED, request, asked, curve, policy, allowance)
     if reason := _cap_barred(resource, request, asked, forecast, policy):
         return Choice(reason)
     if resource is TIME and curve:
         return _time_cap(request, asked, curve, forecast.past[TIME], policy, allowance)
-    return memory_cap(request, asked, forecast, policy, allowance)
+    return memory_cap(request, asked, forecast, policy, allowance, lend=soft)
+
+
+def _is_soft(resource: Resource, request: Request, policy: Policy, allowance: Allowance) -> bool:
+    """Whether the job can keep its own limit while the scheduler plans with less."""
+    if request.waiting or not request.has_current_module:
+        return False
+    if resource is MEMORY:
+        return policy.settings.memory.lend and allowance.nodes_lend
+    return policy.settings.time.soft and policy.site.time_min_is_soft
+
+
+def _soft_exemptions(resource: Resource, request: Request) -> list[Reason]:
+    needless = (Reason.SIGNAL,) if USES_BOOKING in request.traits else (Reason.SIGNAL, Reason.SCRIPT_MEMORY)
+    return [reason for reason in EXEMPTIONS[resource] if reason not in needless]
 
 
 def _share_needed(resource: Resource, curve: Curve, past: PastRuns, policy: Policy) -> float:
@@ -144,21 +195,45 @@ def _cap_barred(
     return Reason.OVER_BUDGET if (policy.terms.kill, policy.terms.extension)[resource] is None else None
 
 
+def _plan_barred(request: Request, asked: float, forecast: Forecast, policy: Policy) -> Reason | None:
+    """A planned time cannot end a job, so it needs no rescuer."""
+    site = policy.site
+    if not policy.settings.time.cap:
+        return Reason.SWITCHED_OFF
+    if request.time_min_s:
+        return Reason.OWN_TIME_MIN
+    if Reason.DEADLINE in request.traits:
+        return Reason.DEADLINE
+    if policy.outgrown[TIME] or forecast.past[TIME].retry:
+        return Reason.RETRY
+    if site.ingest_stale:
+        return Reason.STALE_INGEST
+    # Slurm would start the job before maintenance that its real limit runs into. A guardian takes the plan back in
+    # time. Without one, a job can wait until any maintenance is near.
+    is_watched = site.guardian_alive or policy.settings.mode == "shadow"
+    if site.maintenance_in_s < (asked + MAINTENANCE_MARGIN_S if is_watched else inf):
+        return Reason.MAINTENANCE
+    return Reason.OVER_BUDGET if policy.terms.extension is None else None
+
+
 def _time_cap(
     request: Request, asked: float, curve: Curve, past: PastRuns, policy: Policy, allowance: Allowance
 ) -> Choice:
-    settings = policy.settings
-    least_s = max(
-        settings.time.floor, request.time_min_s, allowance.min_time_s, asked * (1 - settings.time.max_cut), MINUTE
-    )
-    share = pricing.best_time_cap(curve, least_s / asked, asked, policy.terms.extension or 0, policy.terms.mean_run_s)
-    cap = max(_rounded_up(share * asked, MINUTE), ceil(least_s / MINUTE) * MINUTE)
-    if share >= 1 or cap >= asked:
-        return Choice(Reason.FITS)
+    choice, settings = _lower_time(Reason.CAPPED, request, asked, curve, policy, allowance), policy.settings
     unproven = past.family_runs < max(1, settings.min_history)
-    if unproven and policy.caps_in_flight[TIME] + request.at_once > settings.burst:
+    if choice.limit and unproven and policy.caps_in_flight[TIME] + request.at_once > settings.burst:
         return Choice(Reason.BURST)
-    return Choice(Reason.CAPPED, cap)
+    return choice
+
+
+def _lower_time(
+    reason: Reason, request: Request, asked: float, curve: Curve, policy: Policy, allowance: Allowance
+) -> Choice:
+    settings = policy.settings.time
+    least_s = max(settings.floor, request.time_min_s, allowance.min_time_s, asked * (1 - settings.max_cut), MINUTE)
+    share = pricing.best_time_cap(curve, least_s / asked, asked, policy.terms.extension or 0, policy.terms.mean_run_s)
+    limit = max(_rounded_up(share * asked, MINUTE), ceil(least_s / MINUTE) * MINUTE)
+    return Choice(Reason.FITS) if share >= 1 or limit >= asked else Choice(reason, limit)
 
 
 def _rounded_up(limit: float, unit: int) -> int:

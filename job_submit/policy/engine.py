@@ -57,15 +57,16 @@ class Engine:
             size_classes_mib=self._size_classes.mib,
             caps_in_flight=[counts[job.family] for counts in self.in_flight.by_family],
             unproven_in_flight=self.in_flight.unproven_by_user[job.user],
-            outgrown=self._attempts.outgrown(job, expected, now),
+            outgrown=(False, False) if request.waiting else self._attempts.outgrown(job, expected, now),
             backed_off=now < backoff_ends or now <= outcomes.need_unknown_until.get(job.family, -inf),
             # The features count a kill as a measured run.
             brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
             in_control_group=in_control_group,
         )
         decision = decide(request, expected, policy)
-        self._attempts.add(job, expected, now)
-        if Reason.CAPPED in (decision.memory.reason, decision.time.reason):
+        if not request.waiting:
+            self._attempts.add(job, expected, now)
+        if decision.memory.tasks or decision.time.reason is Reason.CAPPED:
             self.in_flight.add(token, request, decision, now, in_shadow=settings.mode == "shadow")
         return decision
 

@@ -71,7 +71,7 @@ class CapsInFlight:
             unproven_for=None if decision.memory.proven else request.user,
             in_shadow=in_shadow,
         )
-        self._set(token, [request.tasks * (choice.reason is Reason.CAPPED) for choice in decision])
+        self._set(token, [decision.memory.tasks, request.tasks * (decision.time.reason is Reason.CAPPED)])
 
     def end(self, token: str, job_id: str) -> None:
         if (submission := self._by_token.get(token)) and submission.tasks:

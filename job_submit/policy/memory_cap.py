@@ -1,8 +1,9 @@
 """Chooses a memory cap by its price, and bounds it by the evidence for it."""
 
-from math import ceil
+from math import ceil, floor
 
 from feature_store.features.windows import WINDOW_RUNS
+from feature_store.marker import late_size
 from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.policy import pricing
@@ -18,7 +19,9 @@ STEADY_MARGIN, STEADY_STAKE = 2, 0.25
 STEADY_CHANCE = 0.2
 
 
-def memory_cap(request: Request, asked: float, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:
+def memory_cap(
+    request: Request, asked: float, forecast: Forecast, policy: Policy, allowance: Allowance, lend: bool
+) -> Choice:
     settings, terms, time = policy.settings, policy.terms, forecast.curves[TIME]
     node_mib = asked * request.units_per_node
     least_mib = max(
@@ -30,13 +33,14 @@ def memory_cap(request: Request, asked: float, forecast: Forecast, policy: Polic
     else:
         # In multiples of the job's own request: the run that is lost, and the two prices.
         kill_cost = 1 + ((terms.kill or 0) / run_s + terms.core_second * request.cpus) / (node_mib * request.nodes)
-        options = _forecast_options(node_mib, least_mib, kill_cost, forecast)
+        options = _forecast_options(node_mib, least_mib, kill_cost, terms.eviction_chance if lend else None, forecast)
 
     reason = Reason.OVER_BUDGET if terms.overspent else Reason.FITS
     for mib, fitted_runs, stake in options:
         rounded_mib = next((size for size in policy.size_classes_mib if size >= mib), mib)
         # Slurm reads a limit of 0 as "the whole node", so never round down to it.
         cap = max(1, ceil(rounded_mib / request.least_units_per_node))
+        cap = late_size(cap) if request.waiting else cap
         if mib > pricing.LARGEST_CAP * node_mib or cap >= asked:
             continue
         proven = fitted_runs >= max(1, settings.min_history)
@@ -46,21 +50,35 @@ def memory_cap(request: Request, asked: float, forecast: Forecast, policy: Polic
             room = min(room, terms.jobs_at_stake - policy.unproven_in_flight)
         if not proven and request.cpus * run_s > terms.core_seconds_at_stake and not policy.brief_runs:
             reason = Reason.TOO_MUCH_AT_STAKE
-        elif request.at_once > settings.burst + room:
-            reason = Reason.BURST
+        elif tasks := _tasks_allowed(request, settings.burst + room, policy.caps_in_flight[MEMORY]):
+            return Choice(Reason.LENT if lend else Reason.CAPPED, cap, proven, tasks)
         else:
-            return Choice(Reason.CAPPED, cap, proven)
+            reason = Reason.BURST
     return Choice(reason)
+
+
+def _tasks_allowed(request: Request, room: float, in_flight: int) -> int:
+    """A submission is capped whole or not at all. Waiting tasks are capped as far as there is room."""
+    if not (waiting := request.waiting):
+        return request.tasks if request.at_once <= room else 0
+    # If all that run at once fit within the bound, those that start next only take their places.
+    replacing = waiting.starting if waiting.running <= room + in_flight else 0
+    return max(0, min(request.tasks, max(replacing, floor(room))))
 
 
 # MiB per node, how many of the family's runs would have fitted it, and its share of the usual stake. The best first.
 _Options = list[tuple[float, float, float]]
 
 
-def _forecast_options(node_mib: float, least_mib: float, kill_cost: float, forecast: Forecast) -> _Options:
+def _forecast_options(
+    node_mib: float, least_mib: float, kill_cost: float, eviction_chance: float | None, forecast: Forecast
+) -> _Options:
     curve, past, lowest = forecast.curves[MEMORY], forecast.past[MEMORY], least_mib / node_mib
     assert curve
-    share = pricing.best_memory_cap(curve, lowest, kill_cost)
+    if eviction_chance is None:
+        share = pricing.best_memory_cap(curve, lowest, kill_cost)
+    else:
+        share = pricing.best_booking(curve, lowest, eviction_chance * kill_cost)
     options = [(share, past.family_runs if share >= past.family_max else 0, 1.0)]
     # Prices pass over a short job, however safe its cap, and over every job after an overspend.
     steady = max(STEADY_MARGIN * past.steady_max, lowest)

@@ -25,6 +25,9 @@ class Spending(Struct, frozen=True, gc=False, array_like=True):
     killed: int = 0
     core_seconds_lost: int = 0
     extended: int = 0
+    # Jobs with a loan that used more than their booking, and those of them that were killed.
+    borrowed: int = 0
+    evicted: int = 0
 
     def plus(self, other: "Spending", times: int = 1) -> "Spending":
         return Spending(*[ours + times * theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)])
@@ -82,6 +85,8 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
     measured = bool(run.peak_memory_mib or run.out_of_memory or memory_capped)
     killed = is_killed(run, memory_mib, lent)
     brief = run.elapsed_s <= BRIEF_S and not run.peak_trusted and (killed or not run.out_of_memory)
+    # A run that completes with a loan shows only that its own request was enough.
+    limit_mib = run.requested_memory_mib if lent and not killed else memory_mib
     return Ending(
         token=token,
         job_id=run.job_id,
@@ -97,10 +102,12 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
             killed=int(killed),
             core_seconds_lost=killed * run.cpus * run.elapsed_s,
             extended=int(time_capped and run.elapsed_s > (time_limit_s or 0)),
+            borrowed=int(lent and is_killed(run, memory_mib)),
+            evicted=int(lent and killed),
         ),
         capped=time_capped or memory_capped,
         state=run.state,
-        brief_mib=(memory_mib, run.peak_memory_mib or 0) if brief and memory_mib else None,
+        brief_mib=(limit_mib, run.peak_memory_mib or 0) if brief and limit_mib else None,
     )
 
 

@@ -44,6 +44,19 @@ def best_memory_cap(memory: Curve, lowest: float, kill_cost: float) -> float:
     return best
 
 
+def best_booking(memory: Curve, lowest: float, miss_cost: float) -> float:
+    """The same for a loan. A borrower takes what it uses, so a booking below that saves nothing."""
+    uses = distribution(memory)
+    best = least_cost = 1.0
+    for limit, chance in _points(memory):
+        if (limit := max(limit, lowest)) > LARGEST_CAP:
+            break
+        borrowed = sum([likelihood * (min(1, use) - limit) for use, likelihood in uses if use > limit])
+        if (cost := limit + borrowed + chance * miss_cost) < least_cost:
+            best, least_cost = limit, cost
+    return best
+
+
 def best_time_cap(time: Curve, lowest: float, request_s: float, extension_price: float, mean_run_s: float) -> float:
     """The limit with the best expected accuracy, less the prices. The top of the curve is the request itself."""
     above = distribution(time)[::-1]

@@ -14,6 +14,8 @@ class Reason(StrEnum):
         return reason
 
     CAPPED = "capped", "similar jobs used far less, and the risk fits the budget"
+    LENT = "lent", "similar jobs used far less, so Slurm books less and the node lends the rest"
+    PLANNED = "planned", "similar jobs ended far sooner, so the scheduler plans with less, and the job keeps its limit"
     RAISED = "raised", "similar jobs needed more than this request"
     FITS = "fits", "no other limit is worth its risk"
 
@@ -33,13 +35,16 @@ class Reason(StrEnum):
     MEMORY_PER_GPU = "memory_per_gpu", "its memory is set per GPU"
     SCRIPT_MEMORY = "script_memory", "its script has a memory figure of its own, or is too long to check"
     SIGNAL = "signal", "it or its family uses --signal, which would follow a changed limit"
+    READS_END_TIME = "reads_end_time", "its script reads SLURM_JOB_END_TIME, which would show an earlier end"
+    OWN_TIME_MIN = "own_time_min", "its owner gave --time-min, which the scheduler already plans with"
     NO_REQUEUE = "no_requeue", "Slurm would not rerun it after a kill"
-    DEADLINE = "deadline", "a longer limit could miss a --deadline, which it or its family uses"
+    DEADLINE = "deadline", "it or its family uses --deadline, which Slurm would judge by the changed time"
 
     LIMITS_UNKNOWN = "limits_unknown", "the site's limits for this job are not known"
     OVER_SITE_LIMIT = "over_site_limit", "the request is outside a site limit, which a change must not get round"
     AT_SITE_LIMIT = "at_site_limit", "it needs more, but a site limit or max_raise leaves no room"
     TIME_QUOTA = "time_quota", "Slurm checks its time limit against an allocation"
+    MEMORY_QUOTA = "memory_quota", "Slurm would free it from a site limit on memory if it were changed while it waits"
     NOT_SCHEDULED = "not_scheduled", "this cluster does not schedule memory"
     NO_REQUEST = "no_request", "the request is unlimited or unknown"
     MAINTENANCE = "maintenance", "a cap could carry it into a maintenance reservation"

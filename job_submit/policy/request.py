@@ -10,6 +10,16 @@ from feature_store.units import DAY
 
 # A family keeps a trait from its command line until it has run for this long without it. Idle time proves nothing.
 TRAIT_LASTS_S = 14 * DAY
+# A trait of scripts whose own memory figure Slurm checks against the booking, so that a loan does not help them.
+USES_BOOKING = "uses_booking"
+
+
+class Waiting(Struct, frozen=True, gc=False, kw_only=True):
+    """What the queue shows of a family whose waiting jobs are to be sized."""
+
+    running: int
+    # How many more of its jobs may start before the guardian's next look.
+    starting: int
 
 
 class Request(Struct, frozen=True, gc=False, kw_only=True):
@@ -31,6 +41,10 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
     # Slurm hands out whole cores, and counts memory for each of their threads.
     threads_per_core: int = 1
     traits: Set[str] = frozenset()
+    # A Lua module from the first release refuses any marker but a cap's or a raise's.
+    has_current_module: bool = True
+    # Only if the tasks are already in the queue.
+    waiting: Waiting | None = None
 
     @property
     def at_once(self) -> int:

@@ -5,23 +5,25 @@ from bisect import bisect_left
 from collections import Counter
 from time import perf_counter, time
 
+import msgspec
 from msgspec.structs import replace
 
-from feature_store.features.families import size_hints_in
 from feature_store.journal.records import DecisionRecord, PolicyRecord
 from feature_store.journal.segments import Journal
-from feature_store.marker import Change, Marker, new_token
+from feature_store.marker import Change, Marker, find_marker, new_token
 from feature_store.units import MINUTE
 from job_submit.config.loading import Config
 from job_submit.policy.choice import Decision
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.server.evidence import pack_evidence
-from job_submit.server.protocol import HookRequest, encode_reply, notice_of, parse_request
+from job_submit.server.protocol import HookRequest, LateSize, encode_reply, notice_of, parse_request
 from job_submit.server.resolve import resolve
 from job_submit.server.site_state import SiteState
 from job_submit.state.problem_log import ProblemLog
 from job_submit.state.status import LATENCY_BOUNDS_S, ServerStatus
+
+_NO_LATE_SIZE = msgspec.json.encode(LateSize())
 
 
 class RequestHandler:
@@ -67,11 +69,17 @@ class RequestHandler:
 
     def reply_to(self, hook: HookRequest, now: float) -> bytes:
         known, token = self._known, new_token(now)
-        request, subject, allowance, comment = resolve(hook, known.limits(now), known.summary.cluster)
+        request, subject, allowance = resolve(hook, known.limits(now), known.summary.cluster)
         settings, rule_numbers = self.config.rule_set.resolve(subject)
         if traits := known.command_line_traits(request.family):
             request = replace(request, traits=traits.union(request.traits))
-        job = request.submission
+        job, site = request.submission, known.site_for(subject, hook.job_id, self.config.settings, now)
+        if now < hook.maintenance_at < now + site.maintenance_in_s:
+            site = replace(site, maintenance_in_s=hook.maintenance_at - now)
+        # A waiting job that its owner has renamed is in another family, whose caps the guardian would not count.
+        submitted = find_marker(hook.marker) if hook.waiting else None
+        if hook.waiting and not (submitted and submitted.family == job.family and settings.mode == "enforce"):
+            return _NO_LATE_SIZE
         expected = known.forecaster.forecast(job, known.features.summaries, now)
         memory, time = decision = known.engine.submit(
             request,
@@ -79,10 +87,14 @@ class RequestHandler:
             token=token,
             now=now,
             settings=settings,
-            site=known.site_for(subject, hook.job_id, self.config.settings, now),
+            site=site,
             allowance=allowance,
             in_control_group=random.random() < settings.control_share,
         )
+        # The guardian asks again at each look, so only a change is recorded.
+        if submitted and not memory.tasks:
+            return _NO_LATE_SIZE
+        is_planned = time.reason is Reason.PLANNED
         marker = _marker(token, request, decision) if settings.mode == "enforce" else Marker(token, job.family)
         asked_mib = round(job.memory_mib) if job.memory_mib else None
         record = DecisionRecord(
@@ -95,7 +107,7 @@ class RequestHandler:
             qos=subject.qos,
             name=subject.name,
             family=job.family,
-            tasks=request.tasks,
+            tasks=memory.tasks if submitted else request.tasks,
             mode=settings.mode,
             reason=decision.reason,
             memory_reason=memory.reason,
@@ -103,13 +115,16 @@ class RequestHandler:
             requested_memory_mib=asked_mib,
             memory_mib=round(memory.limit * request.units_per_node) if memory.limit else asked_mib,
             requested_time_limit_s=job.time_limit_s,
-            time_limit_s=time.limit or job.time_limit_s,
+            time_limit_s=job.time_limit_s if is_planned else time.limit or job.time_limit_s,
             marker="" if settings.mode == "off" else str(marker),
             rules=",".join(map(str, rule_numbers)),
             model=known.model_version,
             policy=self._policy_version,
-            size_hints=size_hints_in(comment),
+            size_hints=request.size_hints,
             evidence=pack_evidence(expected),
+            lent=memory.reason is Reason.LENT,
+            planned_time_s=time.limit if is_planned else None,
+            follows=submitted.token if submitted else None,
         )
         try:
             self.record_policy(now)
@@ -117,10 +132,14 @@ class RequestHandler:
         except OSError as error:
             self.report_journal(error)
             known.engine.in_flight.remove(token)
-            return encode_reply(hook.id)
+            return _NO_LATE_SIZE if submitted else encode_reply(hook.id)
         self._problems.clear("journal")
         self._counts[record.mode, record.memory_reason, record.time_reason] += 1
-        tell = (marker.memory_mib or marker.minutes) and settings.notice and "workflow" not in request.traits
+        if submitted:
+            return msgspec.json.encode(LateSize(tasks=memory.tasks, marker=record.marker))
+        tell = (
+            decision.changes_job and settings.mode == "enforce" and settings.notice and "workflow" not in request.traits
+        )
         return encode_reply(hook.id, marker, record.marker, notice_of(marker) if tell else "")
 
     def report_journal(self, error: OSError) -> None:
@@ -154,4 +173,14 @@ def _marker(token: str, request: Request, decision: Decision) -> Marker:
         memory = Change(asked, decision.memory.limit)
     if decision.time.limit:
         minutes = Change((request.time_limit_s or 0) // MINUTE, decision.time.limit // MINUTE)
-    return Marker(token=token, family=request.family, memory_mib=memory, per_cpu=request.per_cpu, minutes=minutes)
+    is_planned = decision.time.reason is Reason.PLANNED
+    return Marker(
+        token=token,
+        family=request.family,
+        memory_mib=memory,
+        per_cpu=request.per_cpu,
+        minutes=None if is_planned else minutes,
+        planned_minutes=minutes if is_planned else None,
+        late_mib=round(request.memory_mib or 0) if decision.memory.may_size_late else None,
+        lent=decision.memory.reason is Reason.LENT,
+    )

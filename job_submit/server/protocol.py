@@ -7,6 +7,7 @@ import msgspec
 
 from feature_store.marker import Marker
 from feature_store.units import format_mib, format_seconds
+from job_submit.policy.request import Waiting
 
 PROTOCOL = 1
 MAX_REQUEST_BYTES = 32 * 1024
@@ -40,8 +41,22 @@ class HookRequest(msgspec.Struct, frozen=True, gc=False):
     minutes: _Count = UNSET
     min_minutes: _Count = UNSET
     requeue: int = UNSET
-    # Only for a job that is already queued.
+    # The module can apply a loan and a planned time, and write the marker of a job that may be sized late.
+    soft_limits: bool = False
+    # When the next reservation for maintenance starts, as slurmctld has it at this moment.
+    maintenance_at: float = UNSET
+    # The rest come only from the guardian, for tasks that are already waiting: their job, their marker, how many
+    # they are, and what the queue shows of their family. The reply is a LateSize.
     job_id: str = ""
+    marker: str = ""
+    waiting_tasks: _Count = 0
+    waiting: Waiting | None = None
+
+
+class LateSize(msgspec.Struct, frozen=True):
+    tasks: int = 0
+    # Of the new decision, with the size in its `m` part.
+    marker: str = ""
 
 
 _decode = msgspec.json.Decoder(HookRequest).decode
@@ -69,6 +84,11 @@ def text_of(value: str) -> str:
     return value[:255].replace("\0", "?")
 
 
+def as_sent(text: str) -> str:
+    """The reverse of `text_of`."""
+    return text.encode()[:255].decode("latin-1")
+
+
 def encode_reply(request_id: str, marker: Marker | None = None, marker_text: str = "", notice: str = "") -> bytes:
     memory = f"{marker.memory_mib.applied}{'c' if marker.per_cpu else 'n'}" if marker and marker.memory_mib else ""
     minutes = marker.minutes.applied if marker and marker.minutes else ""
@@ -76,10 +96,12 @@ def encode_reply(request_id: str, marker: Marker | None = None, marker_text: str
 
 
 def notice_of(marker: Marker) -> str:
-    memory = time = ""
+    parts = []
     if change := marker.memory_mib:
-        form = " per CPU" if marker.per_cpu else ""
-        memory = f"memory{form} {format_mib(change.requested or None) or 'all'} -> {format_mib(change.applied)}, "
-    if change := marker.minutes:
-        time = f"time {format_seconds(change.requested * 60)} -> {format_seconds(change.applied * 60)}, "
-    return f"slurmfit: {memory}{time}going by your past jobs. To opt out, add the script line # slurmfit: off"
+        memory = "memory per CPU" if marker.per_cpu else "memory"
+        asked, given = format_mib(change.requested or None) or "all", format_mib(change.applied)
+        parts.append(f"{memory} booked as {given}, may use {asked}" if marker.lent else f"{memory} {asked} -> {given}")
+    if change := marker.minutes or marker.planned_minutes:
+        asked, given = format_seconds(change.requested * 60), format_seconds(change.applied * 60)
+        parts.append(f"time {asked} -> {given}" if marker.minutes else f"time planned as {given}, may run {asked}")
+    return f"slurmfit: {', '.join(parts)}, going by your past jobs. To opt out, add the script line # slurmfit: off"

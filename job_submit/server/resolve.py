@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from feature_store.features.families import family_of
+from feature_store.features.families import family_of, size_hints_in
 from feature_store.slurm.limits import Allowance, Partition, Shape, SiteLimits
 from feature_store.units import MINUTE
 from job_submit.config.rules import Subject
@@ -17,10 +17,7 @@ _LONGEST_TEXT = 255
 _MOST_TASKS = 4_000_001
 
 
-def resolve(
-    hook: HookRequest, limits: SiteLimits | None, cluster: str
-) -> tuple[Request, Subject, Allowance | None, str]:
-    """Also gives the job's comment."""
+def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple[Request, Subject, Allowance | None]:
     user, name, comment = text_of(hook.user), text_of(hook.name).strip(), text_of(hook.comment)
     account = text_of(hook.account or hook.default_account).lower()
     partition, qos = text_of(hook.partition), text_of(hook.qos).lower()
@@ -57,10 +54,13 @@ def resolve(
         per_cpu=per_cpu,
         time_limit_s=time_limit_s if time_limit_s > 0 else None,
         time_min_s=max(0, hook.min_minutes) * MINUTE,
-        tasks=_array_tasks(hook.array) if hook.array else 1,
+        size_hints=size_hints_in(comment),
+        tasks=_array_tasks(hook.array) if hook.array else max(1, hook.waiting_tasks),
         throttle=_throttle(hook.array),
         threads_per_core=min((kind.threads_per_core for each in partitions for kind in each.nodes), default=1),
         traits=traits,
+        has_current_module=hook.soft_limits,
+        waiting=hook.waiting,
     )
     shape = Shape(
         user=user,
@@ -82,7 +82,6 @@ def resolve(
         request,
         Subject(cluster=cluster, partition=partition, account=account, qos=qos, user=user, name=name),
         allowance,
-        comment,
     )
 
 

@@ -87,6 +87,7 @@ class SiteState:
             memory_scheduled=limits is None or limits.memory_scheduled,
             memory_enforced=limits is None or limits.memory_enforced,
             maintenance_in_s=min((start - now for start in starts if start > now), default=inf),
+            time_min_is_soft=limits is not None and limits.time_min_is_soft,
         )
 
     def command_line_traits(self, family: int) -> set[str]:

@@ -1,0 +1,145 @@
+"""Sizes the memory of jobs that are already waiting, such as the tasks of an array. The server decides."""
+
+import random
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from feature_store.journal.records import EventKind
+from feature_store.journal.segments import Journal
+from feature_store.marker import find_marker
+from feature_store.records import submission_id
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.commands import SlurmError
+from job_submit.guardian.actions import apply_remedies, record
+from job_submit.guardian.queue import QueuedJob
+from job_submit.guardian.remedies import Remedy, has_our_memory_limit
+from job_submit.policy.request import Waiting
+from job_submit.server.protocol import PROTOCOL, UNSET, HookRequest, LateSize, as_sent
+
+ANSWER_WAIT_S = 1
+# The next look can find more tasks started than the last did.
+STARTS_MARGIN = 2
+# Keeps the list of ids within the 128 KiB that Linux allows an argument.
+NAMES_IN_QUERY = 5000
+_NOT_YET_ELIGIBLE = ("JobHeld", "Dependency", "BeginTime")
+
+
+class LateSizing:
+    def __init__(self, socket_path: str, journal: Journal) -> None:
+        self._socket_path, self._journal = socket_path, journal
+        self._started: set[str] | None = None
+        self._sized: set[str] = set()
+        # By token: submissions whose memory a person has changed, and the name and comment of the others.
+        self._left_as_set: set[str] = set()
+        self._labels: dict[str, tuple[str, str]] = {}
+
+    def candidates(self, jobs: list[QueuedJob]) -> list[QueuedJob]:
+        return [
+            job
+            for job in jobs
+            if job.state == "PENDING"
+            and not job.restarts
+            and job.memory_mib == job.marker.late_mib is not None
+            and job.marker.token not in self._left_as_set
+        ]
+
+    def note_changes_by_people(self, jobs: list[QueuedJob], harmed: set[int]) -> None:
+        """The guardian itself gives requests back in a family that was harmed."""
+        waiting = [job for job in jobs if job.waiting and not job.restarts and job.marker.late_mib]
+        changed = [job for job in waiting if job.job_id in self._sized and not has_our_memory_limit(job)]
+        self._left_as_set |= {job.marker.token for job in changed if job.marker.family not in harmed}
+        self._left_as_set &= {job.marker.token for job in waiting}
+        self._sized = {job.job_id for job in waiting if has_our_memory_limit(job)}
+
+    def size(self, jobs: list[QueuedJob], until: float) -> list[SlurmError]:
+        """Returns what Slurm refused. With the server down nothing is sized."""
+        started = {job.job_id for job in jobs if not job.waiting}
+        just_started, self._started = started - (started if self._started is None else self._started), started
+        families, unsized = _by_family(jobs), _by_family(self.candidates(jobs))
+        self._read_labels([job for family in unsized.values() for job in family])
+        refusals: list[SlurmError] = []
+        # In a new order each time, so that no family is always left until the time is up.
+        with suppress(OSError, msgspec.DecodeError):
+            for family in random.sample(list(unsized), len(unsized)):
+                refusals += self._size_family(unsized[family], _waiting(families[family], just_started), until)
+        return refusals
+
+    def _size_family(self, unsized: list[QueuedJob], waiting: Waiting, until: float) -> Iterator[SlurmError]:
+        submissions: defaultdict[str, list[QueuedJob]] = defaultdict(list)
+        for job in sorted(unsized, key=_order_of_starting):
+            submissions[job.marker.token].append(job)
+        for token, tasks in submissions.items():
+            if time.monotonic() > until or token not in self._labels:
+                return
+            answer = self._ask(tasks, waiting)
+            marker = find_marker(answer.marker)
+            if not (marker and marker.memory_mib):
+                return
+            remedy, chosen = Remedy(memory_mib=marker.memory_mib.applied, per_cpu=marker.per_cpu), tasks[: answer.tasks]
+            done, refusals = apply_remedies([(job, remedy) for job in chosen], EventKind.SIZED, "", self._journal)
+            if done:
+                record(self._journal, tasks[0].sighting(marker))
+                self._sized |= {job.job_id for job in chosen}
+            # Slurm refuses a task that has started meanwhile, which is no fault.
+            yield from (refusal for refusal in refusals if type(refusal) is not SlurmError)
+            waiting = Waiting(running=waiting.running, starting=waiting.starting - len(chosen))
+
+    def _ask(self, tasks: list[QueuedJob], waiting: Waiting) -> LateSize:
+        job, (name, comment) = tasks[0], self._labels[tasks[0].marker.token]
+        marker, mib = job.marker, job.marker.late_mib or UNSET
+        request = HookRequest(
+            protocol=PROTOCOL,
+            id=marker.token,
+            user=as_sent(job.user),
+            account=as_sent(job.account),
+            partition=as_sent(job.partition),
+            qos=as_sent(job.qos),
+            name=as_sent(name),
+            comment=as_sent(comment),
+            nodes=job.nodes,
+            cpus=job.cpus,
+            mib_per_node=UNSET if marker.per_cpu else mib,
+            mib_per_cpu=mib if marker.per_cpu else UNSET,
+            minutes=marker.minutes.requested if marker.minutes else job.minutes or 0,
+            requeue=int(job.can_requeue),
+            job_id=job.job_id,
+            marker=str(marker),
+            waiting_tasks=len(tasks),
+            waiting=waiting,
+        )
+        with socket.socket(socket.AF_UNIX) as server:
+            server.settimeout(ANSWER_WAIT_S)
+            server.connect(self._socket_path)
+            server.sendall(msgspec.json.encode(request) + b"\n")
+            return msgspec.json.decode(server.makefile("rb").read(), type=LateSize)
+
+    def _read_labels(self, jobs: list[QueuedJob]) -> None:
+        """Apart from the main look at the queue, which must not depend on text that users write."""
+        ids = {job.marker.token: submission_id(job.job_id) for job in jobs}
+        self._labels = {token: label for token, label in self._labels.items() if token in ids}
+        unknown = dict([(job_id, token) for token, job_id in ids.items() if token not in self._labels][:NAMES_IN_QUERY])
+        rows = slurm.queue(["ArrayJobID", "Name", "Comment"], f"--jobs={','.join(unknown)}") if unknown else []
+        for job_id, name, comment in (row for row in rows if len(row) == 3 and row[0] in unknown):
+            self._labels[unknown[job_id]] = (name, "" if comment == "(null)" else comment)
+
+
+def _by_family(jobs: list[QueuedJob]) -> dict[int, list[QueuedJob]]:
+    families: defaultdict[int, list[QueuedJob]] = defaultdict(list)
+    for job in jobs:
+        families[job.marker.family].append(job)
+    return families
+
+
+def _waiting(family: list[QueuedJob], just_started: set[str]) -> Waiting:
+    running, started = sum(job.active for job in family), sum(job.job_id in just_started for job in family)
+    sized = sum(job.waiting and has_our_memory_limit(job) for job in family)
+    return Waiting(running=running, starting=max(running, STARTS_MARGIN * started) - sized)
+
+
+def _order_of_starting(job: QueuedJob) -> tuple[bool, list[int]]:
+    return job.reason.startswith(_NOT_YET_ELIGIBLE), [int(part) for part in job.job_id.split("_") if part.isdigit()]
