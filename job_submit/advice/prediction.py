@@ -16,7 +16,6 @@ from feature_store.db.run_table import latest_runs
 from feature_store.db.schema import runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
-from feature_store.features.families import size_hints_in
 from feature_store.resource import RESOURCES, TIME
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import format_mib, format_seconds
@@ -59,8 +58,8 @@ def predict(
             f"cluster {cluster} has no model yet. An admin needs to run `slurmfit ingest` and `slurmfit train`."
         )
     limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
-    request, subject, _, comment = resolve(hook, limits, cluster)
-    job = replace(request.submission, size_hints=size_hints_in(comment))
+    request, subject, _ = resolve(hook, limits, cluster)
+    job = request.submission
     settings, _ = config.rule_set.resolve(subject)
     of_user = (runs.c.cluster == cluster, runs.c.user == job.user)
     of_family = (*of_user, runs.c.family == job.family)

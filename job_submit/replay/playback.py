@@ -1,5 +1,6 @@
 """Plays history through the live features, training and engine, as if the policy had been enforced."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from math import inf
 
@@ -13,15 +14,19 @@ from job_submit.config.loading import Config, parse_config
 from job_submit.config.rules import Subject
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
-from job_submit.policy.outcomes import ending_of
+from job_submit.policy.outcomes import ending_of, is_killed
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import TRAIT_LASTS_S, Request, traits_of_name
 from job_submit.policy.size_classes import size_classes_for
+from job_submit.replay.evictions import evicted_indexes, with_evictions
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
 from trainer.training.fitting import MIN_RUNS
 from trainer.training.selection import TestedModel, is_due, train
 from trainer.training.timeline import Timeline
+
+# A borrower's neighbours are sought among so many of the latest jobs to have ended.
+NEIGHBOURS = 300
 
 
 class _SimulatedSite:
@@ -33,6 +38,7 @@ class _SimulatedSite:
         self._engine = Engine(self.config.settings)
         # By family and trait: the end of the last run that had it on its command line.
         self._traits_seen_at: dict[int, dict[str, int]] = {}
+        self._ended: deque[Fitted] = deque(maxlen=NEIGHBOURS)
         self._memory_enforced = False
         self._largest_mib = self._longest_s = 0.0
 
@@ -68,6 +74,7 @@ class _SimulatedSite:
                 time_limit_s=time.limit or run.time_limit_s,
                 reason=decision.reason,
                 kill_chance=kill_chance,
+                lent=memory.reason is Reason.LENT,
             )
         )
 
@@ -76,18 +83,29 @@ class _SimulatedSite:
         return Allowance(
             max_time_s=limits.max_time or max(self._longest_s, run.time_limit_s or inf),
             max_mib_per_node=limits.max_memory or max(self._largest_mib, run.requested_memory_mib or 0),
+            nodes_lend=True,
         )
 
     def end(self, token: str) -> None:
         result = self.results[int(token)]
         run = result.run
-        self._engine.update(ending_of(run, token, result.memory_mib, result.time_limit_s))
+        self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
+        accounted = run
+        if result.lent and is_killed(run, result.memory_mib) and self._seems_evicted(result):
+            accounted = replace(run, applied_memory_mib=result.memory_mib, killed_at_mib=result.memory_mib)
+        self._ended.append(result)
+        self._engine.update(ending_of(accounted, token, result.memory_mib, result.time_limit_s, result.lent))
         seen_at = self._traits_seen_at.pop(run.family, {}) | dict.fromkeys(_command_line_traits(run), run.end_time)
         if recent := {trait: at for trait, at in seen_at.items() if run.end_time <= at + TRAIT_LASTS_S}:
             self._traits_seen_at[run.family] = recent
-        self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
         self._longest_s = max(self._longest_s, run.time_limit_s or 0)
         self._memory_enforced |= run.out_of_memory
+
+    def _seems_evicted(self, borrower: Fitted) -> bool:
+        """Judged among the jobs that have ended, since the peaks of the others lie in the future."""
+        neighbours = [job for job in self._ended if job.run.end_time > borrower.run.start_time]
+        node_mib = self.config.settings.replay.max_memory or self._largest_mib
+        return len(neighbours) in evicted_indexes([*neighbours, borrower], node_mib)
 
 
 def _command_line_traits(run: Run) -> list[Reason]:
@@ -123,7 +141,7 @@ def replay(
         for position, accounted in enumerate(_as_accounted(sites[0].results[-1], str(index))):
             timeline.start(accounted, None if position else expected.inputs)
         progress(1)
-    return [site.results for site in sites]
+    return [with_evictions(site.results, site.config.settings.replay.max_memory) for site in sites]
 
 
 def _as_accounted(result: Fitted, token: str) -> list[Run]:

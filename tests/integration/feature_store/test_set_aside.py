@@ -107,7 +107,7 @@ def store(database_url, tmp_path):
 @many
 @given(lines=st.lists(odd_lines(), min_size=1, max_size=8))
 def test_no_journal_line_blocks_another(store, tmp_path, monkeypatch, copy_from_rows, lines):
-    monkeypatch.setattr("feature_store.store.COPY_FROM_ROWS", copy_from_rows)
+    monkeypatch.setattr("feature_store.db.store.COPY_FROM_ROWS", copy_from_rows)
     before, after, later = decision(), decision(), decision()
     write_segment(tmp_path / "journal", before, *lines, after)
     write_segment(tmp_path / "journal", later)
@@ -146,7 +146,7 @@ def test_no_run_blocks_another_or_stops_features_and_training(store, tmp_path):
             assert each.job_id in stored or json.dumps(msgspec.structs.asdict(each)) in map(json.dumps, aside)
 
     check()
-    assert train_cluster(store, "north", START).winner
+    assert train_cluster(store, "north", START).chosen
 
 
 def test_runs_whose_sum_would_overflow_are_set_aside_once(store):

@@ -167,7 +167,10 @@ def test_spending_counts_kills_before_and_after_ingest(store):
             outcomes.spent.core_seconds_lost,
             outcomes.spent.extended,
         ) == (3, 1, 60, 1)
-        assert [outcomes.add(ending) for ending in reported_kills(connection, "north", 0)].count(True) == 1
+        kills = list(reported_kills(connection, "north", 0))
+    assert [outcomes.has_kill_of(ending) for ending in kills].count(False) == 1
+    for ending in kills:
+        outcomes.add(ending)
     assert (outcomes.spent.killed, outcomes.harmed_at[7]) == (2, START)
 
 

@@ -1,6 +1,7 @@
 """One history gives the same decisions in a replay, on an enforcing server and on a server in shadow mode."""
 
 import random
+from copy import deepcopy
 
 import pytest
 from msgspec.structs import replace
@@ -55,7 +56,7 @@ def served(jobs, mode):
         config, journal = site.pretend_slurm().config, Journal(site.state.journal)
         store, known = Store(config.database_url), SiteState(site.state, config.settings, ProblemLog())
         sync, handler = (
-            StoreSync(config, known.features, known.engine.update),
+            StoreSync(config, known.features, lambda update: known.engine.update(deepcopy(update))),
             RequestHandler(config, known, journal, ProblemLog()),
         )
         unfinished = jobs[:PAST_RUNS]
