@@ -53,7 +53,7 @@ def test_any_bad_reply_leaves_the_job_unchanged(site, hook, version):
 
 def test_a_reply_below_time_min_is_not_applied(site, hook):
     ScriptedServer(site.socket, GOOD)
-    assert without_log(submit(hook, {"time_min": 10})[0]) == UNCHANGED
+    assert without_log(submit(hook, {"time_min": 10})[0]) == UNCHANGED | {"time_min": 10}
 
 
 def test_fields_are_written_all_or_none(site, hook):
@@ -104,8 +104,46 @@ def test_the_script_and_environment_never_leave_the_hook(site, hook):
         "#!/bin/sh\n" + "echo hunter2\n" * 400_000,
     ]
     submit(hook, *({"script": script, "environment": {"KEY": "hunter2"}} for script in scripts))
-    assert [request["traits"] for request in server.requests] == ["", "script_memory"]
+    assert [request["traits"] for request in server.requests] == ["", "script_memory uses_booking reads_end_time"]
     assert "hunter2" not in json.dumps(server.requests)
+
+
+TRAITS = {
+    "numactl --membind=0 ./a": "",
+    "srun --mem-bind=local ./a": "",
+    "./a --members 4 --remember": "",
+    "./a   # --mem=16G was too much, and --signal isn't needed": "",
+    "#SBATCH --mem=8G # not --signal": "",
+    "##SBATCH --signal=USR1": "",
+    "#SBATCH --signal=USR1@60": "signal",
+    "#SBATCH --deadline=noon": "deadline",
+    "cellranger count --localmem=7": "script_memory",
+    "java -Xmx7g -jar a.jar": "script_memory",
+    'echo "step # 1"; java -Xmx7g a': "script_memory",
+    "echo 'step # 1'; java -Xmx7g a": "script_memory",
+    "srun worker --memory-limit 2GiB": "script_memory",
+    "srun \\\n  --mem=4G ./a": "script_memory uses_booking",
+    "srun --mem-per-cpu 1G ./a": "script_memory uses_booking",
+    "./a -m $SLURM_MEM_PER_NODE": "script_memory uses_booking",
+    "./a --stop-at $SLURM_JOB_END_TIME": "reads_end_time",
+    "-" * 60_000 + " mem": "",
+}
+
+
+@pytest.mark.parametrize("version", ["5.1", "5.4"])
+def test_only_what_a_script_really_does_exempts_it(site, hook, version):
+    server = ScriptedServer(site.socket, "{id} m t  \n")
+    submit(hook, *({"script": f"#!/bin/sh\n{line}\n"} for line in TRAITS), version=version)
+    assert dict(zip(TRAITS, (request["traits"] for request in server.requests), strict=True)) == TRAITS
+
+
+@pytest.mark.parametrize("version", ["5.1", "5.4"])
+def test_a_planned_time_leaves_the_limit_and_never_replaces_the_owners_time_min(site, hook, version):
+    marker = f"{MARKER}:m8192n-300:p120-5:l8192n:lent"
+    ScriptedServer(site.socket, f"{{id}} m300n t {marker} \n")
+    planned, own = submit(hook, {}, {"time_min": 10}, version=version)
+    assert planned == UNCHANGED | {"min_mem_per_node": 300, "time_min": 5, "admin_comment": marker}
+    assert without_log(own) == UNCHANGED | {"time_min": 10}
 
 
 def test_cpus_for_each_task_are_not_taken_for_gres(site, hook):

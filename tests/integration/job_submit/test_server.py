@@ -193,7 +193,8 @@ def test_a_bad_configuration_or_a_corrupt_model_leaves_the_last_good_one(site):
         [lambda text: text[:900], lambda text: text.replace("split_feature=", "x=")], start=1
     ):
         with Store(site.config.database_url).transaction() as connection:
-            row = connection.execute(sa.select(schema.models).where(schema.models.c.version == 1)).one()._asdict()
+            stored = connection.execute(sa.select(schema.models).where(schema.models.c.version == 1)).one()
+            row = dict(zip(schema.models.c.keys(), stored, strict=True))
             connection.execute(
                 schema.models.insert().values(row | {"version": count + 1, "time_trees": damage(row["time_trees"])})
             )

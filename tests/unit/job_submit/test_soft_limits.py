@@ -1,0 +1,127 @@
+"""What the policy decides where a job can keep its own limits, and for jobs that are already waiting."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from feature_store.marker import Change, Marker, find_marker, late_size
+from feature_store.original_request import with_original_request
+from feature_store.slurm.limits import Allowance
+from job_submit.policy.outcomes import ending_of
+from job_submit.policy.request import Waiting
+from job_submit.replay.evictions import with_evictions
+from job_submit.replay.scores import Fitted
+from tests.support.runs import START, run
+from tests.unit.job_submit.test_decide import PAST, SHORT, decided
+
+SOFT_TIME = {"time_min_is_soft": True}
+LENDING = {"allowance": Allowance(nodes_lend=True), "memory": {"lend": True}}
+MARKER = Marker("a" * 18, 7)
+
+
+@pytest.mark.parametrize(
+    ("situation", "reason"),
+    [
+        ({}, "planned"),
+        ({"request": {"traits": {"signal", "no_requeue"}}}, "planned"),
+        ({"site": SOFT_TIME | {"guardian_alive": False, "epilog_installed": False}}, "planned"),
+        ({"site": SOFT_TIME | {"maintenance_in_s": 1e6}}, "planned"),
+        ({"site": SOFT_TIME | {"maintenance_in_s": 1e6, "guardian_alive": False}}, "maintenance"),
+        ({"site": SOFT_TIME | {"maintenance_in_s": 7000}}, "maintenance"),
+        ({"request": {"traits": {"reads_end_time"}}}, "reads_end_time"),
+        ({"request": {"traits": {"deadline"}}}, "deadline"),
+        ({"request": {"time_min_s": 60}}, "own_time_min"),
+        ({"request": {"traits": {"signal"}}, "expected": {"time_past": SHORT}}, "signal"),
+        ({"request": {"has_current_module": False}}, "capped"),
+        ({"time": {"soft": False}}, "capped"),
+        ({"site": {}}, "capped"),
+    ],
+    ids=str,
+)
+def test_time_is_planned_only_where_that_costs_the_job_nothing(situation, reason):
+    assert decided(**{"site": SOFT_TIME} | situation).time.reason == reason
+
+
+@pytest.mark.parametrize(
+    ("situation", "reason"),
+    [
+        ({}, "lent"),
+        ({"request": {"traits": {"script_memory"}}}, "lent"),
+        ({"request": {"traits": {"script_memory", "uses_booking"}}}, "script_memory"),
+        ({"request": {"traits": {"script_memory"}}, "allowance": Allowance()}, "script_memory"),
+        ({"request": {"traits": {"no_requeue"}}}, "no_requeue"),
+        ({"request": {"traits": {"no_requeue"}}, "exempt": {"no_requeue": False}}, "lent"),
+        ({"request": {"has_current_module": False}}, "capped"),
+        ({"allowance": Allowance()}, "capped"),
+        ({"memory": {}}, "capped"),
+    ],
+    ids=str,
+)
+def test_memory_is_lent_only_where_every_node_can_lend_it(situation, reason):
+    assert decided(**LENDING | situation).memory.reason == reason
+
+
+@pytest.mark.parametrize(
+    ("situation", "may"),
+    [
+        ({}, True),
+        ({"request": {"tasks": 1}}, False),
+        ({"request": {"tasks": 1}, "expected": {"memory_past": replace(PAST, family_runs=2)}}, True),
+        ({"request": {"tasks": 500, "traits": {"script_memory"}}, **LENDING}, False),
+        ({"request": {"tasks": 500, "has_current_module": False}}, False),
+        ({"allowance": Allowance(has_memory_quota=True)}, False),
+        ({"family": {"outgrown": (True, False)}}, False),
+        ({"control": True}, False),
+    ],
+    ids=str,
+)
+def test_only_a_job_that_nothing_exempts_may_be_sized_late(situation, may):
+    assert decided(**{"request": {"tasks": 500}} | situation).memory.may_size_late == may
+
+
+@pytest.mark.parametrize(
+    ("running", "starting", "in_flight", "tasks"),
+    [(0, 0, 0, 33), (10, 60, 10, 60), (10, 0, 40, 0), (400, 400, 20, 13), (400, 400, 33, 0)],
+)
+def test_waiting_tasks_are_sized_so_that_the_running_ones_stay_within_the_bound(running, starting, in_flight, tasks):
+    request = {"tasks": 500, "waiting": Waiting(running=running, starting=starting)}
+    memory, time = decided(request=request, family={"caps_in_flight": (in_flight, 0)}, **LENDING)
+    assert (memory.tasks, time.limit) == (tasks, None)
+    assert (memory.reason, memory.limit) == (("capped", 807) if tasks else ("burst", None))
+
+
+changes = st.none() | st.builds(Change, st.integers(1, 10**6), st.integers(1, 10**6))
+
+
+@given(changes, changes, changes, st.none() | st.integers(1, 10**9), st.booleans(), st.booleans())
+def test_a_marker_reads_back_as_it_was_written(memory, minutes, planned, late_mib, lent, per_cpu):
+    parts = {"memory_mib": memory, "minutes": minutes, "planned_minutes": planned, "late_mib": late_mib, "lent": lent}
+    marker = replace(MARKER, per_cpu=per_cpu and bool(memory or late_mib), **parts)
+    assert find_marker(f"site: {marker} more") == marker
+
+
+def test_a_late_size_reads_as_a_cap_and_a_persons_figure_does_not():
+    marker = replace(MARKER, late_mib=8192)
+    sized, theirs = (with_original_request(run(requested_memory_mib=mib), marker) for mib in (late_size(300), 300))
+    assert (sized.requested_memory_mib, sized.applied_memory_mib) == (8192, 307)
+    assert (theirs.requested_memory_mib, theirs.applied_memory_mib) == (300, None)
+
+
+@pytest.mark.parametrize(
+    ("killed_at_mib", "over", "spent"), [(None, False, (1, 0, 0)), (300.0, False, (1, 1, 1)), (300.0, True, (1, 0, 0))]
+)
+def test_a_loan_counts_as_a_kill_only_if_it_was_evicted(killed_at_mib, over, spent):
+    marker = replace(MARKER, memory_mib=Change(8192, 300), lent=True, over=over)
+    accounted = run(requested_memory_mib=300.0, peak_memory_mib=2000.0, killed_at_mib=killed_at_mib)
+    spending = ending_of(with_original_request(accounted, marker), "", 300, 7200, lent=True).spending
+    assert (spending.borrowed, spending.evicted, spending.killed) == spent
+
+
+def test_a_full_node_evicts_the_borrower_that_has_done_least():
+    def job(number, start, booked, peak):
+        started = run(number, submit_time=START + start, elapsed_s=1000, peak_memory_mib=peak)
+        return Fitted(run=started, memory_mib=booked, time_limit_s=None, lent=booked < 8192)
+
+    jobs = [job(1, 0, 1000, 3000), job(2, 10, 1000, 3000), job(3, 20, 6000, 4000), job(4, 2000, 1000, 8000)]
+    assert [each.evicted for each in with_evictions(jobs)] == [False, True, False, False]
