@@ -48,6 +48,7 @@ class Partition(Struct, frozen=True):
     exclusive: bool = False
     qos: str = ""
     weights: Weights = Weights(per_cpu=1)
+    nodes_lend: bool = False
 
 
 class Association(Struct, frozen=True, omit_defaults=True):
@@ -76,6 +77,8 @@ class Shape(Struct, frozen=True, gc=False):
     memory_mib: float | None = None
     per_cpu: bool = False
     time_limit_s: int | None = None
+    # The job names no time, and will get the default of whichever partition it runs in.
+    time_by_partition: bool = False
 
 
 class Allowance(Struct, frozen=True, gc=False):
@@ -92,13 +95,18 @@ class Allowance(Struct, frozen=True, gc=False):
     min_time_s: float = 0
     # Every node that the job could get is known to lend memory.
     nodes_lend: bool = False
+    # A time limit of None is then a partition's default, which Slurm keeps within the limits itself.
+    time_by_partition: bool = False
+
+    def admits_time(self, time_limit_s: int | None) -> bool:
+        return self.time_by_partition or (time_limit_s or inf) <= self.max_time_s
 
     def max_mib(self, per_cpu: bool) -> float:
         return self.max_mib_per_cpu if per_cpu else self.max_mib_per_node
 
     def admits(self, time_limit_s: int | None, memory_mib: float | None, per_cpu: bool, nodes: int, cpus: int) -> bool:
         """A time limit of None is unlimited, and a memory of None unknown."""
-        if (time_limit_s or inf) > self.max_time_s:
+        if not self.admits_time(time_limit_s):
             return False
         if memory_mib is None:
             return True
@@ -160,12 +168,14 @@ class SiteLimits(Struct, frozen=True):
                 max_time_s=max(each.max_time_s for each in by_name.values()),
                 max_mib_per_node=max(each.max_mib_per_node for each in by_name.values()),
                 max_mib_per_cpu=max(each.max_mib_per_cpu for each in by_name.values()),
+                nodes_lend=all(each.nodes_lend for each in by_name.values()),
+                time_by_partition=job.time_by_partition,
             )
         request = (job.time_limit_s, job.memory_mib, job.per_cpu, job.nodes, job.cpus)
         usable = [name for name, each in by_name.items() if each.admits(*request)]
         allowance = self._allowance(replace(job, partition=",".join(usable or by_name)))
         for closed in (each for name, each in by_name.items() if usable and name not in usable):
-            if allowance and (job.time_limit_s or inf) > closed.max_time_s:
+            if allowance and not closed.admits_time(job.time_limit_s):
                 allowance = replace(allowance, min_time_s=max(allowance.min_time_s, closed.max_time_s + MINUTE))
             elif allowance and (mib := job.memory_mib):
                 total_mib = mib * (job.cpus if job.per_cpu else job.nodes)
@@ -231,6 +241,8 @@ class SiteLimits(Struct, frozen=True):
             min_mib_per_job=least_mib,
             has_time_quota=has_quota,
             has_memory_quota=any(bounds.max_mib_per_job is not None or bounds.memory for bounds, _ in applying),
+            nodes_lend=all(each.nodes_lend for each in partitions),
+            time_by_partition=job.time_by_partition,
         )
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.billing import TresLimits, Weights
+from feature_store.slurm.lending import Plugin, plugin_on, settings_against_lending
 from feature_store.slurm.limits import Association, Bounds, NodeKind, Partition, SiteLimits
 from feature_store.units import parse_mib, parse_seconds, parse_time, parse_tres
 
@@ -40,13 +41,19 @@ def read_site_limits(now: float) -> SiteLimits:
 def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
     cluster, partitions, node_records = settings["ClusterName"], slurm.show("partition"), slurm.show("node")
     nodes = _nodes_by_partition(node_records)
+    not_lending = {
+        name
+        for node in node_records
+        if plugin_on(node) != Plugin.LENDS
+        for name in node.get("Partitions", "").split(",")
+    }
     has_accounting = "slurmdbd" in settings.get("AccountingStorageType", "")
     quotas_hold_jobs = "safe" in settings.get("AccountingStorageEnforce", "")
     return SiteLimits(
         cluster=cluster,
         taken_at=now,
         partitions={
-            record["PartitionName"]: _partition(record, settings, nodes[record["PartitionName"]])
+            record["PartitionName"]: _partition(record, settings, nodes[record["PartitionName"]], not_lending)
             for record in partitions
         },
         qos=_qos(settings, partitions, node_records, quotas_hold_jobs) if has_accounting else {},
@@ -117,7 +124,9 @@ def _memory_setting(prefix: str, *sources: dict[str, str]) -> tuple[int | None, 
     return None, False
 
 
-def _partition(record: dict[str, str], settings: dict[str, str], nodes: Counter[tuple[int, int, int]]) -> Partition:
+def _partition(
+    record: dict[str, str], settings: dict[str, str], nodes: Counter[tuple[int, int, int]], not_lending: set[str]
+) -> Partition:
     max_mib, max_is_per_cpu = _memory_setting("MaxMem", record, settings)
     default_mib, default_is_per_cpu = _memory_setting("DefMem", record, settings)
     max_time_s = _seconds(record["MaxTime"])
@@ -136,6 +145,9 @@ def _partition(record: dict[str, str], settings: dict[str, str], nodes: Counter[
         exclusive=record.get("OverSubscribe") == "EXCLUSIVE" or record.get("Exclusive") == "NODE",
         qos=record.get("QoS", "").replace("N/A", ""),
         weights=_weights(record, settings),
+        nodes_lend=bool(nodes)
+        and record["PartitionName"] not in not_lending
+        and not settings_against_lending(settings),
     )
 
 

@@ -76,6 +76,7 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
         memory_mib=request.memory_mib,
         per_cpu=per_cpu,
         time_limit_s=request.time_limit_s,
+        time_by_partition=hook.minutes == UNSET and len({each.default_time_s for each in partitions}) > 1,
     )
     allowance = limits.allowance(shape) if limits else None
     return (

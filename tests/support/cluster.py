@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from job_submit.cli.demo.history import Kind
+from job_submit.node import install as plugin
+from job_submit.node.cgroup_conf import MIN_RAM_SPACE
 from tests.support.site import Site
 from tests.support.waiting import needs, until
 
@@ -33,8 +35,19 @@ def kind(name, asked_mib=8192, asked_s=7200, uses_mib=200, uses_s=55, user=USER)
     return Kind(user, name, 1, asked_mib, asked_s, uses_mib, uses_s, 0.02)
 
 
+def lending_knobs(directory, prefix, knobs):
+    """Builds the plugin in a directory, and adds to the knobs of cluster.sh what makes its nodes lend."""
+    plugin.install(directory, prefix, MIN_RAM_SPACE)
+    node_mib = knobs.get("LAB_MEMORY", "256000")
+    return knobs | {
+        "LAB_PLUGSTACK": f"include {directory / plugin.PLUGSTACK_NAME}",
+        "LAB_CGROUP": f"{knobs.get('LAB_CGROUP', '')} MinRAMSpace={node_mib}",
+    }
+
+
 class Cluster:
-    def __init__(self, extra="", epilog=True, knobs=None, release=USUAL, **values):
+    def __init__(self, extra="", epilog=True, knobs=None, release=USUAL, lending=False, **values):
+        """With `lending`, the nodes have the plugin and its settings. The knob LAB_MEMORY gives their size."""
         needs("bash", "python3", "awk", "getent", "hostname", "setsid", "setpriv", "ss", "cc", root=True)
         needs("munged", "mariadbd", "mariadb-admin", "mariadb-install-db")
         self.release, self.prefix = release, prefix_of(release)
@@ -42,6 +55,7 @@ class Cluster:
         if not Path("/sys/fs/cgroup/memory").is_dir():
             pytest.skip("needs cgroup v1, for real out-of-memory kills")
         self._extra, self._epilog, self._knobs, self._values = extra, epilog, knobs or {}, values
+        self._lending = lending
 
     def __enter__(self):
         self.directory = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
@@ -54,8 +68,14 @@ class Cluster:
         knobs = {"LAB_EXTRA": self.site.write("extra.conf", epilog + self._extra + "\n")}
         knobs |= {"LAB_HOOK": self.site.directory / "job_submit.lua", "SLURM_PREFIX": self.prefix}
         knobs |= {"LAB_USERS": f"{USER} {OTHER_USER}", **self._knobs}
+        if self._lending:
+            knobs = lending_knobs(self.site.directory, self.prefix, knobs)
         subprocess.run(["bash", HERE / "cluster.sh", "start", self.directory], env=os.environ | knobs, check=True)
         subprocess.run(["cc", "-O1", "-o", self.work / "eat", HERE / "eat.c"], check=True)
+        if self._lending:
+            until(
+                lambda: all(",lends" in line for line in self.run("scontrol", "-o", "show", "node").stdout.splitlines())
+            )
         return self
 
     def __exit__(self, *_):
@@ -95,6 +115,9 @@ class Cluster:
 
     def wait(self, job_id, states=FINISHED, timeout=120):
         return until(lambda: (job := self.show(job_id))["JobState"] in states and job, timeout, 0.5)
+
+    def restart_slurmd(self):
+        subprocess.run(["bash", HERE / "cluster.sh", "restart-slurmd", self.directory], check=True)
 
     def clear(self):
         self.run("scancel", "-u", USER)

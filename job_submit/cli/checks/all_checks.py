@@ -10,6 +10,7 @@ from job_submit.cli.checks.activity import check_changes, check_pauses
 from job_submit.cli.checks.daemons import check_daemons
 from job_submit.cli.checks.findings import OK, PROBLEM, Finding
 from job_submit.cli.checks.hook import check_hook
+from job_submit.cli.checks.lending import check_lending
 from job_submit.cli.checks.sampling import check_sampling
 from job_submit.cli.checks.slurm_settings import check_slurm
 from job_submit.cli.checks.store import check_store
@@ -24,6 +25,7 @@ def findings(invocation: Invocation) -> Iterator[Finding]:
     def slurm_checks() -> Iterator[Finding]:
         settings.update(slurm.settings())
         yield from check_slurm(settings, read_site_limits(now), config)
+        yield from check_lending(settings, config)
         yield from check_hook(settings, config)
 
     groups: dict[str, Callable[[], Iterator[Finding]]] = {

@@ -37,9 +37,33 @@ def request(limits=LIMITS, **fields):
 def test_the_tightest_limit_counts():
     assert allowance().max_time_s == 86400
     assert allowance(user="ada").max_time_s == 600 * 60
-    assert allowance(partition="main,debug").max_time_s == 1800
+    assert allowance(partition="main,debug", time_limit_s=600).max_time_s == 1800
     assert allowance(partition="debug").max_mib_per_node == 6000
     assert allowance(partition="debug", cpus=1).max_mib_per_node == 2000
+
+
+def test_a_job_is_kept_to_the_partitions_that_it_can_use():
+    found = allowance(partition="main,debug", time_limit_s=7200)
+    assert (found.min_time_s, found.max_time_s) == (1860, 86400)
+
+
+@pytest.mark.parametrize(("fields", "admitted"), [({}, True), ({"minutes": 0}, False), ({"minutes": 2000}, False)])
+def test_partitions_with_different_default_times_admit_a_job_that_names_no_time(fields, admitted):
+    hook = HookRequest(1, "1", "bo", partition="debug,main", mib_per_node=1000, **fields)
+    job, _, found, _ = resolve(hook, LIMITS, "north")
+    assert found.admits(job.time_limit_s, job.memory_mib, job.per_cpu, job.nodes, job.cpus) == admitted
+    assert (found.min_mib_per_job, found.max_mib_per_node) == (0, 2000)
+
+
+def test_nodes_lend_only_if_they_do_in_every_partition_that_the_job_can_use():
+    limits = replace(
+        LIMITS, partitions=LIMITS.partitions | {"main": replace(LIMITS.partitions["main"], nodes_lend=True)}
+    )
+    either = replace(JOB, partition="main,debug")
+    assert limits.allowance(JOB).nodes_lend
+    assert limits.allowance(replace(either, time_limit_s=7200)).nodes_lend
+    assert not limits.allowance(replace(either, time_limit_s=600)).nodes_lend
+    assert not limits.allowance(either).nodes_lend
 
 
 def test_memory_must_fit_on_enough_of_the_nodes():

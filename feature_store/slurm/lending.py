@@ -1,0 +1,39 @@
+"""Which nodes lend memory, from Slurm's settings and the word that the plugin keeps in each node's Comment."""
+
+import re
+from enum import StrEnum
+
+_WORD = "slurmfit_node"
+
+
+class Plugin(StrEnum):
+    LENDS = "lends"
+    # It holds jobs to their limits, but cgroup.conf does not let it lend.
+    LOADED = "loaded"
+    ABSENT = "absent"
+    # Its slurmd has not registered since slurmctld started.
+    UNKNOWN = "unknown"
+
+
+def plugin_on(node: dict[str, str]) -> Plugin:
+    """For a record of `scontrol show node`. The word counts only if the slurmd that runs now wrote it."""
+    if not (started := node.get("SlurmdStartTime", "")).isdecimal():
+        return Plugin.UNKNOWN
+    # As the first word of the comment, it is not a key of its own.
+    word = node.get(_WORD) or node.get("Comment", "").removeprefix(f"{_WORD}=")
+    return next((each for each in (Plugin.LENDS, Plugin.LOADED) if word == f"{started},{each}"), Plugin.ABSENT)
+
+
+def settings_against_lending(settings: dict[str, str]) -> list[str]:
+    """Those of slurm.conf that hold a job to its booking, whatever its cgroup allows."""
+    found = {
+        "OverMemoryKill": "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
+        "VSizeFactor": number_in(settings, "VSizeFactor", 0) > 0,
+    }
+    return [name for name, is_set in found.items() if is_set]
+
+
+def number_in(settings: dict[str, str], name: str, default: float) -> float:
+    """Slurm prints each with a unit, which differs between releases."""
+    match = re.match(r"\d+(\.\d+)?", settings.get(name, ""))
+    return float(match[0]) if match else default

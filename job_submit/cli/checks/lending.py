@@ -1,0 +1,73 @@
+"""Checks that the nodes' plugin, cgroup.conf and `memory.lend` agree."""
+
+from collections.abc import Iterator
+
+from feature_store.slurm import commands as slurm
+from feature_store.slurm.lending import Plugin, number_in, plugin_on, settings_against_lending
+from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
+from job_submit.config.loading import Config
+from job_submit.node import cgroup_conf
+
+_NAMES_SHOWN = 5
+_INSTALL = "Run `slurmfit node install`, add its line to plugstack.conf and restart slurmd there"
+
+
+def check_lending(settings: dict[str, str], config: Config) -> Iterator[Finding]:
+    """Says nothing at a site that has not begun to lend."""
+    nodes = [node for node in slurm.show("node") if node.get("Partitions")]
+    yield from _check_limits(settings, nodes)
+    in_rules = any(
+        isinstance(memory := rule.overrides.get("memory"), dict) and memory.get("lend")
+        for rule in config.rule_set.rules
+    )
+    if config.settings.memory.lend or in_rules:
+        yield _check_nodes_lend(settings, nodes)
+
+
+def _check_limits(settings: dict[str, str], nodes: list[dict[str, str]]) -> Iterator[Finding]:
+    min_ram_mib = number_in(settings, "MinRAMSpace", 0) if settings.get("ConstrainRAMSpace") == "yes" else 0
+    running = [node for node in nodes if plugin_on(node) != Plugin.UNKNOWN]
+    bare = [node for node in running if plugin_on(node) == Plugin.ABSENT]
+    # A floor of half a node is no site's own setting, and hardly a limit.
+    if unlimited := [node for node in bare if 2 * min_ram_mib >= int(node["RealMemory"])]:
+        found = (
+            f"MinRAMSpace is {min_ram_mib:.0f} MiB, so with no plugin jobs have no memory limit on {_names(unlimited)}"
+        )
+        yield Finding("lending plugin", PROBLEM, found, f"{_INSTALL}, or take MinRAMSpace out of cgroup.conf.")
+    elif len(bare) < len(running):
+        fix = f"{_INSTALL} before you raise MinRAMSpace."
+        yield finding("lending plugin", not bare, f"on {_names(running)}", f"not on {_names(bare)}", fix, WARNING)
+    smallest_mib = min((int(node["RealMemory"]) for node in nodes), default=0)
+    if nodes and (percent := cgroup_conf.swap_percent_needed(settings, min_ram_mib, smallest_mib)):
+        found = f"lower than MinRAMSpace on nodes of {smallest_mib} MiB, where Slurm may fail to start jobs"
+        yield Finding("swap limit", PROBLEM, found, f"Set MaxSwapPercent={percent} in cgroup.conf, and restart slurmd.")
+
+
+def _check_nodes_lend(settings: dict[str, str], nodes: list[dict[str, str]]) -> Finding:
+    if names := " and ".join(settings_against_lending(settings)):
+        found = f"{names} would hold jobs to their bookings, so nothing is lent"
+        return Finding("lending", PROBLEM, found, f"Take {names} out of slurm.conf, or set memory.lend = false.")
+    others = [node for node in nodes if plugin_on(node) != Plugin.LENDS]
+    partitions = {name for node in nodes for name in node["Partitions"].split(",")}
+    closed = {name for node in others for name in node["Partitions"].split(",")}
+    states = {plugin_on(node) for node in others}
+    if Plugin.ABSENT in states:
+        fix = f"{_INSTALL}. Then add its settings to cgroup.conf."
+    elif Plugin.LOADED in states:
+        lines = cgroup_conf.lines_for(settings, [int(node["RealMemory"]) for node in nodes])
+        fix = f"Use task/cgroup, set {', '.join(lines)} in cgroup.conf, and restart slurmd."
+    else:
+        fix = "Start slurmd there, or take those nodes out of their partitions."
+    return finding(
+        "lending",
+        not others,
+        "in every partition",
+        f"not in {', '.join(sorted(closed))}, since no loan is known to work on {_names(others)}",
+        fix,
+        PROBLEM if closed == partitions else WARNING,
+    )
+
+
+def _names(nodes: list[dict[str, str]]) -> str:
+    shown, more = ", ".join(node["NodeName"] for node in nodes[:_NAMES_SHOWN]), len(nodes) - _NAMES_SHOWN
+    return f"{shown} and {more:,} more nodes" if more > 0 else shown
