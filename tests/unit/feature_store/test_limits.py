@@ -50,7 +50,7 @@ def test_a_job_is_kept_to_the_partitions_that_it_can_use():
 @pytest.mark.parametrize(("fields", "admitted"), [({}, True), ({"minutes": 0}, False), ({"minutes": 2000}, False)])
 def test_partitions_with_different_default_times_admit_a_job_that_names_no_time(fields, admitted):
     hook = HookRequest(1, "1", "bo", partition="debug,main", mib_per_node=1000, **fields)
-    job, _, found, _ = resolve(hook, LIMITS, "north")
+    job, _, found = resolve(hook, LIMITS, "north")
     assert found.admits(job.time_limit_s, job.memory_mib, job.per_cpu, job.nodes, job.cpus) == admitted
     assert (found.min_mib_per_job, found.max_mib_per_node) == (0, 2000)
 
