@@ -12,7 +12,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/slurmfit demo
+	$(BIN)/slurmfit demo --html demo.html
 
 # The Slurm tests mostly wait for real jobs, so more workers than cores pays.
 test: install

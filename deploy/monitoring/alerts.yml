@@ -22,7 +22,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.kind }} is over its budget. See slurmfit report."
+          summary: "{{ $labels.kind }} is over its budget, so margins are wider. See slurmfit report."
       - alert: SlurmfitJournalUnwritable
         expr: slurmfit_journal_writable == 0
         for: 1m

@@ -21,4 +21,4 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, kind: killed }
             exp_annotations:
-              summary: killed is over its budget. See slurmfit report.
+              summary: killed is over its budget, so margins are wider. See slurmfit report.

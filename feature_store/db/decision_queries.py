@@ -67,8 +67,8 @@ def late_decisions(connection: sa.Connection, submission: sa.Row[Any]) -> Sequen
     """Those that sized its tasks while they waited, oldest first."""
     # The user and the time are for the index.
     later = (decisions.c.user == submission.user, decisions.c.time >= submission.time)
-    query = sa.select(decisions, _APPLIED.label("applied")).where(*later, decisions.c.follows == submission.token)
-    return connection.execute(query.where(CHANGES_JOB).order_by(decisions.c.time)).all()
+    query = sa.select(decisions).where(*later, decisions.c.follows == submission.token, _APPLIED)
+    return connection.execute(query.order_by(decisions.c.time)).all()
 
 
 def events_of(connection: sa.Connection, token: str) -> Sequence[sa.Row[Any]]:
@@ -83,7 +83,7 @@ def policy_history(connection: sa.Connection, cluster: str) -> Sequence[sa.Row[A
 def count_by_reason(connection: sa.Connection, cluster: str, since: float) -> Sequence[sa.Row[Any]]:
     """Counts submissions. One whose tasks were sized while they waited was changed."""
     recent = (decisions.c.cluster == cluster, decisions.c.time >= since)
-    sized = sa.select(decisions.c.follows).where(*recent, decisions.c.follows.is_not(None), CHANGES_JOB).correlate(None)
+    sized = sa.select(decisions.c.follows).where(*recent, decisions.c.follows.is_not(None), _APPLIED).correlate(None)
     changed = (CHANGES_JOB | decisions.c.token.in_(sized)).label("changed")
     each = sa.select(*decisions.c["mode", "reason", "memory_reason", "time_reason"], changed)
     listed = each.where(*recent, decisions.c.follows.is_(None)).subquery()

@@ -76,7 +76,7 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
         name=row.name,
         time=format_time(row.time),
         mode=row.mode,
-        applied=bool(row.applied) or any(each.applied for each in late),
+        applied=bool(row.applied) or bool(late),
         reason=row.reason,
         outcome=row.outcome,
         model=row.model,
@@ -110,7 +110,7 @@ def _late_sizes(
     if latest.evidence:
         _add_forecast(memory, MEMORY, latest.evidence, _model_of(connection, latest))
     return LateSizes(
-        # The events count a task once however often it was sized, but shadow mode has none.
+        # A decision also counts the tasks that started before Slurm could change them.
         tasks=tasks_sized or sum(each.tasks for each in late),
         sizes_mib=[each.memory_mib for each in late],
         time=format_time(latest.time),
@@ -188,7 +188,7 @@ def explanation_lines(story: Explanation) -> Iterator[str]:
         yield "  A loan: it may use all that it asked for, and is evicted only from a full node"
     if late := story.late:
         title = f"Memory while it waited, as of {late.time[:19]}"
-        yield from _resource_lines(title, late.memory, format_mib, f"{would}applied")
+        yield from _resource_lines(title, late.memory, format_mib, "applied")
     verb = "planned" if story.planned_time_s else "applied"
     yield from _resource_lines("Time", story.time_limit, format_seconds, would + verb)
     if story.planned_time_s:

@@ -10,12 +10,10 @@ from feature_store.units import format_mib, format_seconds
 from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint, Comparison
 from job_submit.reports.headline import amount
-from job_submit.reports.sbatch_lines import sbatch_lines
+from job_submit.reports.sbatch_lines import MARGIN, sbatch_lines
 from job_submit.reports.summary import OURS, Summary
 
 ROWS_SHOWN = 10
-# Suggested requests leave this much room over the family's largest run.
-MARGIN = 1.2
 
 # By heading: a column of the frame, and its format or a function that writes it.
 Columns = Mapping[str, tuple[str, str | Callable[[Any], str]]]

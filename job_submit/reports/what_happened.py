@@ -57,8 +57,7 @@ def _changes(story: Explanation) -> Iterator[str]:
         yield f"{job} was {'submitted' if story.late else 'left'} as asked, because {', and '.join(reasons)}."
     if late := story.late:
         sizes = " to ".join(dict.fromkeys(map(format_mib, (min(late.sizes_mib), max(late.sizes_mib)))))
-        capped = "would have capped" if story.mode == "shadow" else "capped"
-        yield f"Later, slurmfit {capped} the memory of {_count(late.tasks, 'waiting task')} at {sizes}."
+        yield f"Later, slurmfit capped the memory of {_count(late.tasks, 'waiting task')} at {sizes}."
 
 
 def _cost(events: Events) -> str:

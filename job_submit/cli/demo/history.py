@@ -8,7 +8,7 @@ from typing import NamedTuple
 from feature_store.slurm.limits import Bounds, NodeKind, Partition, SiteLimits
 from feature_store.units import DAY, HOUR, MINUTE
 
-CLUSTER, PARTITION = "demo", "main"
+CLUSTER, PARTITION, ACCOUNT = "demo", "main", "proj"
 HEADER = (
     "JobID|User|Account|Partition|State|Submit|Start|End|ElapsedRaw|"
     "TimelimitRaw|NNodes|NCPUS|NTasks|ReqMem|MaxRSS|TotalCPU|JobName"
@@ -51,12 +51,20 @@ def generated_export(count: int, until: float, kinds: tuple[Kind, ...] = KINDS, 
             elapsed_s, state = kind.asked_s, "TIMEOUT"
         submit = int(until - 3 * DAY - 27 * DAY * (1 - number / count))
         start = submit + generator.randrange(600)
-        times = "|".join(datetime.fromtimestamp(time).isoformat() for time in (submit, start, start + elapsed_s))
-        cpu_time = f"{round(0.6 * kind.cpus * elapsed_s / MINUTE)}:00"
-        shared = f"{state}|{times}|{elapsed_s}"
-        request = f"{kind.asked_s // MINUTE}|1|{kind.cpus}||{kind.asked_mib}M"
-        yield f"{number}|{kind.user}|proj|{PARTITION}|{shared}|{request}||{cpu_time}|{kind.name}_{number}"
-        yield f"{number}.batch||proj||{shared}||1|{kind.cpus}|1||{round(peak_mib * 1024)}K|{cpu_time}|batch"
+        yield from accounting_rows(number, kind._replace(uses_mib=peak_mib, uses_s=elapsed_s), state, submit, start)
+
+
+def accounting_rows(job_id: int, run: Kind, state: str, submit: int, start: int) -> tuple[str, str]:
+    """The job's row and its batch step's, for a run that used just what `run` says."""
+    elapsed_s = round(run.uses_s)
+    times = "|".join(datetime.fromtimestamp(time).isoformat() for time in (submit, start, start + elapsed_s))
+    cpu_time = f"{round(0.6 * run.cpus * elapsed_s / MINUTE)}:00"
+    shared = f"{state}|{times}|{elapsed_s}"
+    request = f"{run.asked_s // MINUTE}|1|{run.cpus}||{run.asked_mib}M"
+    return (
+        f"{job_id}|{run.user}|{ACCOUNT}|{PARTITION}|{shared}|{request}||{cpu_time}|{run.name}_{job_id}",
+        f"{job_id}.batch||{ACCOUNT}||{shared}||1|{run.cpus}|1||{round(run.uses_mib * 1024)}K|{cpu_time}|batch",
+    )
 
 
 def generated_limits(now: float, cluster: str = CLUSTER) -> SiteLimits:

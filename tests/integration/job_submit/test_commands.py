@@ -34,9 +34,16 @@ def served():
 
 
 def test_the_demonstration_runs_the_main_job(site):
-    output = site.run("demo").stdout
+    output = site.run("demo", "--html", "demo.html").stdout
     assert "This history is generated" in output
     assert all(word in output for word in ("slurmfit: memory 8G ->", "memory:raised", "over_site_limit", "Predicted:"))
+    openings = [part.splitlines()[1] for part in output.split("$ slurmfit explain ")[1:]]
+    changes = ("capped its memory", "raised its memory", "capped its memory", "lent it the rest")
+    assert all(change in opening for change, opening in zip(changes, openings, strict=True))
+    assert "scontrol requeue" in output
+    assert output.count("rerun with the original request") == 1
+    assert output.endswith(f"{(site.directory / 'demo.html').as_uri()}\n")
+    assert "Memory that would be freed" in (site.directory / "demo.html").read_text()
 
 
 @pytest.mark.parametrize(
