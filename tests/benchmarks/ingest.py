@@ -1,15 +1,17 @@
-"""python -m tests.benchmarks.ingest [--runs N ...] [--slurm2sql PROGRAM] [--one-user]"""
+"""python -m tests.benchmarks.ingest [--runs N ...] [--one-user] [--sqlite] [--beside PROGRAM] [--slurm2sql PROGRAM]"""
 
 import argparse
 import csv
-import os
 import random
+from contextlib import nullcontext
 from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from feature_store.units import format_seconds
 from tests.benchmarks.measure import cost_of, word
 from tests.support.postgres import Postgres
-from tests.support.site import Site
+from tests.support.site import SLURMFIT, Site
 
 COLUMNS = "JobID JobIDRaw User Account Partition State Submit Start End Elapsed Timelimit NNodes NCPUS NTasks "
 COLUMNS += "ReqMem AllocTRES MaxRSS TRESUsageInTot TotalCPU JobName"
@@ -38,42 +40,43 @@ def export(count, families=20_000, users=1000):
             yield f"{step_id}|{step_id}||proj||COMPLETED|{started}|{span}||1|{cpus}|1||{tres}|{usage}|{step}\n"
 
 
-def one_user(postgres, counts):
-    """A run should cost the same however many its owner has. The CPU time leaves out Postgres's own."""
-    for count in counts:
-        for name, values in (("Postgres", {"database": postgres.new_database()}), ("SQLite", {})):
-            with Site(**values) as site:
-                path = site.directory / "export.psv"
-                with path.open("w") as file:
-                    file.writelines(export(count, families=20, users=1))
-                before = os.times()
-                cost = cost_of(site.command("ingest", path), env=site.environment)
-                after = os.times()
-            cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-            print(f"{name}, one user's {count:,} runs: {cost}, {cpu_s:.2f} s of CPU", flush=True)
+def ingest_cost(program, path, postgres):
+    """Into an empty store. The CPU time leaves out Postgres's own."""
+    with Site(program=program, **{"database": postgres.new_database()} if postgres else {}) as site:
+        return cost_of(site.command("ingest", path), env=site.environment)
+
+
+def slurm2sql_cost(program, path):
+    with path.open() as piped, path.with_suffix(".csv").open("w") as converted:
+        csv.writer(converted).writerows(line.rstrip("\n").split("|") for line in piped)
+    return cost_of([program, "--csv-input", converted.name, path.with_suffix(".db")])
+
+
+def show(title, cost, other=None):
+    ratios = other and f"; ours takes {other.cpu_s / cost.cpu_s:.2f} times the CPU"
+    ratios = other and f"{ratios} and {other.peak_mib / cost.peak_mib:.2f} times the memory"
+    print(f"{title}: {cost}, {cost.cpu_s:.2f} s of CPU{ratios or ''}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--runs", type=int, nargs="+")
-    parser.add_argument("--one-user", action="store_true", help="give every run one owner, on both databases")
-    parser.add_argument("--slurm2sql", help="also time this program on the smallest export")
+    parser.add_argument("--one-user", action="store_true", help="give every run one owner, to see that cost is linear")
+    parser.add_argument("--sqlite", action="store_true", help="use SQLite in place of Postgres")
+    parser.add_argument("--beside", metavar="PROGRAM", help="also measure this slurmfit, such as the last release")
+    parser.add_argument("--slurm2sql", metavar="PROGRAM", help="also measure this program on the smallest export")
     arguments = parser.parse_args()
-    with Postgres(durable=True) as postgres:
-        if arguments.one_user:
-            return one_user(postgres, arguments.runs or [30_000, 300_000])
-        counts = arguments.runs or [100_000, 1_000_000]
+    counts = sorted(arguments.runs or ([30_000, 300_000] if arguments.one_user else [100_000, 1_000_000]))
+    with nullcontext() if arguments.sqlite else Postgres(durable=True) as postgres, TemporaryDirectory() as directory:
+        path = Path(directory, "export.psv")
         for count in counts:
-            with Site(database=postgres.new_database()) as site:
-                path = site.directory / "export.psv"
-                with path.open("w") as file:
-                    file.writelines(export(count))
-                print(f"{count:,} runs: {cost_of(site.command('ingest', path), env=site.environment)}", flush=True)
-                if arguments.slurm2sql and count == min(counts):
-                    with path.open() as piped, path.with_suffix(".csv").open("w") as converted:
-                        csv.writer(converted).writerows(line.rstrip("\n").split("|") for line in piped)
-                    command = [arguments.slurm2sql, "--csv-input", converted.name, site.directory / "rival.db"]
-                    print(f"  slurm2sql: {cost_of(command)}", flush=True)
+            with path.open("w") as file:
+                file.writelines(export(count, families=20, users=1) if arguments.one_user else export(count))
+            show(f"{count:,} runs", ours := ingest_cost(SLURMFIT, path, postgres))
+            if arguments.beside:
+                show(f"  {arguments.beside}", ingest_cost(arguments.beside, path, postgres), ours)
+            if arguments.slurm2sql and count == counts[0]:
+                show("  slurm2sql", slurm2sql_cost(arguments.slurm2sql, path), ours)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from typing import NamedTuple
 class Cost(NamedTuple):
     seconds: float
     peak_mib: float
+    # Of the command and its children. The peak is that of the largest of them.
+    cpu_s: float
 
     def __str__(self):
         return f"{self.seconds:.2f} s, {self.peak_mib:.0f} MiB"
@@ -18,7 +20,9 @@ def cost_of(command, **options):
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, **options)
     _, status, usage = os.wait4(process.pid, 0)
     assert not status, command
-    return Cost(time.perf_counter() - started, usage.ru_maxrss / 1024)
+    return Cost(
+        seconds=time.perf_counter() - started, peak_mib=usage.ru_maxrss / 1024, cpu_s=usage.ru_utime + usage.ru_stime
+    )
 
 
 def median_cost(command, **options):
