@@ -44,13 +44,11 @@ def main():
         site.run("train")
         sizes = [generator.randrange(7000, 12_000) for _ in range(PROBES)]
         flags = ["--user", USER, "-J", "matrix", "-c", "32", "--mem=8G", "-t", "10"]
-        predictions = {}
-        for label, rule in (
-            ("without hints", {"notice": True}),
-            ("with hints", {"complexity": "n^2", "memory_complexity": "n^2"}),
-        ):
-            site.configure(rule=[{"match": {"name": "matrix"}, **rule}])
-            predictions[label] = [site.json("predict", *flags, f"--comment=size.n={n}")[0] for n in sizes]
+        site.configure(rule=[{"match": {"name": "matrix"}, "complexity": "n^2", "memory_complexity": "n^2"}])
+        predictions = {
+            "without hints": site.json("predict", *flags) * PROBES,
+            "with hints": [site.json("predict", *flags, f"--comment=size.n={n}")[0] for n in sizes],
+        }
         actual = run_all(cluster, sizes)
         for label, predicted in predictions.items():
             for ours, theirs in (("likely_time_s", "elapsed_s"), ("likely_memory_mib", "peak_memory_mib")):

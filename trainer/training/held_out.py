@@ -1,6 +1,6 @@
 """Forecasts for recent jobs, each by a model that had not seen the job, beside what happened.
 
-They are stored with a model, and the policy sets its prices of risk by them.
+They are stored with a model, to compare it with the next one and to learn size classes from.
 """
 
 import io
@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feature_store.errors import SlurmfitError
-from feature_store.resource import RESOURCES, Resource
+from feature_store.resource import RESOURCES
 from trainer.features.inputs import CURRENT
 from trainer.features.limits import LIMIT_COUNT
-from trainer.model.curve import Curve
 from trainer.model.model import Model
 
 if TYPE_CHECKING:
@@ -50,10 +49,6 @@ def forecast_held_out(model: Model, data: "Dataset", part: slice) -> HeldOut:
             data.is_bound(resource)[rows],
         )
     return jobs
-
-
-def curves_of(jobs: HeldOut, resource: Resource) -> Curve:
-    return Curve(jobs["ladder"][:, resource].copy(), jobs["chances"][:, resource].copy())
 
 
 def held_out_to_bytes(jobs: HeldOut) -> bytes:
