@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Jobs run as ordinary users, so neither the workflow managers nor their Python can be in a private home.
+WORKFLOW_TOOLS ?= /var/tmp/slurmfit-workflows
+WORKFLOW_PYTHON ?= /usr/bin/python3
 
-.PHONY: install demo test slurm check deb rpm
+.PHONY: install demo test slurm workflows check deb rpm
 
 install: .venv/installed
 
@@ -19,9 +22,16 @@ test: install
 	$(BIN)/pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
 
 # Unpacks the newer releases of Slurm that the tests run on, beside Debian 12's own 22.05.
-slurm:
+slurm: workflows
 	bash tests/support/get-slurm.sh 24.11
 	bash tests/support/get-slurm.sh 26.05
+
+# Installs Snakemake and dask-jobqueue for the tests, unless these versions are there already.
+workflows:
+	cmp -s tests/support/workflows.lock $(WORKFLOW_TOOLS)/workflows.lock || { umask 022 && \
+	$(WORKFLOW_PYTHON) -m venv $(WORKFLOW_TOOLS) && \
+	$(WORKFLOW_TOOLS)/bin/pip install --quiet --no-deps --requirement tests/support/workflows.lock && \
+	cp tests/support/workflows.lock $(WORKFLOW_TOOLS); }
 
 check: install
 	$(BIN)/ruff check .
