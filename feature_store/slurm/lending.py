@@ -15,12 +15,16 @@ class Plugin(StrEnum):
     UNKNOWN = "unknown"
 
 
+def word_of(node: dict[str, str]) -> str:
+    """What the plugin last wrote, or nothing. As the comment's first word, it is not a key of its own."""
+    return node.get(_WORD) or node.get("Comment", "").partition(f"{_WORD}=")[2]
+
+
 def plugin_on(node: dict[str, str]) -> Plugin:
     """For a record of `scontrol show node`. The word counts only if the slurmd that runs now wrote it."""
     if not (started := node.get("SlurmdStartTime", "")).isdecimal():
         return Plugin.UNKNOWN
-    # As the first word of the comment, it is not a key of its own.
-    word = node.get(_WORD) or node.get("Comment", "").removeprefix(f"{_WORD}=")
+    word = word_of(node)
     return next((each for each in (Plugin.LENDS, Plugin.LOADED) if word == f"{started},{each}"), Plugin.ABSENT)
 
 

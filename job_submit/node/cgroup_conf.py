@@ -1,11 +1,37 @@
 """What lending needs in cgroup.conf."""
 
+import re
 from math import ceil
+from pathlib import Path
 
 from feature_store.slurm.lending import number_in
 
 # Slurm's default, in MiB.
 MIN_RAM_SPACE = 30
+_DEFAULTS = {
+    "ConstrainRAMSpace": "no",
+    "ConstrainSwapSpace": "no",
+    "MinRAMSpace": str(MIN_RAM_SPACE),
+    "MaxRAMPercent": "100",
+    "MaxSwapPercent": "100",
+}
+_OTHER_WORDS_FOR_YES = ("true", "up", "1")
+
+
+def as_on_disk(settings: dict[str, str]) -> dict[str, str]:
+    """Slurm's settings with those of cgroup.conf read anew: slurmctld shows old ones if only slurmd was restarted."""
+    try:
+        text = Path(settings.get("SLURM_CONF", "")).parent.joinpath("cgroup.conf").read_text(errors="replace")
+    except OSError:
+        return settings
+    text = re.sub(r"#.*", "", text).lower()
+    given = dict(re.findall(r'(\w+)[ \t]*=[ \t]*"?([\w.]+)', text))
+    given |= {
+        name: "yes" for name, value in given.items() if name.startswith("constrain") and value in _OTHER_WORDS_FOR_YES
+    }
+    # What an included file sets is known only from slurmctld.
+    defaults = _DEFAULTS | settings if re.search(r"^\s*include\s", text, re.MULTILINE) else _DEFAULTS
+    return settings | {name: given.get(name.lower(), defaults[name]) for name in _DEFAULTS}
 
 
 def swap_percent_needed(settings: dict[str, str], min_ram_mib: float, smallest_node_mib: int) -> int | None:

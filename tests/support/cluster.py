@@ -35,9 +35,9 @@ def kind(name, asked_mib=8192, asked_s=7200, uses_mib=200, uses_s=55, user=USER)
     return Kind(user, name, 1, asked_mib, asked_s, uses_mib, uses_s, 0.02)
 
 
-def lending_knobs(directory, prefix, knobs):
+def lending_knobs(directory, prefix, knobs, min_ram_space_mib=MIN_RAM_SPACE):
     """Builds the plugin in a directory, and adds to the knobs of cluster.sh what makes its nodes lend."""
-    plugin.install(directory, prefix, MIN_RAM_SPACE)
+    plugin.install(directory, prefix, min_ram_space_mib)
     node_mib = knobs.get("LAB_MEMORY", "256000")
     return knobs | {
         "LAB_PLUGSTACK": f"include {directory / plugin.PLUGSTACK_NAME}",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from feature_store.slurm import commands as slurm
-from feature_store.slurm.lending import Plugin, number_in, plugin_on, settings_against_lending
+from feature_store.slurm.lending import Plugin, number_in, plugin_on, settings_against_lending, word_of
 from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
 from job_submit.config.loading import Config
 from job_submit.node import cgroup_conf
@@ -15,6 +15,7 @@ _INSTALL = "Run `slurmfit node install`, add its line to plugstack.conf and rest
 def check_lending(settings: dict[str, str], config: Config) -> Iterator[Finding]:
     """Says nothing at a site that has not begun to lend."""
     nodes = [node for node in slurm.show("node") if node.get("Partitions")]
+    settings = cgroup_conf.as_on_disk(settings)
     yield from _check_limits(settings, nodes)
     in_rules = any(
         isinstance(memory := rule.overrides.get("memory"), dict) and memory.get("lend")
@@ -34,8 +35,8 @@ def _check_limits(settings: dict[str, str], nodes: list[dict[str, str]]) -> Iter
             f"MinRAMSpace is {min_ram_mib:.0f} MiB, so with no plugin jobs have no memory limit on {_names(unlimited)}"
         )
         yield Finding("lending plugin", PROBLEM, found, f"{_INSTALL}, or take MinRAMSpace out of cgroup.conf.")
-    elif len(bare) < len(running):
-        fix = f"{_INSTALL} before you raise MinRAMSpace."
+    elif any(word_of(node) for node in running):
+        fix = f"{_INSTALL}. Until then, see that MinRAMSpace is not raised in those nodes' own cgroup.conf."
         yield finding("lending plugin", not bare, f"on {_names(running)}", f"not on {_names(bare)}", fix, WARNING)
     smallest_mib = min((int(node["RealMemory"]) for node in nodes), default=0)
     if nodes and (percent := cgroup_conf.swap_percent_needed(settings, min_ram_mib, smallest_mib)):

@@ -41,7 +41,7 @@ def install(directory: Path, slurm_prefix: Path | None, min_ram_space: int) -> N
     say("Then set this in cgroup.conf, and restart slurmd again. Without the plugin, it takes away all memory limits:")
     settings = slurm.settings_if_reachable()
     if sizes := [int(node["RealMemory"]) for node in slurm.show("node")] if settings else []:
-        for line in cgroup_conf.lines_for(settings, sizes):
+        for line in cgroup_conf.lines_for(cgroup_conf.as_on_disk(settings), sizes):
             say(f"  {line}")
     else:
         say("  ConstrainRAMSpace=yes")

@@ -50,15 +50,15 @@ bool write_number(const char *directory, const char *name, uint64_t value)
 	return write_text(directory, name, text);
 }
 
-/* The number after `key` in a file, or 0. */
+/* The number after `key` in a file, or 0. A key starts with a newline, which also matches the file's start. */
 static uint64_t read_number(const char *directory, const char *name, const char *key)
 {
-	char text[512] = "", *found;
+	char text[4096] = "\n", *found;
 	int file = open_in(directory, name, O_RDONLY);
 
 	if (file < 0)
 		return 0;
-	found = read(file, text, sizeof(text) - 1) > 0 ? strstr(text, key) : NULL;
+	found = read(file, text + 1, sizeof(text) - 2) > 0 ? strstr(text, key) : NULL;
 	close(file);
 	return found ? strtoull(found + strlen(key), NULL, 10) : 0;
 }
@@ -163,12 +163,49 @@ bool limit_job(struct limits limits)
 
 bool job_limit_is_above(struct limits limits)
 {
-	return read_number(job, hard_limit_name(), "") > limits.hard;
+	return read_number(job, hard_limit_name(), "\n") > limits.hard;
 }
 
 bool limit_all_jobs(uint64_t bytes)
 {
 	return write_number(job, v1 ? "../../memory.limit_in_bytes" : "../memory.max", bytes);
+}
+
+/* In bytes, and without the page cache, which the kernel takes back before it kills. */
+uint64_t job_use(void)
+{
+	return read_number(job, "memory.stat", v1 ? "\ntotal_rss " : "\nanon ") +
+	       read_number(job, "memory.stat", v1 ? "\ntotal_shmem " : "\nshmem ");
+}
+
+static glob_t step_and_tasks(void)
+{
+	char pattern[PATH_MAX + 16];
+	glob_t found = {0};
+
+	snprintf(pattern, sizeof(pattern), "%s{,/task_*}", step);
+	glob(pattern, GLOB_BRACE | GLOB_NOSORT, NULL, &found);
+	return found;
+}
+
+void score_processes(uint64_t oom_score_adj)
+{
+	glob_t cgroups = step_and_tasks();
+	char directory[32];
+	FILE *processes;
+	int pid;
+
+	for (size_t index = 0; index < cgroups.gl_pathc; index++) {
+		if (!(processes = fdopen(open_in(cgroups.gl_pathv[index], "cgroup.procs", O_RDONLY), "r")))
+			continue;
+		while (fscanf(processes, "%d", &pid) == 1) {
+			snprintf(directory, sizeof(directory), "/proc/%d", pid);
+			if (pid != getpid())
+				write_number(directory, "oom_score_adj", oom_score_adj);
+		}
+		fclose(processes);
+	}
+	globfree(&cgroups);
 }
 
 static int64_t take_events(int events)
@@ -180,17 +217,13 @@ static int64_t take_events(int events)
 
 static struct kills count_kills_v1(void)
 {
-	struct kills kills = {.all = read_number(step, "memory.oom_control", "\noom_kill ")};
-	char pattern[PATH_MAX + 8];
-	glob_t tasks;
+	struct kills kills = {0};
+	glob_t cgroups = step_and_tasks();
 
 	/* A kill is counted only in the cgroup that held the process. */
-	snprintf(pattern, sizeof(pattern), "%s/task_*", step);
-	if (!glob(pattern, GLOB_NOSORT, NULL, &tasks)) {
-		for (size_t index = 0; index < tasks.gl_pathc; index++)
-			kills.all += read_number(tasks.gl_pathv[index], "memory.oom_control", "\noom_kill ");
-		globfree(&tasks);
-	}
+	for (size_t index = 0; index < cgroups.gl_pathc; index++)
+		kills.all += read_number(cgroups.gl_pathv[index], "memory.oom_control", "\noom_kill ");
+	globfree(&cgroups);
 	/* The kernel tells parents first, so in this order a full node is never taken for the job's own limit. */
 	own_limit_events += take_events(step_events);
 	own_limit_events -= take_events(user_events);

@@ -25,10 +25,14 @@ static const char *value_of(void *list, const char *name)
 
 struct settings read_settings(void)
 {
+	static int has_task_cgroup = -1;
 	struct settings settings = {0};
 	void *list;
 
-	if (!slurm_conf.task_plugin || !strstr(slurm_conf.task_plugin, "cgroup") || !(list = cgroup_get_conf_list()))
+	/* Only once, because reconfiguring frees the text under our thread. */
+	if (has_task_cgroup < 0)
+		has_task_cgroup = slurm_conf.task_plugin && strstr(slurm_conf.task_plugin, "cgroup");
+	if (!has_task_cgroup || !(list = cgroup_get_conf_list()))
 		return settings;
 	settings.constrains_ram = !strcmp(value_of(list, "ConstrainRAMSpace"), "yes");
 	settings.constrains_swap = !strcmp(value_of(list, "ConstrainSwapSpace"), "yes");

@@ -85,8 +85,8 @@ static bool grants_loan(struct marker marker, uint64_t min_memory, uint64_t job_
 	       (marker.per_cpu || job_mib == marker.booked_mib);
 }
 
-/* Fills in the rest of a loan that has its job's id, user and memory. */
-void find_loan(struct loan *loan)
+/* Fills in a loan that has its job's id, user and memory. A failure is stored too, so that the job's steps agree. */
+void find_loan(struct loan *loan, bool node_lends)
 {
 	int state = open_state();
 	job_info_msg_t *answer;
@@ -94,16 +94,20 @@ void find_loan(struct loan *loan)
 
 	if (state < 0)
 		return;
-	if (!recall(state, loan) && (answer = load_job(loan->job_id, &marker))) {
-		loan->marked_lent = marker.lent;
-		if (grants_loan(marker, answer->job_array->pn_min_memory, loan->job_mib)) {
-			loan->requested_mib = marker.requested_mib;
-			loan->booked_mib = marker.booked_mib;
+	if (!recall(state, loan)) {
+		if (node_lends && (answer = load_job(loan->job_id, &marker))) {
+			loan->marked_lent = marker.lent;
+			if (grants_loan(marker, answer->job_array->pn_min_memory, loan->job_mib)) {
+				loan->requested_mib = marker.requested_mib;
+				loan->booked_mib = marker.booked_mib;
+			}
+			slurm_free_job_info_msg(answer);
 		}
-		slurm_free_job_info_msg(answer);
 		store(state, loan, sizeof(*loan), place_of(*loan));
 	}
 	close(state);
+	if (!node_lends)
+		*loan = (struct loan){.job_id = loan->job_id, .job_mib = loan->job_mib};
 }
 
 static void set_over(uint32_t job_id, bool over)

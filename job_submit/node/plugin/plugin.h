@@ -44,6 +44,8 @@ bool limit_job(struct limits limits);
 bool job_limit_is_above(struct limits limits);
 bool limit_all_jobs(uint64_t bytes);
 struct kills count_kills(void);
+uint64_t job_use(void);
+void score_processes(uint64_t oom_score_adj);
 bool write_number(const char *directory, const char *name, uint64_t value);
 
 /* loans.c */
@@ -52,11 +54,13 @@ struct loan {
 	uint64_t job_mib;
 	/* The marker's figures. booked_mib is 0 if the job has no loan. */
 	uint64_t requested_mib, booked_mib;
-	bool marked_lent, evicted;
+	/* The marker was read, and has `:lent`. */
+	bool marked_lent;
+	bool evicted;
 };
 struct node read_node(void);
 void write_node(struct node node);
-void find_loan(struct loan *loan);
+void find_loan(struct loan *loan, bool node_lends);
 void report_kill(struct loan loan, bool at_own_limit);
 
 /* announce.c */

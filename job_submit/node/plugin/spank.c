@@ -18,6 +18,7 @@ SPANK_PLUGIN(slurmfit_lend, 1)
 
 #define SLURM_MIN_RAM_MIB 30
 #define SECONDS_PAST_LIMIT 5
+#define HIGHEST_SCORE 1000
 
 static bool active, lent;
 static atomic_bool launched;
@@ -34,12 +35,23 @@ static uint64_t as_requested(uint64_t mib)
 
 /*
  * The kernel kills the process with the highest  use + oom_score_adj / 1000 x node.  This makes that
- * node + use - booking  for a task with a loan, so the one furthest above its booking comes first.
+ * node + use - booking  for a process with a loan, so one that is above its job's booking comes first.
  * An unchanged job scores its use, which is at most  node - booking,  since both were booked on the node.
  */
-static uint64_t score_for(uint64_t task_mib, uint64_t node_mib)
+static uint64_t score_for(uint64_t booked_mib, uint64_t node_mib)
 {
-	return task_mib < node_mib ? 1000 - 1000 * task_mib / node_mib : 1;
+	return booked_mib < node_mib ? HIGHEST_SCORE - HIGHEST_SCORE * booked_mib / node_mib : 1;
+}
+
+/* The kernel sees only processes, and a job may be above its booking though each of them is small. */
+static void rescore(void)
+{
+	static bool was_above;
+	bool above = job_use() > loan.job_mib * MIB;
+
+	if (above || was_above)
+		score_processes(above ? HIGHEST_SCORE : oom_score_adj);
+	was_above = above;
 }
 
 static void report_kills(void)
@@ -49,8 +61,7 @@ static void report_kills(void)
 	struct kills kills;
 	enum verdict verdict;
 
-	/* Where a loan could not be given, the limit is not the owner's, and the job is owed a rerun. */
-	if (!launched || !loan.marked_lent || (loan.booked_mib && !lent))
+	if (!launched || !loan.marked_lent)
 		return;
 	pthread_mutex_lock(&mutex);
 	kills = count_kills();
@@ -75,6 +86,8 @@ static void each_second(void)
 		slurm_error("slurmfit: job %u holds more than its memory limit, so this step is killed", loan.job_id);
 		kill(first_task, SIGKILL);
 	}
+	if (lent)
+		rescore();
 	report_kills();
 }
 
@@ -82,7 +95,6 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 {
 	unsigned long long min_ram_mib = SLURM_MIN_RAM_MIB;
 	uint64_t step_mib = 0, node_mib;
-	uint32_t tasks = 0;
 	struct settings settings;
 	struct node node;
 
@@ -100,13 +112,12 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 	spank_get_item(spank, S_JOB_UID, &loan.user_id);
 	spank_get_item(spank, S_JOB_ALLOC_MEM, &loan.job_mib);
 	spank_get_item(spank, S_STEP_ALLOC_MEM, &step_mib);
-	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
-	find_loan(&loan);
 	node = read_node();
-	if ((lent = loan.booked_mib && can_lend(settings, node))) {
+	find_loan(&loan, can_lend(settings, node));
+	if ((lent = loan.booked_mib)) {
 		node_mib = node.real_mib - node.reserved_mib;
 		all_jobs_bytes = (uint64_t)((double)node_mib * MIB * (settings.allowed_ram > 1 ? settings.allowed_ram : 1));
-		oom_score_adj = score_for(step_mib / (tasks ? tasks : 1), node_mib);
+		oom_score_adj = score_for(loan.job_mib, node_mib);
 	}
 	settings.min_ram_mib = min_ram_mib;
 	job_limits = limits_for(as_requested(loan.job_mib), settings, node);

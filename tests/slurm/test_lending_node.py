@@ -1,0 +1,202 @@
+"""What the plugin does on a node with cgroup v1. Every job runs for real, with a marker that the test gives it."""
+
+import re
+import time
+
+import pytest
+
+from feature_store.slurm.limits import Shape
+from feature_store.slurm.limits_reader import read_site_limits
+from tests.support.cluster import USER, USUAL
+from tests.support.loans import NODE_MIB, TOKEN, holding, marked, marking_cluster
+from tests.support.waiting import until
+
+# Prints the limits of the step and of the job, in MiB.
+LIMITS = """step=/sys/fs/cgroup/memory$(sed -n 's|.*:memory:\\(.*/step_[^/]*\\).*|\\1|p' /proc/self/cgroup)
+for file in limit memsw.limit ../limit; do
+  echo $(($(cat $step/$(echo $file | sed 's|[a-z.]*$|memory.&_in_bytes|')) / 1048576))
+done"""
+
+
+@pytest.fixture(scope="module")
+def cluster(release, tmp_path_factory):
+    extra = "PrologFlags=Contain" if release == USUAL else ""
+    with marking_cluster(tmp_path_factory.mktemp("hook"), release, extra) as running:
+        (running.work / "limits").write_text(LIMITS)
+        yield running
+
+
+def outcome(cluster, job_id):
+    """The job's last state, and its marker's parts."""
+    state = cluster.wait(job_id)["JobState"]
+    comment = cluster.run("squeue", "-hr", "-t", "all", "-j", job_id, "-O", "admin_comment:200").stdout.strip()
+    return state, comment.removeprefix(f"before {TOKEN}").removesuffix(" after")
+
+
+def printed(cluster, job_id):
+    assert cluster.wait(job_id)["JobState"] == "COMPLETED"
+    return [int(word) for word in (cluster.work / f"slurm-{job_id}.out").read_text().split() if word.isdigit()]
+
+
+def calls_for_one_job(cluster):
+    found = re.search(r"REQUEST_JOB_INFO_SINGLE .* count:(\d+)", cluster.run("sdiag").stdout)
+    return int(found[1]) if found else 0
+
+
+def test_a_job_starts_steps_while_above_its_booking_with_one_call_in_all(cluster):
+    before = calls_for_one_job(cluster)
+    script = f"{holding(200, 'held')}; srun ./eat 20 0 && srun ./eat 20 0 && kill $! && touch done"
+    job_id = cluster.sbatch(marked(":m300n-50:lent"), mem="50M", script=script)
+    until((cluster.work / "done").exists, 120)
+    assert calls_for_one_job(cluster) == before + 1
+    assert outcome(cluster, job_id) == ("COMPLETED", ":m300n-50:lent")
+    assert cluster.show(job_id)["Restarts"] == "0"
+
+
+def test_jobs_are_killed_at_their_owners_requests_and_loans_say_so(cluster):
+    hungry = {"mem": "50M", "script": "./eat 120 0"}
+    unmarked = cluster.sbatch("plain", **hungry)
+    capped = cluster.sbatch(marked(":m300n-50"), **hungry)
+    lent = cluster.sbatch(marked(":m100n-50:t120-5:lent:new"), **hungry)
+    restored = cluster.sbatch(marked(":m50n-20:lent"), **hungry)
+    in_steps = cluster.sbatch(marked(":m100n-50:lent"), "-n4", mem="50M", script="srun ./eat 120 0")
+    assert outcome(cluster, unmarked) == ("OUT_OF_MEMORY", "(null)")
+    assert outcome(cluster, capped) == ("OUT_OF_MEMORY", ":m300n-50")
+    assert outcome(cluster, lent) == ("OUT_OF_MEMORY", ":m100n-50:t120-5:lent:over:new")
+    assert outcome(cluster, restored) == ("OUT_OF_MEMORY", ":m50n-20:lent:over")
+    assert outcome(cluster, in_steps)[1] == ":m100n-50:lent:over"
+
+
+def test_only_the_array_task_that_passed_its_request_is_marked(cluster):
+    # The last task has the array's own id.
+    script = "if [ $SLURM_ARRAY_TASK_ID = 2 ]; then ./eat 120 0; else until [ -e marked ]; do sleep 0.1; done; fi"
+    array = cluster.sbatch(marked(":m100n-50:lent"), "--array=1-2", mem="50M", script=script)
+    assert outcome(cluster, f"{array}_2") == ("OUT_OF_MEMORY", ":m100n-50:lent:over")
+    (cluster.work / "marked").touch()
+    assert outcome(cluster, f"{array}_1") == ("COMPLETED", ":m100n-50:lent")
+
+
+def test_a_full_node_evicts_the_job_that_is_above_its_booking(cluster):
+    def waiting(name, mib):
+        return f"{holding(mib, name)}; until [ -e evicted ]; do sleep 0.1; done; kill $!"
+
+    # Both neighbours are larger than a borrower ever gets.
+    unchanged = cluster.sbatch("plain", mem="350M", script=waiting("unchanged", 330))
+    within = cluster.sbatch(marked(":m750n-350:lent"), mem="350M", script=waiting("within", 330))
+    until(lambda: (cluster.work / "unchanged").exists() and (cluster.work / "within").exists(), 120)
+    # Each process of the second is far below the booking.
+    many = "; ".join(holding(26, f"part{number}") for number in range(4))
+    many += "; until [ $(cat /proc/self/oom_score_adj) = 1000 ]; do sleep 0.1; done; ./eat 60 0"
+    try:
+        for script in ("./eat 400 0", many):
+            borrower = cluster.sbatch(marked(":m500n-100:lent"), mem="100M", script=script)
+            assert outcome(cluster, borrower) == ("OUT_OF_MEMORY", ":m500n-100:lent")
+    finally:
+        (cluster.work / "evicted").touch()
+    assert outcome(cluster, unchanged) == ("COMPLETED", "(null)")
+    assert outcome(cluster, within) == ("COMPLETED", ":m750n-350:lent")
+
+
+def test_a_loan_is_for_each_cpu_or_node_and_a_steps_own_request_stands(cluster):
+    script = "sh limits; srun -n1 --exact sh limits"
+    per_cpu = cluster.sbatch(marked(":m200c-50:lent"), "-n3", "--mem-per-cpu=50", mem=None, script=script)
+    per_node = cluster.sbatch(marked(":m500n-100:lent"), mem="100M", script="srun sh limits; srun --mem=60 sh limits")
+    tiny = cluster.sbatch("plain", mem="10M", script="sh limits")
+    assert printed(cluster, per_cpu) == [600, 600, 600, 200, 200, 600]
+    assert printed(cluster, per_node) == [500, 500, 500, 60, 60, 500]
+    assert printed(cluster, tiny) == [30, 30, 30]
+
+
+def test_nothing_that_an_owner_writes_gains_memory(cluster, monkeypatch):
+    edits = {"MinMemoryNode=40": 40, "MinMemoryCPU=50": 100}
+    held = {edit: cluster.sbatch(marked(":m500n-50:lent"), "-Hn2", mem="50M", script="sh limits") for edit in edits}
+    for edit, job_id in held.items():
+        cluster.run("scontrol", "update", f"JobId={job_id}", edit, user=USER)
+        cluster.run("scontrol", "release", job_id, user=USER)
+    marker = f"{TOKEN}:m500n-50:lent"
+    for name, value in {"SLURMFIT_NODE_STATE": "state", "SLURM_JOB_ADMIN_COMMENT": marker}.items():
+        monkeypatch.setitem(cluster.environment, name, value)
+    copied = cluster.sbatch(marker, f"--comment={marker}", mem="50M", script="sh limits")
+    assert {edit: printed(cluster, job_id)[2] for edit, job_id in held.items()} == edits
+    assert printed(cluster, copied) == [50, 50, 50]
+
+
+def test_a_step_that_fails_to_start_leaves_its_job_limited(cluster):
+    script = "srun -o /missing/file true 2>/dev/null; for i in $(seq 50); do "
+    script += "[ $(sh limits | tail -1) = 50 ] && break; sleep 0.2; done; sh limits"
+    assert printed(cluster, cluster.sbatch("plain", mem="50M", script=script))[-3:] == [50, 50, 50]
+
+
+def test_the_controller_knows_whether_the_slurmd_that_runs_now_lends(cluster, monkeypatch):
+    def lends():
+        shape = Shape(user=USER, account="", partition="main", qos="", nodes=1, cpus=1)
+        return read_site_limits(time.time()).allowance(shape).nodes_lend
+
+    def doctor():
+        lines = cluster.site.run("doctor", fails=None).stdout.splitlines()
+        return [" ".join(line.split()) for line in lines if re.match(r"\w+ +lending", line)]
+
+    def restart():
+        started = re.compile(r"SlurmdStartTime=\S+")
+        before = started.findall(node())
+        time.sleep(1)
+        cluster.restart_slurmd()
+        until(lambda: started.findall(node()) != before, interval=0.5)
+
+    def node():
+        return cluster.run("scontrol", "show", "node").stdout
+
+    for name in ("PATH", "SLURM_CONF"):
+        monkeypatch.setenv(name, cluster.environment[name])
+    assert lends()
+    cluster.run("scontrol", "update", "NodeName=n1", "Comment=new fan")
+    assert not lends()
+    restart()
+    until(lends, interval=0.5)
+    assert re.search(r"Comment=new fan slurmfit_node=\d+,lends$", node(), re.MULTILINE)
+    assert doctor() == ["ok lending plugin: on n1", "ok lending: in every partition"]
+
+    # First under a running slurmd, and then with a word that an earlier slurmd left.
+    word = re.search(r"slurmfit_node=\S+", node())[0]
+    (cluster.etc / "plugstack.conf").write_text("")
+    until(lambda: not lends(), interval=1)
+    restart()
+    cluster.run("scontrol", "update", "NodeName=n1", f"Comment={word}")
+    assert not lends()
+    assert doctor() == [
+        f"problem lending plugin: MinRAMSpace is {NODE_MIB} MiB, so with no plugin jobs have no memory limit on n1",
+        "problem lending: not in main, since no loan is known to work on n1",
+    ]
+
+
+def test_after_the_printed_steps_a_node_lends_and_other_jobs_have_the_limits_that_slurm_gave(tmp_path):
+    def limits():
+        jobs = [
+            cluster.sbatch("plain", mem="100M", script="sh limits; srun --mem=40 sh limits"),
+            cluster.sbatch("plain", "-n3", "--mem-per-cpu=70", mem=None, script="srun -n1 --exact sh limits"),
+            *(cluster.sbatch("plain", mem=mem, script="sh limits") for mem in ("10M", "780M", "0")),
+        ]
+        return [printed(cluster, job_id) for job_id in jobs]
+
+    def doctor():
+        return cluster.site.run("doctor", fails=None).stdout
+
+    def follow(lines, name, state):
+        with (cluster.etc / name).open("a") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        cluster.restart_slurmd()
+        until(lambda: state in cluster.run("scontrol", "show", "node").stdout, interval=0.5)
+
+    knobs = {"LAB_CGROUP": "AllowedRAMSpace=110 AllowedSwapSpace=50 MaxRAMPercent=95", "LAB_GATHER": "linux"}
+    with marking_cluster(tmp_path, USUAL, lending=False, **knobs) as cluster:
+        (cluster.work / "limits").write_text(LIMITS)
+        from_slurm = limits()
+        output = cluster.site.run("node", "install", cluster.site.directory / "new/plugin").stdout
+        include, *settings = [line.strip() for line in output.splitlines() if line.startswith("  ")]
+        follow([include], "plugstack.conf", ",loaded")
+        assert "set ConstrainRAMSpace=yes, MinRAMSpace=" in doctor()
+        follow(settings, "cgroup.conf", ",lends")
+        assert "lending: in every partition" in doctor()
+        assert limits() == from_slurm
+        borrower = cluster.sbatch(marked(":m400n-100:lent"), mem="100M", script="sh limits")
+        assert printed(cluster, borrower) == [440, 640, 440]
