@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from feature_store.features.entries import CAPPED, ENTRY, FAILED, OVERUSED, PROVEN_SHORT, RAISE_FAILED
 from feature_store.features.windows import HEADER, PEAKS_IN_PERIOD, WINDOW_RUNS
-from feature_store.resource import RESOURCES, Resource
+from feature_store.resource import RESOURCES, TIME, Resource
 
 LATEST_RUNS = 4
 FAILURES_TO_BLAME_CAPS = 3
@@ -73,7 +73,6 @@ def summarise(window: bytes) -> bytes:
     end_times, _, flags, *sizes = zip(*ENTRY.iter_unpack(window[HEADER.size :]), strict=True)
     flags = flags[:WINDOW_RUNS]
     failures = [each & FAILED for each in flags]
-    capped_failures = [each & FAILED for each in flags if each & CAPPED]
     stored = b""
     for resource in RESOURCES:
         uses, requests, needs = sizes[3 * resource : 3 * resource + 3]
@@ -87,18 +86,21 @@ def summarise(window: bytes) -> bytes:
             overused=len([each for each in flags if each & OVERUSED[resource]]),
             proven_short=len([each for each in flags[:LATEST_RUNS] if each & PROVEN_SHORT[resource]]),
             raise_failed=any([each & RAISE_FAILED[resource] for each in flags]),  # noqa: C419
-            caps_failing=_caps_are_failing(failures, capped_failures),
+            caps_failing=_caps_are_failing(flags),
         )
         _add_uses(summary, resource, uses, requests, peaks)
         stored += _packed(summary)
     return stored
 
 
-def _caps_are_failing(failures: list[int], capped: list[int]) -> bool:
+def _caps_are_failing(flags: Sequence[int]) -> bool:
+    # A run that reached its own time limit says nothing against a cap on its memory.
+    flags = [each for each in flags if not each & (OVERUSED[TIME] | RAISE_FAILED[TIME])]
+    capped = [each & FAILED for each in flags if each & CAPPED]
     if sum(capped) < FAILURES_TO_BLAME_CAPS:
         return False
-    uncapped_rate = (sum(failures) - sum(capped)) / max(1, len(failures) - len(capped))
-    return sum(capped) / len(capped) > uncapped_rate + 0.5
+    uncapped = [each & FAILED for each in flags if not each & CAPPED]
+    return sum(capped) / len(capped) > sum(uncapped) / max(1, len(uncapped)) + 0.5
 
 
 def _add_uses(

@@ -16,8 +16,6 @@ STEERING, MOST_RISE = 3, 64
 STARTING_JOBS = 2000
 # A user may spend this many times the budget's rate, and this many kills more, before their own price rises.
 USER_SHARE = 2
-# Until loans have shown better, one in so many borrowers is taken to be evicted.
-STARTING_BORROWERS = 4
 # A new site may have as much at stake as one that has finished so many jobs.
 LEAST_JOBS = 7500
 
@@ -31,8 +29,6 @@ class Terms(Struct, frozen=True, gc=False, kw_only=True):
     # In accuracy, which is min(run, limit) / max(run, limit), for a job that needs an extension.
     extension: float | None
     mean_run_s: float
-    # For a job that uses more than its booking.
-    eviction_chance: float
     # The most that one family, or one user's unproven caps, may have at stake.
     jobs_at_stake: float
     core_seconds_at_stake: float
@@ -65,7 +61,6 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
         core_second=core_second,
         extension=extension,
         mean_run_s=max(1, spent.run_seconds / max(1, spent.jobs)),
-        eviction_chance=(1 + spent.evicted) / (STARTING_BORROWERS + spent.borrowed),
         jobs_at_stake=memory.max_killed * max(LEAST_JOBS, jobs) / overrun,
         core_seconds_at_stake=loss_allowed,
         overspent=overrun > 1 or (killed > 1 and (killed > kills_allowed or lost > loss_allowed)),

@@ -119,7 +119,7 @@ def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Po
     if resource is TIME and soft and curve:
         barred = _plan_barred(request, asked, forecast, policy)
         return Choice(barred) if barred else _lower_time(Reason.PLANNED, request, asked, curve, policy, allowance)
-    if reason := _cap_barred(resource, request, asked, forecast, policy):
+    if reason := _cap_barred(resource, request, asked, forecast, policy, soft):
         return Choice(reason)
     if resource is TIME and curve:
         return _time_cap(request, asked, curve, forecast.past[TIME], policy, allowance)
@@ -168,7 +168,7 @@ def _raise(
 
 
 def _cap_barred(
-    resource: Resource, request: Request, asked: float, forecast: Forecast, policy: Policy
+    resource: Resource, request: Request, asked: float, forecast: Forecast, policy: Policy, lend: bool
 ) -> Reason | None:
     settings, site = policy.settings, policy.site
     needs_rescuers = settings.require_guardian and settings.mode == "enforce"
@@ -179,10 +179,10 @@ def _cap_barred(
         return Reason.NO_REQUEUE
     if forecast.past[resource].unmeasured and not policy.brief_runs:
         return Reason.UNMEASURED
-    # A retry with more memory keeps its time as well.
-    if any(policy.outgrown[each] or forecast.past[each].retry for each in {MEMORY, resource}):
+    # A retry with more memory keeps its time as well. With a loan, it has all that it asked for.
+    if not lend and any(policy.outgrown[each] or forecast.past[each].retry for each in {MEMORY, resource}):
         return Reason.RETRY
-    if policy.backed_off or (resource is MEMORY and forecast.caps_failing):
+    if policy.backed_off or (resource is MEMORY and forecast.caps_failing and not lend):
         return Reason.BACKED_OFF
     if site.ingest_stale:
         return Reason.STALE_INGEST

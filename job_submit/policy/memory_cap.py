@@ -7,16 +7,24 @@ from feature_store.marker import late_size
 from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.policy import pricing
+from job_submit.policy.budget import Terms
 from job_submit.policy.choice import ROUNDING, Choice, Policy
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from trainer.features.job import UNLIMITED_S
+from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast
 
 # A steady family may have this many times its largest run at any price, with this share of its usual stake.
 STEADY_MARGIN, STEADY_STAKE = 2, 0.25
 # Unless the model sees a real chance that even this kills the job.
 STEADY_CHANCE = 0.2
+# A borrower is taken to be evicted once it borrows this share of its request: less usually finds room on the node.
+EVICTED_AT = 1 / 3
+# Most loans that miss cost nothing, so a family may have this many times as many of them in flight.
+LOAN_STAKE = 4
+# A job's core-hours at stake are those of a run as long as this quantile, and may take this share of their budget.
+LONG_RUN, SHARE_AT_STAKE = 0.95, 0.5
 
 
 def memory_cap(
@@ -33,8 +41,9 @@ def memory_cap(
     else:
         # In multiples of the job's own request: the run that is lost, and the two prices.
         kill_cost = 1 + ((terms.kill or 0) / run_s + terms.core_second * request.cpus) / (node_mib * request.nodes)
-        options = _forecast_options(node_mib, least_mib, kill_cost, terms.eviction_chance if lend else None, forecast)
+        options = _forecast_options(node_mib, least_mib, kill_cost, lend, forecast)
 
+    jobs_at_stake = terms.jobs_at_stake * (LOAN_STAKE if lend else 1)
     reason = Reason.OVER_BUDGET if terms.overspent else Reason.FITS
     for mib, fitted_runs, stake in options:
         rounded_mib = next((size for size in policy.size_classes_mib if size >= mib), mib)
@@ -45,16 +54,22 @@ def memory_cap(
             continue
         proven = fitted_runs >= max(1, settings.min_history)
         # A family's jobs share one mistake, so its caps in flight grow only with the runs that would have fitted.
-        room = terms.jobs_at_stake * stake * fitted_runs / WINDOW_RUNS - policy.caps_in_flight[MEMORY]
+        room = jobs_at_stake * stake * fitted_runs / WINDOW_RUNS - policy.caps_in_flight[MEMORY]
         if not proven:
             room = min(room, terms.jobs_at_stake - policy.unproven_in_flight)
-        if not proven and request.cpus * run_s > terms.core_seconds_at_stake and not policy.brief_runs:
+        covers_every_run = proven and mib >= forecast.past[MEMORY].family_max * node_mib / ROUNDING**2
+        if not (covers_every_run or policy.brief_runs or _can_afford_loss(request, time, terms)):
             reason = Reason.TOO_MUCH_AT_STAKE
         elif tasks := _tasks_allowed(request, settings.burst + room, policy.caps_in_flight[MEMORY]):
             return Choice(Reason.LENT if lend else Reason.CAPPED, cap, proven, tasks)
         else:
             reason = Reason.BURST
     return Choice(reason)
+
+
+def _can_afford_loss(request: Request, time: Curve | None, terms: Terms) -> bool:
+    run_s = (request.time_limit_s or UNLIMITED_S) * (pricing.share_covering(time, LONG_RUN) if time else 1)
+    return request.cpus * run_s <= SHARE_AT_STAKE * terms.core_seconds_at_stake
 
 
 def _tasks_allowed(request: Request, room: float, in_flight: int) -> int:
@@ -70,19 +85,18 @@ def _tasks_allowed(request: Request, room: float, in_flight: int) -> int:
 _Options = list[tuple[float, float, float]]
 
 
-def _forecast_options(
-    node_mib: float, least_mib: float, kill_cost: float, eviction_chance: float | None, forecast: Forecast
-) -> _Options:
+def _forecast_options(node_mib: float, least_mib: float, kill_cost: float, lend: bool, forecast: Forecast) -> _Options:
     curve, past, lowest = forecast.curves[MEMORY], forecast.past[MEMORY], least_mib / node_mib
     assert curve
-    if eviction_chance is None:
-        share = pricing.best_memory_cap(curve, lowest, kill_cost)
+    if lend:
+        # A miss does not end a loan, so every run of the family is evidence for it.
+        options = [(pricing.best_booking(curve, lowest, 1 + kill_cost / EVICTED_AT), past.family_runs, 1.0)]
     else:
-        share = pricing.best_booking(curve, lowest, eviction_chance * kill_cost)
-    options = [(share, past.family_runs if share >= past.family_max else 0, 1.0)]
+        share = pricing.best_memory_cap(curve, lowest, kill_cost)
+        options = [(share, past.family_runs if share >= past.family_max else 0, 1.0)]
     # Prices pass over a short job, however safe its cap, and over every job after an overspend.
     steady = max(STEADY_MARGIN * past.steady_max, lowest)
-    if steady < share and curve.chance_above(steady) <= STEADY_CHANCE:
+    if steady < options[0][0] and curve.chance_above(steady) <= STEADY_CHANCE:
         options.insert(0, (steady, past.family_runs, STEADY_STAKE))
     return [(max(least_mib, share * node_mib / ROUNDING), runs, stake) for share, runs, stake in options]
 

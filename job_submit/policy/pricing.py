@@ -33,6 +33,11 @@ def expected_share(curve: Curve) -> float:
     return sum([use * chance for use, chance in distribution(curve)])
 
 
+def share_covering(curve: Curve, runs: float) -> float:
+    """The lowest limit that this share of such runs stays within, or else the request."""
+    return next((limit for limit, chance in _points(curve) if chance <= 1 - runs), 1)
+
+
 def best_memory_cap(memory: Curve, lowest: float, kill_cost: float) -> float:
     """The least of limit + chance x cost, all in multiples of the request. The request itself has no risk."""
     best = least_cost = 1.0
@@ -44,15 +49,15 @@ def best_memory_cap(memory: Curve, lowest: float, kill_cost: float) -> float:
     return best
 
 
-def best_booking(memory: Curve, lowest: float, miss_cost: float) -> float:
-    """The same for a loan. A borrower takes what it uses, so a booking below that saves nothing."""
-    uses = distribution(memory)
+def best_booking(memory: Curve, lowest: float, borrowing_cost: float) -> float:
+    """The least of limit + memory borrowed x cost. A borrower takes what it uses, so the cost is 1 or more."""
+    uses = [(min(1, use), chance) for use, chance in distribution(memory)]
     best = least_cost = 1.0
-    for limit, chance in _points(memory):
+    for limit, _ in _points(memory):
         if (limit := max(limit, lowest)) > LARGEST_CAP:
             break
-        borrowed = sum([likelihood * (min(1, use) - limit) for use, likelihood in uses if use > limit])
-        if (cost := limit + borrowed + chance * miss_cost) < least_cost:
+        borrowed = sum([chance * (use - limit) for use, chance in uses if use > limit])
+        if (cost := limit + borrowed * borrowing_cost) < least_cost:
             best, least_cost = limit, cost
     return best
 

@@ -56,7 +56,7 @@ class Reason(StrEnum):
     BURST = "burst", "enough capped jobs of its family or its owner are still to be seen to hold"
     TOO_MUCH_AT_STAKE = (
         "too_much_at_stake",
-        "the cap is unproven, and this job alone could spend the budget of core-hours",
+        "the cap is unproven, and this job alone could spend much of the budget of core-hours",
     )
     BACKED_OFF = "backed_off", "its family was recently harmed by a cap"
     OVER_BUDGET = "over_budget", "the risk budget is overspent, and no cap is safe enough for that"

@@ -1,6 +1,5 @@
 """Plays history through the live features, training and engine, as if the policy had been enforced."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from math import inf
 
@@ -15,6 +14,7 @@ from job_submit.config.rules import Subject
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import ending_of, is_killed
+from job_submit.policy.pricing import expected_share
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import TRAIT_LASTS_S, Request, traits_of_name
 from job_submit.policy.size_classes import size_classes_for
@@ -25,7 +25,7 @@ from trainer.training.fitting import MIN_RUNS
 from trainer.training.selection import TestedModel, is_due, train
 from trainer.training.timeline import Timeline
 
-# A borrower's neighbours are sought among so many of the latest jobs to have ended.
+# A borrower's neighbours are sought among so many jobs submitted before it, and as many after.
 NEIGHBOURS = 300
 
 
@@ -38,7 +38,7 @@ class _SimulatedSite:
         self._engine = Engine(self.config.settings)
         # By family and trait: the end of the last run that had it on its command line.
         self._traits_seen_at: dict[int, dict[str, int]] = {}
-        self._ended: deque[Fitted] = deque(maxlen=NEIGHBOURS)
+        self._likely_mib: list[float] = []
         self._memory_enforced = False
         self._largest_mib = self._longest_s = 0.0
 
@@ -67,6 +67,7 @@ class _SimulatedSite:
         curve, kill_chance = expected.curves[MEMORY], 0.0
         if curve and memory.reason is Reason.CAPPED:
             kill_chance = curve.chance_above((memory.limit or 0) / (run.requested_memory_mib or 1))
+        self._likely_mib.append((run.requested_memory_mib or 0) * (expected_share(curve) if curve else 1))
         self.results.append(
             Fitted(
                 run=run,
@@ -91,9 +92,8 @@ class _SimulatedSite:
         run = result.run
         self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
         accounted = run
-        if result.lent and is_killed(run, result.memory_mib) and self._seems_evicted(result):
+        if result.lent and is_killed(run, result.memory_mib) and self._seems_evicted(int(token)):
             accounted = replace(run, applied_memory_mib=result.memory_mib, killed_at_mib=result.memory_mib)
-        self._ended.append(result)
         self._engine.update(ending_of(accounted, token, result.memory_mib, result.time_limit_s, result.lent))
         seen_at = self._traits_seen_at.pop(run.family, {}) | dict.fromkeys(_command_line_traits(run), run.end_time)
         if recent := {trait: at for trait, at in seen_at.items() if run.end_time <= at + TRAIT_LASTS_S}:
@@ -101,11 +101,21 @@ class _SimulatedSite:
         self._longest_s = max(self._longest_s, run.time_limit_s or 0)
         self._memory_enforced |= run.out_of_memory
 
-    def _seems_evicted(self, borrower: Fitted) -> bool:
-        """Judged among the jobs that have ended, since the peaks of the others lie in the future."""
-        neighbours = [job for job in self._ended if job.run.end_time > borrower.run.start_time]
+    def _seems_evicted(self, index: int) -> bool:
+        """The peaks of the jobs that are still running lie in the future, so their forecasts stand in."""
+        borrower, nearby = self.results[index], slice(max(0, index - NEIGHBOURS), index + NEIGHBOURS)
+        start, now = borrower.run.start_time, borrower.run.end_time
+        neighbours = [
+            job if job.run.end_time <= now else _as_expected(job, likely_mib, now)
+            for job, likely_mib in zip(self.results[nearby], self._likely_mib[nearby], strict=True)
+            if job.run.start_time <= now and job.run.end_time > start and job is not borrower
+        ]
         node_mib = self.config.settings.replay.max_memory or self._largest_mib
         return len(neighbours) in evicted_indexes([*neighbours, borrower], node_mib)
+
+
+def _as_expected(running: Fitted, likely_mib: float, now: int) -> Fitted:
+    return replace(running, run=replace(running.run, end_time=now, peak_memory_mib=likely_mib, killed_at_mib=None))
 
 
 def _command_line_traits(run: Run) -> list[Reason]:

@@ -25,7 +25,6 @@ TERMS = Terms(
     core_second=1000,
     extension=0.1,
     mean_run_s=1e9,
-    eviction_chance=0.1,
     jobs_at_stake=30,
     core_seconds_at_stake=1e9,
     overspent=False,
