@@ -14,6 +14,7 @@ from job_submit.guardian.queue import QueuedJob
 # What `append_note` needs of the job's row in squeue.
 NOTE_FIELDS = ("UserID", "GroupID", "Name", "BatchHost", "ArrayJobID", "WorkDir")
 GIVE_UP_S = 10
+EVICTED = "evicted from a full node"
 # Only a plain file that the owner already has: not a FIFO, a device or a new file.
 _APPEND = '[ -f "$1" ] && [ -O "$1" ] && printf "%s" "$2" >>"$1"'
 _PATTERN = re.compile(r"%(\d{0,2})(.)")
@@ -41,7 +42,7 @@ def _cause(job: QueuedJob, cap: Resource) -> str:
         asked, given = format_mib(memory.requested or None) or "the whole node", format_mib(memory.applied)
         form = " per CPU" if job.marker.per_cpu else ""
         if job.marker.lent:
-            return f"It had booked {given} of the {asked}{form} that you asked for. The job used more, on a full node."
+            return f"It had booked {given} of the {asked}{form} that you asked for, and the job was {EVICTED}."
         return f"It had lowered the job's memory{form} from {asked} to {given}, which proved too low."
     if minutes:
         asked, given = format_seconds(minutes.requested * MINUTE), format_seconds(minutes.applied * MINUTE)

@@ -1,4 +1,4 @@
-"""Reruns a job that a cap killed or cut short, with its original request.
+"""Reruns a job that a cap killed or cut short, or that was evicted from a loan, with its original request.
 
 slurmfit-epilog runs this module as SlurmUser, while the job's dependents still wait. It reads no configuration
 and no store, so that neither can stand in a rescue's way.
@@ -26,7 +26,7 @@ from job_submit.guardian.dependents import repair_dependents
 from job_submit.guardian.kills import AccountedRun, cap_that_killed
 from job_submit.guardian.queue import ENDED_STATES, QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit, has_our_time_limit, restoration
-from job_submit.guardian.rerun_note import NOTE_FIELDS, append_note
+from job_submit.guardian.rerun_note import EVICTED, NOTE_FIELDS, append_note
 from job_submit.state.directory import StateDir, read_published
 from job_submit.state.problem_log import log, log_to_stderr
 from job_submit.state.status import note_harm
@@ -73,7 +73,7 @@ def rescue(
     with suppress(OSError):
         note_harm(state, job.marker.family)
     site = current_limits()
-    remedy = restoration(job, site, theirs)
+    remedy, evicted = restoration(job, site, theirs), cap is MEMORY and job.marker.lent
     if not job.can_requeue:
         why_not = "it cannot be requeued"
     elif not (requeued and helps(remedy)):
@@ -81,12 +81,14 @@ def rescue(
     elif cancelled_since_its_end(job):
         why_not = "it was cancelled before its rerun"
     else:
-        record(journal, job.event(EventKind.RESCUED, f"killed by its {cap} cap; rerun with {remedy}", time.time()))
+        cause = EVICTED if evicted else f"killed by its {cap} cap"
+        record(journal, job.event(EventKind.RESCUED, f"{cause}; rerun with {remedy}", time.time()))
         _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
         with suppress(SlurmError):
             _tell_owner(job, cap, keep_output=not (site and site.appends_output))
         return True
-    record(journal, job.event(EventKind.KILLED, f"by its {cap} cap; {why_not}", time.time()))
+    cause = EVICTED if evicted else f"by its {cap} cap"
+    record(journal, job.event(EventKind.KILLED, f"{cause}; {why_not}", time.time()))
     if requeued:
         _retried(lambda: slurm.run("scancel", job.job_id))
     return False
@@ -110,7 +112,9 @@ def _tell_owner(job: QueuedJob, cap: Resource, keep_output: bool) -> None:
     if output == errors and output.endswith(f"/slurm-{job.raw_id}.out"):
         # squeue gets an array task's default name wrong.
         output = errors = f"{output.rpartition('/')[0]}/slurm-{job.job_id}.out"
-    note = f"slurmfit reran this job as you asked for it, after its {cap} cap proved too low"
+    # slurmfit-task-prolog finds the note by its letters, commas and spaces.
+    cause = f"it was {EVICTED}" if cap is MEMORY and job.marker.lent else f"its {cap} cap proved too low"
+    note = f"slurmfit reran this job as you asked for it, after {cause}"
     changes = [("StdOut", output), ("StdErr", errors if errors != output else "")] if keep_output else []
     changes = [(name, path + RERUN_SUFFIX) for name, path in changes if path not in ("", "(null)", "/dev/null")]
     changes.append(("Comment", note if comment in ("", "(null)") else f"{comment} ({note})"))

@@ -9,6 +9,7 @@ from feature_store.journal.records import EventKind
 from feature_store.records import Run
 from feature_store.resource import TIME
 from feature_store.units import HOUR, MINUTE, format_mib, format_seconds
+from job_submit.guardian.rerun_note import EVICTED
 from job_submit.reports.stories import Explanation
 
 Events = Sequence[sa.Row[Any]]
@@ -16,7 +17,7 @@ Events = Sequence[sa.Row[Any]]
 
 def what_happened(story: Explanation, events: Events, runs: Sequence[Run], is_array: bool) -> list[str]:
     """`runs` are oldest first."""
-    harm = list(_harm(story, events, runs, is_array))
+    harm = list(_harm(events, runs, is_array))
     return [*_changes(story), *harm, *_ending(story, events, runs, is_array, bool(harm))]
 
 
@@ -67,16 +68,16 @@ def _cost(events: Events) -> str:
     return _count(round(core_s / MINUTE), "core-minute") if core_s >= MINUTE else _count(core_s, "core-second")
 
 
-def _how_stopped(story: Explanation, events: Events) -> str:
-    by_time = [f"{TIME} cap" in event.detail for event in events]
-    if all(by_time):
-        return "stopped by the time cap"
-    if story.lent and not story.late and not any(by_time):
-        return "evicted from a full node"
-    return "killed by a cap" if any(by_time) or story.lent else "killed by the memory cap"
+def _how_stopped(events: Events) -> str:
+    def cause(detail: str) -> str:
+        if f"{TIME} cap" in detail:
+            return "stopped by the time cap"
+        return EVICTED if EVICTED in detail else "killed by the memory cap"
+
+    return " or ".join(sorted({cause(event.detail) for event in events}))
 
 
-def _harm(story: Explanation, events: Events, runs: Sequence[Run], is_array: bool) -> Iterator[str]:
+def _harm(events: Events, runs: Sequence[Run], is_array: bool) -> Iterator[str]:
     rescued, lost = ([each for each in events if each.kind == kind] for kind in (EventKind.RESCUED, EventKind.KILLED))
     after = f" after {format_seconds(runs[0].elapsed_s)}" if runs and not is_array else ""
 
@@ -84,10 +85,10 @@ def _harm(story: Explanation, events: Events, runs: Sequence[Run], is_array: boo
         return f"{_count(len(harmed), 'task')} {'was' if len(harmed) == 1 else 'were'}" if is_array else "It was"
 
     if rescued:
-        stopped = f"{victims(rescued)} {_how_stopped(story, rescued)}{after}"
+        stopped = f"{victims(rescued)} {_how_stopped(rescued)}{after}"
         yield f"{stopped} and rerun with the original request, which cost {_cost(rescued)}."
     if lost:
-        stopped = f"{victims(lost)} {_how_stopped(story, lost)}{after}"
+        stopped = f"{victims(lost)} {_how_stopped(lost)}{after}"
         yield f"{stopped} and not rerun, which cost {_cost(lost)}: {lost[-1].detail.rpartition('; ')[2]}."
     if not (rescued or lost) and any(run.killed_by_cap for run in runs):
         yield "It ran out of memory with less than its request booked, and no rescue is on record."

@@ -38,7 +38,7 @@ RECORDS = [
     *decided(1, **CAPPED),
     event("1", EventKind.RESCUED, "killed by its memory cap; rerun with memory 8G"),
     *decided(2, memory_mib=400, lent=True, planned_time_s=300),
-    event("2", EventKind.RESCUED, "killed by its memory cap; rerun with memory 8G", core_seconds=9000),
+    event("2", EventKind.RESCUED, "evicted from a full node; rerun with memory 8G", core_seconds=9000),
     *decided(3, memory_mib=12288),
     *decided(4, reason="little_history", tasks=5, outcome="FAILED"),
     *decided(4, 40, outcome=None, memory_mib=907, tasks=2, follows=token(4)),
