@@ -129,7 +129,7 @@ def run_dask(cluster, name, mib):
     return json.loads(output), job
 
 
-def test_a_dask_worker_is_lent_to_in_spite_of_its_memory_option(cluster):
+def test_a_dask_worker_is_planned_short_in_the_next_run(cluster):
     needs(TOOLS / "dask")
     first_result, first = run_dask(cluster, "dask-first", 10)
     assert first_result == {"sum": 328350, "mib": 10, "limit_mib": 8192}
@@ -137,7 +137,7 @@ def test_a_dask_worker_is_lent_to_in_spite_of_its_memory_option(cluster):
     result, second = run_dask(cluster, "dask-second", 10)
     assert (result["sum"], result["mib"]) == (328350, 10)
     assert family(first) == family(second)
-    assert booked_mib(second) < 1024
+    assert (second["Restarts"], second["TimeLimit"], second["TimeMin"]) == ("0", "02:00:00", "00:05:00")
 
 
 def run_like_nextflow(cluster, tags, mib=100):
