@@ -13,7 +13,7 @@ if [ $$ = 1 ]; then
   # What systemd would have set up.
   mkdir /sys/fs/cgroup/{init,system.slice}; echo 1 >/sys/fs/cgroup/init/cgroup.procs
   for parent in /sys/fs/cgroup{,/system.slice}; do echo "+cpu +memory +pids" >"$parent/cgroup.subtree_control"; done
-  cd /run; status=0; bash "$GUEST_SCRIPT" || status=$?
+  echo "guest up"; cd /run; status=0; bash "$GUEST_SCRIPT" || status=$?
   echo "guest exit $status"; echo o >/proc/sysrq-trigger; sleep 60
 fi
 [ $# = 2 ] || { echo "usage: $0 MIB SCRIPT" >&2; exit 2; }
