@@ -12,6 +12,8 @@ KILL_PRICE, LEAST_PRICE = 8, 2
 EXTENSION_PRICE = 0.1
 # A price follows spending, as a share of the budget, to this power, and rises at most so many times.
 STEERING, MOST_RISE = 3, 64
+# Past the budget of kills the power is higher, so that a small overspend is enough to find a price that holds.
+OVERSPENT_STEERING = 16
 # Spending starts as if so many jobs had spent just their budget, so that the first kills do not swing the prices.
 STARTING_JOBS = 2000
 # A user may spend this many times the budget's rate, and this many kills more, before their own price rises.
@@ -49,7 +51,8 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
 
     kill, core_second, extension = None, 0.0, None
     if memory.max_killed and memory.max_core_hours_lost:
-        of_kill = KILL_PRICE * _DEFAULT_MEMORY.max_killed / memory.max_killed * _rise(killed / kills_allowed, jobs)
+        rise = _rise(killed / kills_allowed, jobs, OVERSPENT_STEERING)
+        of_kill = KILL_PRICE * _DEFAULT_MEMORY.max_killed / memory.max_killed * rise
         of_loss = KILL_PRICE * _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
         kill = max(LEAST_PRICE, of_kill) * min(MOST_RISE, overrun**STEERING) * spent.mib_seconds / jobs
         core_second = max(LEAST_PRICE, of_loss * _rise(lost / loss_allowed, jobs)) * spent.mib_seconds / core_seconds
@@ -71,8 +74,9 @@ def _kills_allowed(of_user: Spending, memory: Memory) -> float:
     return USER_SHARE * (1 + memory.max_killed * of_user.measured_jobs)
 
 
-def _rise(share_spent: float, jobs: int) -> float:
-    return min(MOST_RISE, ((share_spent * jobs + STARTING_JOBS) / (jobs + STARTING_JOBS)) ** STEERING)
+def _rise(share_spent: float, jobs: int, overspent_steering: int = STEERING) -> float:
+    share = (share_spent * jobs + STARTING_JOBS) / (jobs + STARTING_JOBS)
+    return min(MOST_RISE, share ** (STEERING if share <= 1 else overspent_steering))
 
 
 _DEFAULT_MEMORY, _DEFAULT_TIME = Memory(), Time()
