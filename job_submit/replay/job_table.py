@@ -31,12 +31,10 @@ def table_of(rows: Iterable[Sequence[Any]], more_columns: Mapping[str, str]) -> 
     chunks: list[pd.DataFrame] = []
     while (chunk := list(islice(remaining, _CHUNK_ROWS))) or not chunks:
         chunks.append(pd.DataFrame(chunk, columns=list(types), dtype=object).astype(types))
-    jobs = pd.concat(chunks, ignore_index=True)
-    del chunks
-    return _with_outcomes(jobs)
+    return pd.concat(chunks, ignore_index=True)
 
 
-def _with_outcomes(jobs: pd.DataFrame) -> pd.DataFrame:
+def with_outcomes(jobs: pd.DataFrame) -> pd.DataFrame:
     asked, given = jobs.requested_memory_mib.fillna(0), jobs.given_mib.fillna(0)
     peak, out_of_memory = jobs.peak_memory_mib.fillna(0), jobs.killed_at_mib.notna()
     jobs["failed"] = out_of_memory | jobs.timed_out | jobs.pop("state").isin(FAILURE_STATES)

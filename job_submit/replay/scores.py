@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from feature_store.records import Run
 from job_submit.policy.outcomes import is_killed
-from job_submit.replay.job_table import RUN_COLUMNS, table_of
+from job_submit.replay.job_table import RUN_COLUMNS, table_of, with_outcomes
 
 
 class Fitted(Struct, frozen=True, gc=False):
@@ -36,7 +36,7 @@ class Fitted(Struct, frozen=True, gc=False):
 def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:
     limits = ("memory_mib", "time_limit_s", "lent", "evicted", "reason", "kill_chance")
     rows = map(attrgetter(*(f"run.{name}" for name in RUN_COLUMNS), *limits), jobs)
-    table = table_of(rows, {"kill_chance": "float64"})
+    table = with_outcomes(table_of(rows, {"kill_chance": "float64"}))
     return table.assign(rerun=table.killed, planned=False, in_shadow=False, changed=False, in_control_group=False)
 
 

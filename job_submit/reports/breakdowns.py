@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from feature_store.resource import MEMORY, TIME
 from feature_store.units import HOUR
 from job_submit.policy.reasons import Reason
 from job_submit.reports.next_steps import RESTORED, next_step
@@ -47,27 +48,40 @@ def usage_by(jobs: pd.DataFrame, column: str) -> Breakdown:
     return _records(pd.DataFrame(figures).sort_values("gib_hours_unused", ascending=False, kind="stable"))
 
 
-def waste_by_reason(jobs: pd.DataFrame) -> Breakdown:
+def waste_by_reason(jobs: pd.DataFrame, lending: bool = False) -> Breakdown:
     """The memory that is still wasted, by the reason for each job's memory. The largest first."""
     reasons = jobs.reason.str.replace(r"^memory:| .*", "", regex=True)
     # What happened in the queue outranks what was decided at submission.
-    reasons = reasons.mask(reasons.isin([Reason.CAPPED.value, "lent"]), RESTORED)
-    reasons = reasons.mask(jobs.memory_capped, Reason.CAPPED.value).mask(jobs.lent, "lent")
-    waste = jobs.waste.groupby(reasons)
-    figures = pd.DataFrame({"jobs": waste.size(), "gib_hours_left": waste.sum(min_count=1)})
-    figures["share"] = figures.gib_hours_left / (jobs.waste.sum() or 1)
-    ranked = _records(figures.sort_values("gib_hours_left", ascending=False, kind="stable"))
-    return {reason: row | next_step(reason)._asdict() for reason, row in ranked.items()}
+    reasons = reasons.mask(reasons.isin([Reason.CAPPED.value, Reason.LENT.value]), RESTORED)
+    reasons = reasons.mask(jobs.memory_capped, Reason.CAPPED.value).mask(jobs.lent, Reason.LENT.value)
+    ranked = _ranked(jobs.waste, reasons, "gib_hours_left")
+    return {reason: row | next_step(reason, MEMORY, lending)._asdict() for reason, row in ranked.items()}
+
+
+def unused_time_by_reason(jobs: pd.DataFrame) -> Breakdown:
+    """The core-hours that the scheduler still plans for and jobs do not use, by the reason for each job's time."""
+    unused = (jobs.given_s - jobs.elapsed_s).clip(lower=0) / HOUR * jobs.cpus
+    ranked = _ranked(unused, jobs.reason.str.replace(r"^.* time:", "", regex=True), "core_hours_left")
+    return {reason: row | next_step(reason, TIME)._asdict() for reason, row in ranked.items()}
+
+
+def _ranked(values: "pd.Series[Any]", reasons: "pd.Series[Any]", name: str) -> Breakdown:
+    grouped = values.groupby(reasons)
+    figures = pd.DataFrame({"jobs": grouped.size(), name: grouped.sum(min_count=1)})
+    figures["share"] = figures[name] / (values.sum() or 1)
+    return _records(figures.sort_values(name, ascending=False, kind="stable"))
 
 
 def changes_by_kind(jobs: pd.DataFrame) -> Breakdown:
     """For each kind of change: its jobs, those that needed more than slurmfit's figure, and those stopped for it."""
     memory_short = jobs.killed_at_mib.notna() | (jobs.peak_memory_mib > jobs.given_mib)
+    # A run that died at its own request shows nothing about a raise that it never had.
+    raise_short = (jobs.killed_at_mib > jobs.requested_memory_mib) | (jobs.peak_memory_mib > jobs.given_mib)
     never = pd.Series(False, jobs.index)
     kinds = {
         "memory_cap": (jobs.memory_capped & ~jobs.lent, memory_short, jobs.killed),
         "memory_loan": (jobs.lent, memory_short, jobs.killed),
-        "memory_raise": (jobs.memory_raised, memory_short, never),
+        "memory_raise": (jobs.memory_raised, raise_short, never),
         "time_cap": (jobs.time_capped & ~jobs.planned, jobs.extended, jobs.rerun & ~jobs.killed),
         "planned_time": (jobs.time_capped & jobs.planned, jobs.extended, never),
         "time_raise": (jobs.given_s > jobs.time_limit_s, jobs.timed_out, never),

@@ -16,7 +16,8 @@ from feature_store.resource import MEMORY
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY
 from job_submit.policy.reasons import Reason
-from job_submit.replay.job_table import RUN_COLUMNS, table_of
+from job_submit.replay.evictions import evicted_rows
+from job_submit.replay.job_table import RUN_COLUMNS, table_of, with_outcomes
 from job_submit.reports.next_steps import UNDECIDED
 from job_submit.server.evidence import unpack_evidence
 
@@ -39,8 +40,10 @@ def default_start(connection: sa.Connection, cluster: str, end: float | None) ->
     return (last or 0) - DEFAULT_SPAN_S
 
 
-def read_jobs(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]]) -> pd.DataFrame:
-    """A row for each job."""
+def read_jobs(
+    connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]], node_mib: float | None = None
+) -> pd.DataFrame:
+    """A row for each job. Loans in shadow mode are packed on nodes of `node_mib`, to see which would be evicted."""
     selected = sa.select().select_from(DECIDED_RUNS).where(*conditions)
     latest_caps = selected.add_columns(runs.c.end_time).where(MEMORY_SHARE < 1).order_by(runs.c.end_time.desc())
     since = connection.scalar(latest_caps.offset(FORECASTS_READ).limit(1)) or 0
@@ -56,6 +59,12 @@ def read_jobs(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[b
     with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
         figures = {"decided_at": "float64", "kill_chance": "float64", "last_start_time": "int64"}
         jobs = table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | figures)
+    if (would_borrow := jobs.lent & jobs.in_shadow).any():
+        jobs["evicted"] |= would_borrow & jobs.index.isin(evicted_rows(jobs, node_mib))
+    jobs = with_outcomes(jobs)
+    # A job that was sized while it waited has the decision of its submission, which may have changed nothing.
+    jobs["sized_late"] = jobs.memory_capped & ~(jobs.changed | jobs.in_shadow) & jobs.decided_at.notna()
+    jobs["changed"] |= jobs.sized_late
     # A time cap ends a job only if no guardian extended it.
     out_of_time = jobs.time_capped & ~jobs.planned & jobs.timed_out & (jobs.last_start_time > jobs.start_time)
     jobs["rerun"] = jobs.killed | out_of_time

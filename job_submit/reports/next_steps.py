@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from feature_store.resource import MEMORY, TIME, Resource
 from job_submit.config.settings import Exempt
 from job_submit.policy.reasons import Reason
 
@@ -18,7 +19,7 @@ class NextStep(NamedTuple):
 _WIDER_BUDGET = "raise it; slurmfit tune shows the gain"
 _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.CAPPED: ("memory.lend", "set it to true, since a loan needs less margin than a cap"),
-    "lent": ("memory.max_killed", _WIDER_BUDGET),
+    Reason.LENT: ("memory.max_killed", _WIDER_BUDGET),
     Reason.FITS: ("memory.max_killed", _WIDER_BUDGET),
     Reason.OVER_BUDGET: ("memory.max_killed", _WIDER_BUDGET),
     Reason.TOO_MUCH_AT_STAKE: ("memory.max_core_hours_lost", _WIDER_BUDGET),
@@ -30,6 +31,13 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.MODE_OFF: ("mode", 'set it to "shadow" or "enforce"'),
     Reason.SWITCHED_OFF: ("memory.cap", "set it to true"),
     Reason.SCRIPT_MEMORY: ("exempt.script_memory", "set it to false in a rule; loans reach -Xmx without that"),
+    Reason.WHOLE_NODE_MEMORY: (None, "ask the owners for a figure in place of --mem=0"),
+    Reason.MEMORY_QUOTA: ("burst", "raise it, since these jobs can be capped only at submission"),
+    Reason.NO_REQUEST: (None, "ask the owners for a figure, or give the partition a default"),
+    Reason.OVER_SITE_LIMIT: (None, "ask the owners to keep within the site's limits"),
+    Reason.AT_SITE_LIMIT: ("memory.max_raise", "raise it, unless a limit of Slurm's is what stops the raise"),
+    Reason.RETRY: (None, "nothing: a larger retry keeps its request, for safety"),
+    Reason.REBUILT_FROM_MARKER: (None, "run slurmfit doctor, since these decisions did not reach the store"),
     Reason.MEMORY_PER_GPU: (None, "ask the owners to lower --mem-per-gpu"),
     Reason.OPT_OUT: ("exempt.opt_out", "set it to false, or ask the owners to opt in"),
     Reason.UNMEASURED: ("ingest.sample_interval", "shorten it, along with Slurm's JobAcctGatherFrequency"),
@@ -43,11 +51,31 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
     UNDECIDED: (None, "these jobs came before the hook, or it had no answer; run slurmfit doctor"),
     RESTORED: (None, "these jobs got their own request back; slurmfit explain says why"),
 }
+_MORE_OVERRUNS = ("time.max_extended", "raise it, though more jobs will outrun their estimate")
+# Where a reason for a job's time calls for something else.
+_BY_TIME_REASON: dict[str, tuple[str | None, str]] = {
+    **dict.fromkeys((Reason.CAPPED, Reason.PLANNED, Reason.FITS, Reason.OVER_BUDGET), _MORE_OVERRUNS),
+    **dict.fromkeys(
+        (Reason.SIGNAL, Reason.NO_REQUEUE), ("time.soft", "set it to true, with Slurm's time_min_as_soft_limit")
+    ),
+    Reason.RAISED: ("time.max_raise", "lower it, though more jobs will time out"),
+    Reason.AT_SITE_LIMIT: ("time.max_raise", _BY_REASON[Reason.AT_SITE_LIMIT][1]),
+    Reason.SWITCHED_OFF: ("time.cap", "set it to true"),
+    Reason.READS_END_TIME: ("exempt.reads_end_time", "set it to false in a rule for jobs that may stop early"),
+    Reason.OWN_TIME_MIN: (None, "ask the owners to lower --time-min, which the scheduler plans with"),
+    Reason.DEADLINE: (None, "ask the owners to lower --time, which --deadline is judged by"),
+    Reason.TIME_QUOTA: (None, "ask the owners to lower --time, which counts against their allocation"),
+    Reason.MAINTENANCE: (None, "nothing: this ends with the maintenance"),
+}
 
 
-def next_step(reason: str) -> NextStep:
-    if reason in _BY_REASON:
-        return NextStep(*_BY_REASON[reason])
+def next_step(reason: str, resource: Resource = MEMORY, lending: bool = False) -> NextStep:
+    if resource is TIME and reason in _BY_TIME_REASON:
+        return NextStep(*_BY_TIME_REASON[reason])
+    if lending and reason == Reason.CAPPED:
+        return NextStep("memory.max_killed", "raise it, and see that slurmfit doctor finds every node able to lend")
+    if step := _BY_REASON.get(reason) or _BY_TIME_REASON.get(reason):
+        return NextStep(*step)
     if reason in Exempt.__struct_fields__:
         return NextStep(f"exempt.{reason}", "set it to false in a rule for the jobs that can bear a kill")
     words = {each.value: each.words for each in Reason}

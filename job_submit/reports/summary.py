@@ -13,7 +13,7 @@ from job_submit.config.settings import Settings
 from job_submit.replay import simple_rules
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
-from job_submit.reports.breakdowns import Breakdown, changes_by_kind, usage_by, waste_by_reason
+from job_submit.reports.breakdowns import Breakdown, changes_by_kind, unused_time_by_reason, usage_by, waste_by_reason
 from job_submit.reports.headline import Headline, headline_of
 from job_submit.reports.sampling import SamplingCost, sampling_cost
 from job_submit.reports.waits import Waits, against_control_group, in_simulation
@@ -41,9 +41,16 @@ class Summary(Struct, kw_only=True):
     headline: Headline
     changes: Breakdown
     by_reason: Breakdown
+    by_time_reason: Breakdown
     by_account: Breakdown
     by_user: Breakdown
     sampling: SamplingCost
+
+
+def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
+    size = settings.replay
+    configured = size.memory / size.nodes if size.memory and size.nodes else size.max_memory
+    return float((limits and limits.commonest_node_mib) or configured or 0) or None
 
 
 def summarise(
@@ -56,9 +63,6 @@ def summarise(
     reasons: Counter[str] = Counter()
     for reason, count in jobs.reason.value_counts().items():
         reasons.update(dict.fromkeys(str(reason).split(), int(count)))
-    size = settings.replay
-    node_mib = size.memory / size.nodes if size.memory and size.nodes else size.max_memory
-    node_mib = (limits and limits.commonest_node_mib) or node_mib
     interval_s = settings.ingest.sample_interval or (limits and limits.sample_interval_s) or DEFAULT_SAMPLE_INTERVAL_S
     return Summary(
         cluster=cluster,
@@ -69,10 +73,11 @@ def summarise(
         reasons=dict(reasons.most_common()),
         caveat=SHADOW_CAVEAT.format(shadow) if shadow else "",
         headline=headline_of(
-            jobs, simulated or against_control_group(jobs), node_mib and float(node_mib), bool(simulated)
+            jobs, simulated or against_control_group(jobs), node_size_mib(settings, limits), bool(simulated)
         ),
         changes=changes_by_kind(jobs),
-        by_reason=waste_by_reason(jobs),
+        by_reason=waste_by_reason(jobs, settings.memory.lend),
+        by_time_reason=unused_time_by_reason(jobs),
         by_account=usage_by(jobs, "account"),
         by_user=usage_by(jobs, "user"),
         sampling=sampling_cost(

@@ -83,14 +83,6 @@ def changes_table(summary: Summary) -> Table:
 
 def waste_tables(summary: Summary) -> list[Table]:
     """Where the waste is, and whose."""
-    reasons = _frame(summary.by_reason).head(ROWS_SHOWN).fillna({"setting": "none"})
-    of_reasons: Columns = {
-        "jobs": ("jobs", ","),
-        "GiB-hours": ("gib_hours_left", amount),
-        "share": ("share", ".0%"),
-        "setting": ("setting", str),
-        "what to do": ("advice", str),
-    }
     of_usage: Columns = {
         "jobs": ("jobs", ",.0f"),
         "GiB-hours unused as asked": ("gib_hours_unused", amount),
@@ -115,7 +107,8 @@ def waste_tables(summary: Summary) -> list[Table]:
             gpus.append(_table(f"Idle GPUs, by {label}", label, worst, of_gpus, "unknown"))
     cost = summary.sampling
     return [
-        _table("Waste left, by reason", "reason", reasons, of_reasons, "unknown"),
+        _by_reason("Waste left, by reason", summary.by_reason, "GiB-hours", "gib_hours_left"),
+        _by_reason("Time planned and not used, by reason", summary.by_time_reason, "core-hours", "core_hours_left"),
         *usage,
         *(
             gpus
@@ -123,6 +116,17 @@ def waste_tables(summary: Summary) -> list[Table]:
         ),
         Table("What Slurm's sampling costs", note=f"{cost.finding} {cost.fix}" if cost.brief_runs else ""),
     ]
+
+
+def _by_reason(title: str, figures: Mapping[str, object], unit: str, key: str) -> Table:
+    columns: Columns = {
+        "jobs": ("jobs", ","),
+        unit: (key, amount),
+        "share": ("share", ".0%"),
+        "setting": ("setting", str),
+        "what to do": ("advice", str),
+    }
+    return _table(title, "reason", _frame(figures).head(ROWS_SHOWN).fillna({"setting": "none"}), columns, "unknown")
 
 
 def _worst(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:

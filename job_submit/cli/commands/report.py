@@ -23,7 +23,7 @@ def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filte
     from feature_store.db import schema
     from job_submit.reports import live
     from job_submit.reports.explanation import explain
-    from job_submit.reports.summary import summarise
+    from job_submit.reports.summary import node_size_mib, summarise
     from job_submit.reports.text import print_summary
 
     invocation.catch_up()
@@ -36,8 +36,11 @@ def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filte
             return say(f"wrote {html}")
         if filters["start"] is None and not filters["job_id"]:
             filters["start"] = live.default_start(connection, cluster, filters["end"])
-        jobs = live.read_jobs(connection, conditions(schema.runs, filters | {"cluster": cluster}))
-        limits = live.stored_limits(connection, cluster)
+        limits, selected = (
+            live.stored_limits(connection, cluster),
+            conditions(schema.runs, filters | {"cluster": cluster}),
+        )
+        jobs = live.read_jobs(connection, selected, node_size_mib(settings, limits))
     title = f"Report for {filters['user']}" if filters["user"] else "Report"
     if jobs.empty and html:
         from job_submit.reports.pages import empty_page

@@ -7,10 +7,13 @@ import sqlalchemy as sa
 from feature_store.db import schema
 from feature_store.db.clusters import write_state
 from feature_store.db.ingest import store_runs
+from feature_store.resource import RESOURCES
 from job_submit.cli.demo.history import generated_limits
 from job_submit.config.loading import parse_config
+from job_submit.policy.reasons import Reason
 from job_submit.reports.headline import figures
 from job_submit.reports.live import read_jobs
+from job_submit.reports.next_steps import next_step
 from job_submit.reports.summary import summarise
 from tests.support.runs import START, run
 
@@ -94,6 +97,40 @@ def test_shadow_mode_says_would_and_is_not_claimed_once_jobs_are_enforced(store)
     assert (freed.label, freed.value, rerun.value, left.value) == ("Memory freed", "6 GiB-hours", "0", "19 GiB-hours")
     assert "shadow mode would have added 10 GiB-hours" in freed.detail
     assert waits.value == "too few jobs to tell"
+
+
+def test_a_job_that_was_sized_late_counts_as_changed_but_not_in_the_waits(store):
+    late = job(1, {"reason": "memory:burst time:fits"}, 900, applied_memory_mib=2048.0)
+    headline = stored(store, late, job(2, CAP | {"mode": "shadow"})).headline
+    assert (headline.basis, headline.gib_hours_freed, headline.waits.changed) == ("enforce", 6, 0)
+
+
+def test_a_loan_in_shadow_mode_is_harmed_only_if_its_node_would_fill(store):
+    loan, borrows = LOAN | {"mode": "shadow"}, {"peak_memory_mib": 6000.0}
+    summary = stored(store, job(1, loan, **borrows), job(2, loan, **borrows), job(3, loan, 9000, **borrows))
+    assert summary.changes["memory_loan"] == {"jobs": 3, "needed_more": 3, "rerun": 1}
+    assert (summary.headline.basis, summary.headline.jobs_rerun) == ("shadow", 1)
+
+
+def test_unused_time_is_grouped_by_the_reason_for_the_time(store):
+    reasons = ("memory:fits time:reads_end_time", "memory:fits time:own_time_min")
+    planned = job(9, LOAN | {"planned_time_s": 5400}, cpus=2)
+    summary = stored(store, planned, *(job(n, {"reason": reason}, cpus=2) for n, reason in enumerate(reasons)))
+    assert {reason: (row["core_hours_left"], row["setting"]) for reason, row in summary.by_time_reason.items()} == {
+        "reads_end_time": (2, "exempt.reads_end_time"),
+        "own_time_min": (2, None),
+        "planned": (1, "time.max_extended"),
+    }
+
+
+@pytest.mark.parametrize("resource", RESOURCES)
+def test_every_reason_has_advice_of_its_own_and_names_a_real_setting(resource):
+    settings = parse_config({}).settings
+    for reason in Reason:
+        setting, advice = next_step(reason, resource)
+        assert reason.words not in advice
+        section, _, key = (setting or "mode").rpartition(".")
+        assert hasattr(getattr(settings, section) if section else settings, key)
 
 
 def test_waits_count_until_the_last_run_starts(store):

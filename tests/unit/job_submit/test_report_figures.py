@@ -40,7 +40,7 @@ def test_idle_cpus_and_gpus_cover_only_the_jobs_with_figures():
 def waited(waits_s, in_control_group, decided_at=None):
     columns = {"last_start_time": waits_s, "in_control_group": in_control_group, "changed": ~in_control_group}
     return pd.DataFrame(columns).assign(
-        submit_time=0, decided_at=range(len(waits_s)) if decided_at is None else decided_at
+        submit_time=0, sized_late=False, decided_at=range(len(waits_s)) if decided_at is None else decided_at
     )
 
 
