@@ -20,10 +20,10 @@ from job_submit.cli.demo.controller import Controller
 from job_submit.cli.demo.endings import Submitted, ended_export, run_rescue
 from job_submit.cli.demo.history import KINDS, Kind, generated_export, generated_limits
 from job_submit.reports.output import say
-from job_submit.state.directory import StateDir, publish
+from job_submit.state.directory import StateDir, publish, read_published
+from job_submit.state.status import ServerStatus
 
-RUNS = 1500
-START_WITHIN_S = 60
+START_WITHIN_S = 180
 _CONFIG = """mode = "enforce"
 cluster = "demo"
 state_dir = "state"
@@ -49,7 +49,7 @@ _EXPLAINED = {
 _TOO_LONG = _ALIGN._replace(asked_s=30 * DAY)
 
 
-def demonstrate(html: Path | None) -> None:
+def demonstrate(html: Path | None, runs: int) -> None:
     with tempfile.TemporaryDirectory(prefix="slurmfit-demo-") as name:
         if html is None:
             descriptor, html_name = tempfile.mkstemp(prefix="slurmfit-demo-", suffix=".html")
@@ -59,17 +59,17 @@ def demonstrate(html: Path | None) -> None:
         html.touch()
         directory, state, limits = Path(name), StateDir(Path(name, "state")), _lending_site()
         (directory / "slurmfit.toml").write_text(_CONFIG)
-        (directory / "generated.psv").write_text("\n".join(generated_export(RUNS, time.time())) + "\n")
+        (directory / "generated.psv").write_text("\n".join(generated_export(runs, time.time())) + "\n")
         state.create()
         publish(state.limits, limits)
-        say(f"This history is generated: {RUNS:,} made-up jobs on a made-up cluster. The rest is the real slurmfit.")
+        say(f"This history is generated: {runs:,} made-up jobs on a made-up cluster. The rest is the real slurmfit.")
         _step(directory, "ingest", "generated.psv")
         _step(directory, "train")
         _step(directory, "hook", "install", "etc", stdout=subprocess.DEVNULL)
-        with _server(directory):
+        with _server(directory, state):
             controller = Controller(directory / "etc" / "job_submit.lua")
             kinds = [*_EXPLAINED.values(), _TOO_LONG]
-            *jobs, _ = [_submit(controller, job_id, kind) for job_id, kind in enumerate(kinds, start=RUNS + 1)]
+            *jobs, _ = [_submit(controller, job_id, kind) for job_id, kind in enumerate(kinds, start=runs + 1)]
         _end(jobs, directory, state, limits)
         _step(directory, "log")
         for title, job in zip(_EXPLAINED, jobs, strict=True):
@@ -103,17 +103,23 @@ def _step(directory: Path, *arguments: str, **options: Any) -> None:
 
 
 @contextmanager
-def _server(directory: Path) -> Iterator[None]:
+def _server(directory: Path, state: StateDir) -> Iterator[None]:
     with (directory / "serve.log").open("w+") as log, _start(directory, "serve", stderr=log) as server:
         try:
             deadline = time.monotonic() + START_WITHIN_S
-            while not (directory / "hook.sock").exists():
+            while not ((directory / "hook.sock").exists() and _has_model(state)):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise SlurmfitError(f"the server did not start: {(directory / 'serve.log').read_text().strip()}")
                 time.sleep(0.1)
             yield
         finally:
             server.terminate()
+
+
+def _has_model(state: StateDir) -> bool:
+    """On a busy host the server listens before it has read the store."""
+    status = read_published(state.server_status, ServerStatus)
+    return bool(status and status.synced and status.model and status.feature_keys)
 
 
 def _submit(controller: Controller, job_id: int, kind: Kind) -> Submitted:

@@ -34,7 +34,7 @@ def served():
 
 
 def test_the_demonstration_runs_the_main_job(site):
-    output = site.run("demo", "--html", "demo.html").stdout
+    output = site.run("demo", "--runs=300", "--html", "demo.html").stdout
     assert "This history is generated" in output
     assert all(word in output for word in ("slurmfit: memory 8G ->", "memory:raised", "over_site_limit", "Predicted:"))
     openings = [part.splitlines()[1] for part in output.split("$ slurmfit explain ")[1:]]
