@@ -116,7 +116,8 @@ local function note_script(script, traits)
   local function holds(word)
     return code:find(word, 1, true)
   end
-  local reads_booking = is_long or holds("SLURM_MEM_PER_")
+  -- Slurm sets RLIMIT_RSS to the booking after every plugin has run, and Dask stops a worker that comes near it.
+  local reads_booking = is_long or holds("SLURM_MEM_PER_") or holds("dask")
   note("script_memory", reads_booking or holds("-Xmx") or (holds("mem") and has_memory_option(code)))
   note("uses_booking", reads_booking or (holds("srun") and (code:find("%-%-mem[%s=]") or holds("--mem-per-"))))
   note("signal", holds("--signal") or directives:find("--signal", 1, true))

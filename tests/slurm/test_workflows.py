@@ -129,13 +129,15 @@ def run_dask(cluster, name, mib):
     return json.loads(output), job
 
 
-def test_a_dask_worker_is_planned_short_in_the_next_run(cluster):
+def test_a_dask_worker_is_planned_short_and_keeps_all_of_its_memory(cluster):
     needs(TOOLS / "dask")
     first_result, first = run_dask(cluster, "dask-first", 10)
     assert first_result == {"sum": 328350, "mib": 10, "limit_mib": 8192}
     enforce_after_learning(cluster, [first])
-    result, second = run_dask(cluster, "dask-second", 10)
-    assert (result["sum"], result["mib"]) == (328350, 10)
+    result, second = run_dask(cluster, "dask-second", 1000)
+    # Dask would hold the worker to a loan's booking.
+    assert result == first_result | {"mib": 1000}
+    assert cluster.site.json("log")[-1]["reason"] == "memory:script_memory time:planned"
     assert family(first) == family(second)
     assert (second["Restarts"], second["TimeLimit"], second["TimeMin"]) == ("0", "02:00:00", "00:05:00")
 

@@ -123,6 +123,7 @@ TRAITS = {
     "echo 'step # 1'; java -Xmx7g a": "script_memory",
     "srun worker --memory-limit 2GiB": "script_memory",
     "srun \\\n  --mem=4G ./a": "script_memory uses_booking",
+    "python -m distributed.cli.dask_worker --memory-limit 2GiB": "script_memory uses_booking workflow",
     "srun --mem-per-cpu 1G ./a": "script_memory uses_booking",
     "./a -m $SLURM_MEM_PER_NODE": "script_memory uses_booking",
     "./a --stop-at $SLURM_JOB_END_TIME": "reads_end_time",
