@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 UNITS = sorted((ROOT / "deploy/systemd").glob("*.service"))
 # A throw-away view of this system, with no network, in which a package can really be installed.
 INSTALL = """
-set -e
+set -e -o pipefail
 mount -t tmpfs tmpfs layers
 for directory in etc opt usr var; do
     mkdir layers/$directory layers/$directory.work
@@ -23,12 +24,14 @@ done
 mount -t tmpfs tmpfs /run
 dpkg -i slurmfit_*.deb
 slurmfit config check
-runuser -u slurmfit -- slurmfit demo
+runuser -u slurmfit -- slurmfit demo --runs=300
 stat -c '%U %G %a' /run/slurmfit
 COMP_WORDS='slurmfit rep' COMP_CWORD=1 _SLURMFIT_COMPLETE=bash_complete slurmfit
 systemd-analyze verify /usr/lib/systemd/system/slurmfit-*.service /usr/lib/systemd/system/slurmfit-*.timer
 for unit in /usr/lib/systemd/system/slurmfit-*.service; do
-    systemd-analyze security --offline=true --threshold=25 $unit | tail -n 1
+    # Out of 100. The digest runs sendmail, which is setuid, and most of the sandbox would forbid that.
+    case $unit in *-digest.service) most=85 ;; *) most=25 ;; esac
+    systemd-analyze security --offline=true --threshold=$most $unit | tail -n 1
 done
 find layers/etc -path '*/slurm/*' -o -name 'slurmfit-*' | sed 's/^/switched on: /'
 dpkg --purge slurmfit
@@ -72,25 +75,27 @@ def test_the_rpm_has_the_same_files(packages):
     assert "systemd-sysusers" in run("rpm", "-qp", "--scripts", rpm)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demonstration_runs_when_installed_outside_the_checkout(tmp_path, source):
-    copy, target = tmp_path / "copy", tmp_path / "installed"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "tests", "dist", "*_cache"))
-    if source == "git":
-        needs("git")
-        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
-            run("git", *arguments, cwd=copy)
-        wanted = f"git+{copy.as_uri()}"
-    else:
-        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", copy)
-        (wanted,) = copy.glob("dist/*.whl")
-        assert wanted.name.endswith("-py3-none-any.whl")
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, wanted)
-    shutil.rmtree(copy)
+def test_the_wheel_and_an_install_from_git_are_pure_python_and_have_every_file(tmp_path):
+    """The deb is built from such a wheel, and its test runs the demonstration."""
+    needs("git")
+    copy, target, ignored = tmp_path / "copy", tmp_path / "installed", ("__pycache__", "*_cache", "*.egg-info")
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "tests", "dist", "build", *ignored))
+    packages = ("feature_store", "trainer", "job_submit")
+    sources = {str(path.relative_to(copy)) for name in packages for path in (copy / name).rglob("*") if path.is_file()}
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        run("git", *arguments, cwd=copy)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", copy)
+    (wheel,) = copy.glob("dist/*.whl")
+    assert wheel.name.endswith("-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == sources
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
+    run(*pip, "--target", target, f"git+{copy.as_uri()}")
+    assert [name for name in sources if not (target / name).exists()] == []
     options = {"cwd": "/", "env": os.environ | {"PYTHONPATH": str(target)}}
     assert str(target) in run(sys.executable, "-c", "import job_submit; print(job_submit.__file__)", **options)
-    assert "slurmfit: memory 8G ->" in run(target / "bin/slurmfit", "demo", **options)
+    assert "replay" in run(target / "bin/slurmfit", "--help", **options)
 
 
 def test_the_alert_rules_fire_when_they_should():
