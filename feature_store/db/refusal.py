@@ -47,20 +47,19 @@ def write_acceptable(records: Sequence[R], write: Callable[[Sequence[R]], object
     Any other fault of the store is raised, so that nothing is refused because the store is down.
     """
     causes = {index: cause for index, record in enumerate(records) if (cause := _fault(record))}
-
-    def attempt(indexes: list[int]) -> None:
+    acceptable = [index for index in range(len(records)) if index not in causes]
+    # A loop, since a nested function that calls itself would keep the records until the next full collection.
+    untried = [acceptable] if acceptable else []
+    while untried:
+        indexes = untried.pop()
         try:
             write([records[index] for index in indexes])
         except DataRefused as error:
             # A database may have objections of its own, such as a character that its encoding lacks.
             if half := len(indexes) // 2:
-                attempt(indexes[:half])
-                attempt(indexes[half:])
+                untried += [indexes[half:], indexes[:half]]
             else:
                 causes[indexes[0]] = error.cause
-
-    if acceptable := [index for index in range(len(records)) if index not in causes]:
-        attempt(acceptable)
     return causes
 
 
