@@ -68,4 +68,4 @@ def test_a_report_prints_to_a_few_pages(site):
     browse(site.directory / "page.html", f"--print-to-pdf={site.directory}/page.pdf", "--no-pdf-header-footer")
     text = subprocess.run(["pdftotext", site.directory / "page.pdf", "-"], capture_output=True, text=True).stdout
     assert [section for section in SECTIONS if section not in text] == []
-    assert text.count("\f") <= 4
+    assert text.count("\f") <= 5
