@@ -57,6 +57,10 @@ class _SiteCollector(Collector):
         for kind, count in summary.events.items():
             interventions.add_metric([kind], count)
         yield interventions
+        loans = GaugeMetricFamily("slurmfit_loans", "Loans in that window that passed their booking.", labels=["kind"])
+        loans.add_metric(["borrowed"], spent.borrowed)
+        loans.add_metric(["evicted"], spent.evicted)
+        yield loans
 
         for name, meaning, value in (
             ("ingest_lag_seconds", "Time since ingest last ran.", now - summary.ingested_at),

@@ -100,4 +100,5 @@ def test_on_a_full_node_a_borrower_is_evicted_and_rerun_and_its_neighbour_comple
         assert "memory cap" not in text
     found = until(lambda: (now := metrics(cluster))['slurmfit_harm_ratio{kind="killed"}'] > 0 and now, interval=1)
     assert found['slurmfit_decisions_total{mode="enforce",reason="lent",resource="memory"}'] >= 1
+    assert found['slurmfit_loans{kind="evicted"}'] == 1
     assert until(lambda: read_published(cluster.site.state.outcomes, Outcomes).spent.killed) == 1
