@@ -12,7 +12,7 @@ KILL_PRICE, LEAST_PRICE = 8, 2
 EXTENSION_PRICE = 0.1
 # A price follows spending, as a share of the budget, to this power, and rises at most so many times.
 STEERING, MOST_RISE = 3, 64
-# Past the budget of kills the power is higher, so that a small overspend is enough to find a price that holds.
+# Past the budget the power is higher, so that a small overspend is enough to find a price that holds.
 OVERSPENT_STEERING = 16
 # Spending starts as if so many jobs had spent just their budget, so that the first kills do not swing the prices.
 STARTING_JOBS = 2000
@@ -48,13 +48,13 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
         their_share = USER_SHARE * memory.max_core_hours_lost * theirs.core_seconds
         lost -= max(0, theirs.core_seconds_lost - max(loss_allowed / 2, their_share))
     overrun = max(1, own.killed / _kills_allowed(own, memory))
+    debt = max(0, own.killed - memory.max_killed * own.measured_jobs)
 
     kill, core_second, extension = None, 0.0, None
     if memory.max_killed and memory.max_core_hours_lost:
-        rise = _rise(killed / kills_allowed, jobs, OVERSPENT_STEERING)
-        of_kill = KILL_PRICE * _DEFAULT_MEMORY.max_killed / memory.max_killed * rise
+        of_kill = KILL_PRICE * _DEFAULT_MEMORY.max_killed / memory.max_killed * _rise(killed / kills_allowed, jobs)
         of_loss = KILL_PRICE * _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
-        kill = max(LEAST_PRICE, of_kill) * min(MOST_RISE, overrun**STEERING) * spent.mib_seconds / jobs
+        kill = max(LEAST_PRICE, of_kill) * min(MOST_RISE, overrun**OVERSPENT_STEERING) * spent.mib_seconds / jobs
         core_second = max(LEAST_PRICE, of_loss * _rise(lost / loss_allowed, jobs)) * spent.mib_seconds / core_seconds
     if budget := settings.time.max_extended:
         rise = _DEFAULT_TIME.max_extended / budget * _rise(spent.extended_share / budget, spent.jobs)
@@ -64,7 +64,7 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
         core_second=core_second,
         extension=extension,
         mean_run_s=max(1, spent.run_seconds / max(1, spent.jobs)),
-        jobs_at_stake=memory.max_killed * max(LEAST_JOBS, jobs) / overrun,
+        jobs_at_stake=max(0, memory.max_killed * max(LEAST_JOBS, jobs) - debt),
         core_seconds_at_stake=loss_allowed,
         overspent=overrun > 1 or (killed > 1 and (killed > kills_allowed or lost > loss_allowed)),
     )
@@ -74,9 +74,9 @@ def _kills_allowed(of_user: Spending, memory: Memory) -> float:
     return USER_SHARE * (1 + memory.max_killed * of_user.measured_jobs)
 
 
-def _rise(share_spent: float, jobs: int, overspent_steering: int = STEERING) -> float:
+def _rise(share_spent: float, jobs: int) -> float:
     share = (share_spent * jobs + STARTING_JOBS) / (jobs + STARTING_JOBS)
-    return min(MOST_RISE, share ** (STEERING if share <= 1 else overspent_steering))
+    return min(MOST_RISE, share ** (STEERING if share <= 1 else OVERSPENT_STEERING))
 
 
 _DEFAULT_MEMORY, _DEFAULT_TIME = Memory(), Time()

@@ -43,6 +43,8 @@ class Policy(Struct, frozen=True, gc=False, kw_only=True):
     # The user's memory caps in flight that their families' runs did not vouch for.
     unproven_in_flight: int = 0
     backed_off: bool = False
+    # When several users' jobs were last killed one after another. What ended before then is no longer evidence.
+    wave_at: float = 0
     # Only if Slurm has measured none of the family's runs, because all were brief.
     brief_runs: BriefRuns | None = None
     in_control_group: bool = False

@@ -31,7 +31,7 @@ EXEMPTIONS = {
     TIME: (Reason.SIGNAL, Reason.READS_END_TIME),
 }
 # Waiting can change these.
-PASSING_REASONS = (Reason.BURST, Reason.LITTLE_HISTORY, Reason.BACKED_OFF)
+PASSING_REASONS = (Reason.BURST, Reason.LITTLE_HISTORY, Reason.BACKED_OFF, Reason.WAVE_OF_KILLS)
 # These too, for an array, or where the family has yet to show what it uses.
 PRICED_REASONS = (Reason.CAPPED, Reason.LENT, Reason.FITS, Reason.OVER_BUDGET, Reason.TOO_MUCH_AT_STAKE)
 # Of the latest four runs.
@@ -184,6 +184,8 @@ def _cap_barred(
         return Reason.RETRY
     if policy.backed_off or (resource is MEMORY and forecast.caps_failing and not lend):
         return Reason.BACKED_OFF
+    if resource is MEMORY and forecast.past[MEMORY].last_end < policy.wave_at:
+        return Reason.WAVE_OF_KILLS
     if site.ingest_stale:
         return Reason.STALE_INGEST
     if needs_rescuers and not site.guardian_alive:

@@ -59,6 +59,7 @@ class Engine:
             unproven_in_flight=self.in_flight.unproven_by_user[job.user],
             outgrown=(False, False) if request.waiting else self._attempts.outgrown(job, expected, now),
             backed_off=now < backoff_ends or now <= outcomes.need_unknown_until.get(job.family, -inf),
+            wave_at=outcomes.wave_at,
             # The features count a kill as a measured run.
             brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
             in_control_group=in_control_group,

@@ -11,6 +11,8 @@ from job_submit.policy.brief_runs import BRIEF_S, BriefRuns
 
 # Spending is counted over this many days, or over the latest jobs if those reach further back.
 WINDOW_DAYS, WINDOW_JOBS = 30, 20_000
+# Kills of so many users' jobs among so many capped jobs in a row are no chance: something changed for the whole site.
+USERS_IN_WAVE, JOBS_IN_WAVE = 3, 10
 
 
 class Spending(Struct, frozen=True, gc=False, array_like=True):
@@ -134,6 +136,9 @@ class Outcomes(Struct, tag=True):
     spent_by_day: dict[int, dict[str, Spending]] = {}
     # By token and job id. A kill is heard of from the epilog, from accounting, and again as its rerun.
     killed_at: dict[str, float] = {}
+    # For each of the latest capped jobs to end, its owner if it was killed. And when those last made a wave of kills.
+    latest_victims: list[str | None] = []
+    wave_at: float = 0
     # The rest are by family.
     harmed_at: dict[int, float] = {}
     # A kill shows only that its cap was too low. This is when its rerun can have shown the real need.
@@ -150,6 +155,8 @@ class Outcomes(Struct, tag=True):
             return
         if ending.spending.killed:
             self.killed_at[f"{ending.token} {ending.job_id}"] = ending.time
+        if ending.capped or ending.spending.killed:
+            self._watch_for_wave(ending)
         if ending.spending.killed or (ending.capped and self.failures.add(ending.family, ending.state == "FAILED")):
             self.note_harm(ending.family, ending.time)
         day = int(ending.time // DAY)
@@ -161,6 +168,12 @@ class Outcomes(Struct, tag=True):
 
     def note_harm(self, family: int, time: float) -> None:
         self.harmed_at[family] = max(time, self.harmed_at.get(family, 0))
+
+    def _watch_for_wave(self, ending: Ending) -> None:
+        victim = ending.user if ending.spending.killed else None
+        self.latest_victims = [*self.latest_victims, victim][-JOBS_IN_WAVE:]
+        if victim and len(set(self.latest_victims) - {None}) >= USERS_IN_WAVE:
+            self.wave_at = max(self.wave_at, ending.time)
 
     def _learn_of_family(self, ending: Ending) -> None:
         family, killed = ending.family, bool(ending.spending.killed)

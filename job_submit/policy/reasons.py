@@ -59,6 +59,7 @@ class Reason(StrEnum):
         "the cap is unproven, and this job alone could spend much of the budget of core-hours",
     )
     BACKED_OFF = "backed_off", "its family was recently harmed by a cap"
+    WAVE_OF_KILLS = "wave_of_kills", "caps killed several users' jobs in a row, and its family has not run since"
     OVER_BUDGET = "over_budget", "the risk budget is overspent, and no cap is safe enough for that"
     STALE_INGEST = "stale_ingest", "ingest has not run for too long"
     NO_GUARDIAN = "no_guardian", "the guardian is not running"

@@ -26,6 +26,7 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.RAISED: ("memory.max_raise", "lower it, though more jobs will run out of memory"),
     Reason.BURST: ("burst", "raise it"),
     Reason.BACKED_OFF: ("guardian.backoff", "shorten it"),
+    Reason.WAVE_OF_KILLS: (None, "nothing: each family is capped again once one of its runs has ended"),
     Reason.LITTLE_HISTORY: ("min_history", "lower it"),
     Reason.CONTROL: ("control_share", "lower it, though waits will be less certain"),
     Reason.MODE_OFF: ("mode", 'set it to "shadow" or "enforce"'),

@@ -26,6 +26,8 @@ class PastRuns(Struct, frozen=True, gc=False, kw_only=True):
 
     user_runs: float
     family_runs: float
+    # When the family's last run ended, or the owner's if the family is new.
+    last_end: float
     # The largest recent use by the family, at the size of this job's hints, as a multiple of this request. NaN if none.
     family_max: float
     # The same over two months, if the family's runs all used much the same; else NaN.
@@ -89,6 +91,7 @@ def _past_runs(job: Job) -> PastRuns:
     return PastRuns(
         user_runs=user.count,
         family_runs=family.count,
+        last_end=family.last_end or user.last_end,
         family_max=exp(family.max - job.request),
         steady_max=exp(family.long_max - job.request) if job.is_settled else nan,
         unmeasured=not family.count and family.failed_share < 1,

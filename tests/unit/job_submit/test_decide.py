@@ -32,6 +32,7 @@ TERMS = Terms(
 PAST = PastRuns(
     user_runs=16,
     family_runs=16,
+    last_end=1000,
     family_max=0.09,
     steady_max=nan,
     unmeasured=False,
@@ -132,6 +133,8 @@ def test_what_protects_memory_leaves_the_time_to_be_fitted(reason):
         ({"expected": {"memory": curve([1.25, 1.6, 2], 1), "time": curve([1, 1, 1], 1)}}, "fits"),
         ({"family": {"outgrown": (True, False)}}, "retry"),
         ({"family": {"backed_off": True}}, "backed_off"),
+        ({"family": {"wave_at": 1001}}, "memory:wave_of_kills time:capped"),
+        ({"family": {"wave_at": 999}}, "capped"),
         ({"request": {"tasks": 500}}, "memory:burst time:capped"),
         ({"request": {"tasks": 500}, "terms": replace(TERMS, jobs_at_stake=600)}, "capped"),
         ({"request": {"tasks": 500, "throttle": 10}}, "capped"),

@@ -21,7 +21,9 @@ NOISY = tuple(Kind(f"user{n}", "mix", 4, 65536, 36000, 6000, 3000, 0.7) for n in
 
 
 def decisions(runs):
-    return [(job.memory_mib, job.time_limit_s, job.reason) for job in replay(runs, [DEFAULTS])[0]]
+    """For each job, under hard caps and then with lending."""
+    results = replay(runs, [DEFAULTS, parse_config({"memory": {"lend": True}})])
+    return [[(job.memory_mib, job.time_limit_s, job.reason) for job in jobs] for jobs in zip(*results, strict=True)]
 
 
 def test_no_decision_depends_on_the_future():
@@ -37,7 +39,7 @@ def test_no_decision_depends_on_the_future():
     ]
     changed[501:] = [replace(each, requested_memory_mib=1e6, time_limit_s=10**6) for each in changed[501:]]
     before, after = decisions(runs), decisions(changed)
-    assert any("capped" in reason for *_, reason in before[400:501])
+    assert any("capped" in hard[2] and "lent" in lending[2] for hard, lending in before[400:501])
     assert any(each.end_time >= now for each in runs[:500])
     assert before[:501] == after[:501]
     assert before[501:] != after[501:]
