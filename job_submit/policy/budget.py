@@ -16,6 +16,8 @@ STEERING, MOST_RISE = 3, 64
 OVERSPENT_STEERING = 16
 # Spending starts as if so many jobs had spent just their budget, so that the first kills do not swing the prices.
 STARTING_JOBS = 2000
+# Extensions are common, so their rate is known sooner. Their price settles a little above the share aimed at.
+STARTING_JOBS_FOR_TIME, EXTENSIONS_AIMED_AT = 200, 0.9
 # A user may spend this many times the budget's rate, and this many kills more, before their own price rises.
 USER_SHARE = 2
 # A new site may have as much at stake as one that has finished so many jobs.
@@ -57,8 +59,8 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
         kill = max(LEAST_PRICE, of_kill) * min(MOST_RISE, overrun**OVERSPENT_STEERING) * spent.mib_seconds / jobs
         core_second = max(LEAST_PRICE, of_loss * _rise(lost / loss_allowed, jobs)) * spent.mib_seconds / core_seconds
     if budget := settings.time.max_extended:
-        rise = _DEFAULT_TIME.max_extended / budget * _rise(spent.extended_share / budget, spent.jobs)
-        extension = EXTENSION_PRICE * max(1, rise)
+        rise = _rise(spent.extended_share / (EXTENSIONS_AIMED_AT * budget), spent.jobs, STARTING_JOBS_FOR_TIME)
+        extension = EXTENSION_PRICE * max(1, _DEFAULT_TIME.max_extended / budget * rise)
     return Terms(
         kill=kill,
         core_second=core_second,
@@ -74,8 +76,8 @@ def _kills_allowed(of_user: Spending, memory: Memory) -> float:
     return USER_SHARE * (1 + memory.max_killed * of_user.measured_jobs)
 
 
-def _rise(share_spent: float, jobs: int) -> float:
-    share = (share_spent * jobs + STARTING_JOBS) / (jobs + STARTING_JOBS)
+def _rise(share_spent: float, jobs: int, starting_jobs: int = STARTING_JOBS) -> float:
+    share = (share_spent * jobs + starting_jobs) / (jobs + starting_jobs)
     return min(MOST_RISE, share ** (STEERING if share <= 1 else OVERSPENT_STEERING))
 
 
