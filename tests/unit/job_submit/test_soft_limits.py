@@ -37,7 +37,6 @@ MARKER = Marker("a" * 18, 7)
         ({"time": {"soft": False}}, "capped"),
         ({"site": {}}, "capped"),
     ],
-    ids=str,
 )
 def test_time_is_planned_only_where_that_costs_the_job_nothing(situation, reason):
     assert decided(**{"site": SOFT_TIME} | situation).time.reason == reason
@@ -56,7 +55,6 @@ def test_time_is_planned_only_where_that_costs_the_job_nothing(situation, reason
         ({"allowance": Allowance()}, "capped"),
         ({"memory": {}}, "capped"),
     ],
-    ids=str,
 )
 def test_memory_is_lent_only_where_every_node_can_lend_it(situation, reason):
     assert decided(**LENDING | situation).memory.reason == reason
@@ -74,7 +72,6 @@ def test_memory_is_lent_only_where_every_node_can_lend_it(situation, reason):
         ({"family": {"outgrown": (True, False)}}, False),
         ({"control": True}, False),
     ],
-    ids=str,
 )
 def test_only_a_job_that_nothing_exempts_may_be_sized_late(situation, may):
     assert decided(**{"request": {"tasks": 500}} | situation).memory.may_size_late == may
