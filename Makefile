@@ -18,7 +18,9 @@ demo: install
 	$(BIN)/slurmfit demo --html demo.html
 
 # The Slurm tests mostly wait for real jobs, so more workers than cores pays.
+# Compiling first spares each of their commands that work, where PYTHONDONTWRITEBYTECODE is set.
 test: install
+	$(BIN)/python -m compileall -q feature_store trainer job_submit
 	$(BIN)/pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
 
 # Unpacks the newer releases of Slurm that the tests run on, beside Debian 12's own 22.05.

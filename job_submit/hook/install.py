@@ -48,7 +48,7 @@ def _script_text(script: str, config: Config) -> str:
     return text
 
 
-def install(config: Config, directory: Path) -> None:
+def write_files(config: Config, directory: Path) -> None:
     """A site's own job_submit.lua is left as it is."""
     directory.mkdir(parents=True, exist_ok=True)
     _write(directory / MODULE_NAME, module_text(config), 0o644)

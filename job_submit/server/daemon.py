@@ -18,7 +18,7 @@ from job_submit.server.site_state import SiteState
 from job_submit.server.worker_process import WorkerProcess
 from job_submit.state.directory import publish
 from job_submit.state.problem_log import ProblemLog, log
-from trainer.model.trees import load_lightgbm
+from trainer.model.c_api import load_library
 
 TICK_S = 0.1
 ROTATE_S = 1
@@ -52,8 +52,8 @@ class Server:
         # Features that a job lacks are NaN by design.
         np.seterr(all="ignore")
         try:
-            # Importing it takes seconds, which must not happen once requests are coming.
-            load_lightgbm()
+            # Loading it is slow, which must not happen once requests are coming.
+            load_library()
             self._worker.await_first_round(FIRST_ROUND_S)
             self._tick()
             # Few objects to look through at a time, so that no collection holds up a request.

@@ -23,7 +23,7 @@ from trainer.training.timeline import MAX_EXAMPLES, examples_of
 
 TRAINING_SHARE = 0.7
 RUNS_WANTED, LEAST_IN_PART = 200, 40
-OURS, WITHOUT_HABITS = "slurmfit", " without user habits"
+OURS, WITHOUT_USER_FEATURES = "slurmfit", " without user habits"
 _OF_USER = [feature.__name__ for feature in OF_USER]
 # The target, the predictor, the metric, the score and the number of jobs scored.
 _Score = tuple[str, str, str, float, int]
@@ -65,7 +65,7 @@ class _Split:
     ) -> Iterator[tuple[str, Array]]:
         train = self.train & ~np.isnan(targets)
         for name, factory in factories.items():
-            features = (table.drop(columns=_OF_USER) if name.endswith(WITHOUT_HABITS) else table).to_numpy()
+            features = (table.drop(columns=_OF_USER) if name.endswith(WITHOUT_USER_FEATURES) else table).to_numpy()
             try:
                 predictor = factory()
                 predictor.fit(features[train], targets[train])
@@ -77,7 +77,7 @@ class _Split:
 def compare(runs: Sequence[Run], progress: Callable[[int], object] = int) -> pd.DataFrame:
     """A row for each target and predictor, the best of each target first."""
     regressors, for_memory, classifiers = rivals.built_in()
-    regressors |= {"random_forest" + WITHOUT_HABITS: regressors["random_forest"]} | rivals.from_entry_points()
+    regressors |= {"random_forest" + WITHOUT_USER_FEATURES: regressors["random_forest"]} | rivals.from_entry_points()
     rows = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -109,7 +109,7 @@ def _sizes(split: _Split, regressors: Factories, for_memory: Factories) -> Itera
 def _advice(split: _Split, classifiers: Factories) -> Iterator[_Score]:
     from sklearn.metrics import roc_auc_score
 
-    tables = {OURS: split.advice, OURS + WITHOUT_HABITS: split.advice.drop(columns=_OF_USER)}
+    tables = {OURS: split.advice, OURS + WITHOUT_USER_FEATURES: split.advice.drop(columns=_OF_USER)}
     trained_on = [run for run, used in zip(split.runs, split.train, strict=True) if used]
     advisers = {name: fit_adviser(trained_on, table[split.train]) for name, table in tables.items()}
     jobs = _with_user_baselines(split.jobs)

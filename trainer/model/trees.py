@@ -1,32 +1,22 @@
 """Grows and loads LightGBM's trees, always on one thread, since the host may be running slurmctld."""
 
-import os
 import re
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feature_store.errors import SlurmfitError
-
-
-def load_lightgbm() -> ModuleType:
-    # On a busy host, threads that spin while they wait make everything many times slower.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    try:
-        import lightgbm
-    except OSError as error:
-        raise SlurmfitError(f"LightGBM does not load ({error}). Install libgomp: libgomp1 on Debian.") from None
-    return lightgbm
+from trainer.model.c_api import CONTRIBUTIONS, RAW_SCORE, Booster, load_library
 
 
 def boost(
     parameters: dict[str, Any], count: int, rows: Any, labels: Any, names: Sequence[str] = (), **per_row: Any
 ) -> str:
     """Trees in LightGBM's text format, which names their features. The same rows always give the same trees."""
-    lightgbm = load_lightgbm()
+    load_library()
+    import lightgbm
+
     fixed = {"deterministic": True, "force_col_wise": True, "feature_pre_filter": False, "verbose": -1}
     fixed |= {"bin_construct_sample_cnt": 20_000, "num_threads": 1}
     data = lightgbm.Dataset(rows, labels, feature_name=list(names) or "auto", **per_row)
@@ -38,16 +28,15 @@ class Trees:
         """Raises ValueError unless the text is a whole model."""
         if not _is_sound(text):
             raise ValueError("its trees are damaged")
-        self._booster = load_lightgbm().Booster(model_str=text)
-        self.feature_names = tuple(self._booster.feature_name())
+        self._booster = Booster(text)
+        self.feature_names = tuple(text.partition("\nfeature_names=")[2].partition("\n")[0].split())
 
     def scores(self, rows: Any) -> NDArray[np.float64]:
         """A raw score for each row."""
-        scores: NDArray[np.float64] = self._booster.predict(rows, raw_score=True, num_threads=1)
-        return scores
+        return self._booster.predict(rows, RAW_SCORE)
 
     def contributions(self, row: NDArray[Any]) -> NDArray[np.float64]:
-        return np.array(self._booster.predict(row[None], pred_contrib=True, num_threads=1)[0, :-1])
+        return self._booster.predict(row[None], CONTRIBUTIONS)[0, :-1]
 
 
 def _is_sound(text: str) -> bool:
@@ -61,6 +50,8 @@ def _is_sound(text: str) -> bool:
     columns = range(int(max(numbers("max_feature_idx", header), default=-1)) + 1)
     return (
         bool(ending and columns)
+        # Scores are written to an array with one place for each row.
+        and numbers("num_(?:class|tree_per_iteration)", header) == [1, 1]
         and numbers("tree_sizes", header) == [len(tree) for tree in trees]
         and all(
             np.isfinite(leaves := numbers("leaf_value", tree)).all()

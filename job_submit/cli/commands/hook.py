@@ -18,12 +18,12 @@ def command() -> None:
 def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     """Write slurmfit.lua and slurmfit-epilog into DIRECTORY, the one that holds slurm.conf."""
     from feature_store.slurm.limits_reader import EPILOG_NAME
-    from job_submit.hook import install as hook_files
     from job_submit.hook import site_script
+    from job_submit.hook.install import TASK_PROLOG_NAME, write_files
 
     directory = directory.absolute()
     path = directory / site_script.SITE_HOOK_NAME
-    hook_files.install(invocation.config, directory)
+    write_files(invocation.config, directory)
     backup = site_script.edit(directory) if edit else None
     # All of this may be appended to the script, whose last line may be unfinished. So it is all Lua.
     say()
@@ -31,7 +31,7 @@ def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     say("--   JobSubmitPlugins=lua")
     say(f"--   EpilogSlurmctld={directory / EPILOG_NAME}")
     say("-- If SlurmUser is not root, a rerun's output says why only with this file on every node:")
-    say(f"--   TaskProlog={directory / hook_files.TASK_PROLOG_NAME}")
+    say(f"--   TaskProlog={directory / TASK_PROLOG_NAME}")
     if backup:
         say(f"-- Added slurmfit to {path}. The file as it was is {backup}.")
     script, lines = path.read_bytes(), site_script.last_lines(directory)

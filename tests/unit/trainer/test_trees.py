@@ -1,5 +1,6 @@
 """Models name their features, and damaged ones are refused before LightGBM reads them."""
 
+import lightgbm
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -33,13 +34,27 @@ def model(data):
     return fit_model(data, 400, 400)
 
 
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_scores_are_those_of_lightgbms_own_package(trees, kind):
+    rows = np.random.default_rng(1).normal(size=(50, 8)).astype(kind)[:, ::2]
+    rows[::3, 1] = np.nan
+    ours, theirs = Trees(trees), lightgbm.Booster(model_str=trees)
+    assert list(ours.feature_names) == theirs.feature_name()
+    assert ours.scores(rows).tolist() == theirs.predict(rows, raw_score=True).tolist()
+    assert ours.contributions(rows[0]).tolist() == theirs.predict(rows[:1], pred_contrib=True)[0, :-1].tolist()
+    assert ours.scores(rows[:0]).tolist() == []
+    with pytest.raises(ValueError, match="number of features"):
+        ours.scores(rows[:, :3])
+
+
 def test_a_tree_with_one_leaf_scores():
     rows = np.ones((50, 2))
     assert Trees(boost({}, 3, rows, np.full(50, 2.0))).scores(rows[:2]).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(
-    ("name", "digit"), [("left_child", "0"), ("right_child", "9"), ("split_feature", "4"), ("leaf_value", "")]
+    ("name", "digit"),
+    [("left_child", "0"), ("right_child", "9"), ("split_feature", "4"), ("leaf_value", ""), ("num_class", "2")],
 )
 def test_trees_that_would_crash_lightgbm_are_refused(trees, name, digit):
     before, found, after = trees.partition(f"\n{name}=")
