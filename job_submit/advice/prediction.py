@@ -27,8 +27,9 @@ from job_submit.server.resolve import resolve
 from trainer.advice.estimates import estimate, with_usual_request
 from trainer.advice.features import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, Situation, feature_table
 from trainer.advice.size_hints import HINTED_RUNS, estimate_from_hints
+from trainer.advice.storage import load_adviser
 from trainer.model.forecast import Forecaster
-from trainer.training.registry import load_adviser, load_model
+from trainer.training.registry import load_model
 
 
 class Prediction(msgspec.Struct):

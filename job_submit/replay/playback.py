@@ -22,7 +22,8 @@ from job_submit.replay.evictions import evicted_indexes, with_evictions
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
 from trainer.training.fitting import MIN_RUNS
-from trainer.training.selection import TestedModel, is_due, train
+from trainer.training.held_out import TestedModel
+from trainer.training.selection import is_due, train
 from trainer.training.timeline import Timeline
 
 # A borrower's neighbours are sought among so many jobs submitted before it, and as many after.

@@ -4,7 +4,7 @@ They are stored with a model, to compare it with the next one and to learn size 
 """
 
 import io
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,11 @@ _RECORD = np.dtype(
     ]
 )
 HeldOut = NDArray[Any]
+
+
+class TestedModel(NamedTuple):
+    model: Model
+    held_out: HeldOut
 
 
 def forecast_held_out(model: Model, data: "Dataset", part: slice) -> HeldOut:

@@ -7,19 +7,13 @@ import numpy as np
 
 from feature_store.errors import SlurmfitError
 from feature_store.resource import RESOURCES
-from trainer.model.model import Model
 from trainer.training.dataset import Dataset, labels
 from trainer.training.fitting import MIN_RUNS, fit_model
-from trainer.training.held_out import MAX_HELD_OUT, HeldOut, forecast_held_out
+from trainer.training.held_out import MAX_HELD_OUT, HeldOut, TestedModel, forecast_held_out
 from trainer.training.timeline import Example
 
 # The newest jobs are kept from the candidate: this share of the examples, and at most so many.
 TEST_SHARE, MAX_TEST_JOBS = 0.1, 200
-
-
-class TestedModel(NamedTuple):
-    model: Model
-    held_out: HeldOut
 
 
 class Selection(NamedTuple):

@@ -31,7 +31,7 @@ def command(invocation: Invocation, if_due: bool) -> None:
 
 
 def _train(invocation: Invocation, cluster: str, if_due: bool) -> None:
-    from trainer.training.registry import train_cluster
+    from trainer.training.from_store import train_cluster
 
     selection = train_cluster(invocation.store, cluster, time.time(), if_due)
     if selection is None:

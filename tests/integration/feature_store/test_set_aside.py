@@ -30,7 +30,7 @@ from job_submit.server.history_queries import accounted_endings, event_counts, r
 from tests.support.runs import START, generated_runs, run
 from tests.support.site import Site
 from tests.support.waiting import until
-from trainer.training.registry import train_cluster
+from trainer.training.from_store import train_cluster
 
 NUMBERS = itertools.count(10_000)
 # Text that does not compress, since Postgres compresses the keys of an index.

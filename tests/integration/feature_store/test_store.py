@@ -25,7 +25,8 @@ from feature_store.original_request import with_original_request
 from job_submit.policy.outcomes import Outcomes
 from job_submit.server.history_queries import accounted_endings, reported_kills
 from tests.support.runs import START, generated_runs, run
-from trainer.training.registry import list_models, load_tested_model, roll_back, train_cluster
+from trainer.training.from_store import train_cluster
+from trainer.training.registry import list_models, load_tested_model, roll_back
 
 RUNS = generated_runs(700)
 RUNS[::2] = [replace(each, size_hints=f"n={each.elapsed_s}") for each in RUNS[::2]]

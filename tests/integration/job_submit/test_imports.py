@@ -1,4 +1,5 @@
 import subprocess
+import sys
 
 import pytest
 
@@ -16,3 +17,12 @@ def test_a_command_that_needs_no_data_frame_does_not_wait_for_pandas(site, argum
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "click" in imported
     assert not {"pandas", "matplotlib"} & imported
+
+
+def test_the_server_and_its_worker_start_without_pandas():
+    program = "import sys, job_submit.server.worker, job_submit.server.daemon; print(*sys.modules)"
+    imported = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "trainer.training.registry" in imported
+    assert not {"pandas", "matplotlib"} & set(imported)

@@ -22,7 +22,7 @@ from job_submit.state.directory import publish
 from job_submit.state.problem_log import ProblemLog
 from tests.support.runs import START, run
 from tests.support.site import Site
-from trainer.training.registry import train_cluster
+from trainer.training.from_store import train_cluster
 
 SETTINGS = {"cluster": "demo", "require_guardian": False, "guardian": {"backoff": "3:00:00"}}
 PAST_RUNS, HOUR = 100, 3600
