@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 import sqlalchemy as sa
 
-from feature_store.db.clusters import write_state
-from feature_store.db.schema import features
+from feature_store.db.schema import clusters, features
 from feature_store.marker import find_marker
 from job_submit.hook.install import module_text
 from job_submit.server.listener import Listener
@@ -95,10 +94,11 @@ class Churn(threading.Thread):
     def run(self):
         while not self._stopping.wait(2):
             with self._engine.begin() as connection:
-                revision = write_state(connection, "lab", ingested_at=time.time()).revision + 1
+                revision = connection.scalar(sa.select(clusters.c.revision)) + 1
                 some = features.c.key.between((revision % 100) << 56, ((revision % 100) << 56) + (1 << 56))
                 connection.execute(features.update().where(features.c.cluster == "lab", some).values(revision=revision))
-                write_state(connection, "lab", revision=revision, features_revision=revision, model=1 + revision % 2)
+                state = {"revision": revision, "features_revision": revision, "model": 1 + revision % 2}
+                connection.execute(clusters.update().values(ingested_at=time.time(), **state))
 
 
 def seconds_for_turn(cluster, hook_text, families, bursts):

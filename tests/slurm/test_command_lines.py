@@ -22,8 +22,8 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def cluster(release):
-    with Cluster(release=release, **SETTINGS) as cluster:
+def cluster():
+    with Cluster(**SETTINGS) as cluster:
         cluster.site.learn(500, KINDS).serve()
         cluster.guardian = cluster.site.start("guard").wait_for("guarding")
         until(cluster.site.state.heartbeat.exists)
