@@ -32,7 +32,7 @@ class Key(NamedTuple):
 
 def _keys(settings: msgspec.Struct, section: str = "") -> Iterator[Key]:
     for field in msgspec.structs.fields(settings):
-        yield Key(section, field.encode_name, getattr(settings, field.name), get_args(field.type)[1].description)
+        yield Key(section, field.encode_name, getattr(settings, field.name), get_args(field.type)[-1].description)
 
 
 def _sections() -> Iterator[tuple[Key | None, list[Key]]]:

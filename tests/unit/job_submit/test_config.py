@@ -130,6 +130,10 @@ def test_the_sample_shows_the_real_defaults():
     assert parse_config(tomllib.loads(uncommented)).settings == parse_config({}).settings
 
 
+def test_the_sample_says_what_every_key_means():
+    assert "# None" not in config_text.sample()
+
+
 def test_the_manual_is_up_to_date_and_its_examples_are_valid():
     assert (ROOT / "docs/configuration.md").read_text() == config_text.reference()
     decisions = (ROOT / "docs/decisions.md").read_text()
