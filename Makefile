@@ -23,10 +23,11 @@ test: install
 	$(BIN)/python -m compileall -q feature_store trainer job_submit
 	$(BIN)/pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
 
-# Unpacks the newer releases of Slurm that the tests run on, beside Debian 12's own 22.05.
+# Unpacks the newer releases of Slurm that the tests run on, beside Debian 12's own 22.05, and a guest kernel.
 slurm: workflows
 	bash tests/support/get-slurm.sh 24.11
 	bash tests/support/get-slurm.sh 26.05
+	bash tests/support/get-kernel.sh
 
 # Installs Snakemake and dask-jobqueue for the tests, unless these versions are there already.
 workflows:

@@ -25,7 +25,7 @@ bash {jobs}
 @pytest.fixture(scope="module")
 def jobs():
     """By name: the job's state, its marker's parts and the numbers that it printed."""
-    needs("linux.uml", "bash", "cc", "ip", "munged", "python3", "awk", "ss", root=True)
+    needs("/var/tmp/slurmfit-kernel/linux", "bash", "cc", "ip", "munged", "python3", "awk", "ss", root=True)
     # One release, because a guest is slow. GUEST_RELEASE=22.05 names another.
     prefix = prefix_of(os.environ.get("GUEST_RELEASE", NEWEST))
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
@@ -46,7 +46,7 @@ def jobs():
         (directory / "script").write_text(script)
         guest = subprocess.run([HERE / "guest.sh", "512", directory / "script"], capture_output=True, text=True)
     if "guest up" not in guest.stdout:
-        pytest.skip(f"needs a host on which linux.uml can boot: {(guest.stdout + guest.stderr)[-500:]}")
+        pytest.skip(f"needs a host on which the guest kernel can boot: {(guest.stdout + guest.stderr)[-500:]}")
     assert not guest.returncode, guest.stdout + guest.stderr
     results = [line.split()[1:] for line in guest.stdout.splitlines() if line.startswith("result ")]
     return {name: (state, parts, *map(int, numbers)) for name, state, parts, *numbers in results}

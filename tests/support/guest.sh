@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs a script as root on a kernel of its own (Debian's user-mode-linux), with cgroup v2 and MIB of memory.
+# Runs a script as root on a kernel of its own (from get-kernel.sh), with cgroup v2 and MIB of memory.
 #   guest.sh MIB SCRIPT          (exits with the script's status)
 # The guest sees this host's files read-only, has only loopback, and writes under /run, which counts as its memory.
 # It has one CPU, and touching memory is slow, so keep jobs small.
@@ -18,6 +18,7 @@ if [ $$ = 1 ]; then
 fi
 [ $# = 2 ] || { echo "usage: $0 MIB SCRIPT" >&2; exit 2; }
 dir=$(mktemp -d); trap 'rm -rf "$dir"' EXIT
-TMPDIR=/dev/shm timeout "${GUEST_SECONDS:-600}" linux.uml mem="$1M" root=/dev/root rootfstype=hostfs rootflags=/ ro loglevel=1 \
+TMPDIR=/dev/shm timeout "${GUEST_SECONDS:-600}" /var/tmp/slurmfit-kernel/linux mem="$1M" \
+  root=/dev/root rootfstype=hostfs rootflags=/ ro loglevel=1 \
   init="$(realpath "$0")" GUEST_SCRIPT="$(realpath "$2")" con=null con0=null,fd:1 uml_dir="$dir" </dev/null | tee "$dir/out" || true
 status=$(sed -n 's/^guest exit \([0-9]*\).*/\1/p' "$dir/out"); exit "${status:-124}"
