@@ -67,6 +67,15 @@ class Run(Struct, frozen=True, gc=False):
     gpu_utilisation: float | None = None
     # The peak on all of its GPUs together.
     gpu_memory_mib: float | None = None
+    # The number by which nodes know an array's task or a heterogeneous job's component. Other jobs have just one id.
+    raw_job_id: int | None = None
+    peak_from_agent: bool = False
+    # On all of its nodes. Energy is accounting's, or else the agent's. Only the agent counts the other two.
+    energy_j: float | None = None
+    instructions: float | None = None
+    cycles: float | None = None
+    # The CPU frequency that slurmfit set.
+    frequency_mhz: int | None = None
 
     @property
     def submission(self) -> Submission:
@@ -80,6 +89,12 @@ class Run(Struct, frozen=True, gc=False):
             self.time_limit_s,
             self.size_hints,
         )
+
+    @property
+    def peak_source(self) -> str | None:
+        if not self.peak_memory_mib:
+            return None
+        return "agent" if self.peak_from_agent else "accounting"
 
     @property
     def out_of_memory(self) -> bool:
@@ -123,6 +138,7 @@ def detail_of(run: Run) -> int:
     text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
     known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
     known += bool(run.gpus) + (run.gpu_utilisation is not None) + (run.gpu_memory_mib is not None)
+    known += bool(run.raw_job_id) + bool(run.energy_j)
     if run.cpus > run.requested_cpus:
         # Only a copy with AllocTRES knows the memory that came with the added CPUs.
         known += round(8 * log2(1 + (run.requested_memory_mib or 0)))

@@ -75,6 +75,7 @@ def local_cluster(connection: sa.Connection, known_name: str | None) -> str:
         for table in (
             _table,
             schema.runs,
+            schema.node_reports,
             schema.features,
             schema.models,
             schema.advisers,

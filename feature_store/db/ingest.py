@@ -13,6 +13,7 @@ from feature_store.db.clusters import local_cluster, names_with_history, next_re
 from feature_store.db.decision_log import link_runs
 from feature_store.db.feature_table import Progress, refresh_features
 from feature_store.db.refusal import write_acceptable
+from feature_store.db.report_links import link_reports
 from feature_store.db.run_table import write_runs
 from feature_store.db.store import Store
 from feature_store.journal.set_aside import set_aside
@@ -64,6 +65,10 @@ def _write(store: Store, batch: Sequence[Run], cluster_name: str | None, now: fl
 
 
 def refresh_all_features(store: Store, progress: Progress = int) -> None:
+    # Committed first, because the refresh reads runs on a second connection.
+    with store.transaction() as connection:
+        for cluster in names_with_history(connection):
+            link_reports(connection, cluster)
     with store.transaction() as connection:
         for cluster in names_with_history(connection):
             refresh_features(connection, cluster, progress)

@@ -78,6 +78,12 @@ runs = Table(
     Column("gpus", Integer, nullable=False, server_default="0"),
     Column("gpu_utilisation", Double),
     Column("gpu_memory_mib", Double),
+    Column("raw_job_id", BigInteger),
+    Column("peak_from_agent", Boolean, nullable=False, server_default=false()),
+    Column("energy_j", Double),
+    Column("instructions", Double),
+    Column("cycles", Double),
+    Column("frequency_mhz", Integer),
     Index("runs_by_revision", "cluster", "revision"),
     Index("runs_by_end", "cluster", "end_time"),
     Index("runs_by_user", "user", "end_time"),
@@ -91,6 +97,26 @@ Index(
     runs.c.end_time,
     postgresql_where=HAS_SUBMIT_FACTS,
     sqlite_where=HAS_SUBMIT_FACTS,
+)
+
+_HAS_RAW_ID = runs.c.raw_job_id.is_not(None)
+Index("runs_by_raw_id", runs.c.raw_job_id, postgresql_where=_HAS_RAW_ID, sqlite_where=_HAS_RAW_ID)
+
+node_reports = Table(
+    "node_reports",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("raw_job_id", BigInteger, primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("start_time", BigInteger, primary_key=True),
+    Column("end_time", BigInteger, nullable=False),
+    Column("user", Text, nullable=False),
+    Column("report", LargeBinary, nullable=False),
+    # Of its run, once accounting has that.
+    Column("job_id", Text),
+    Column("submit_time", BigInteger),
+    Index("node_reports_by_run", "cluster", "job_id"),
+    Index("node_reports_by_end", "cluster", "end_time"),
 )
 
 features = Table(

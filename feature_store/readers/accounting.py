@@ -21,6 +21,8 @@ DEFAULT_SAMPLE_INTERVAL_S = 30
 MAX_STEPS = 200_000
 MAX_TEXT_LENGTH = 255
 MAX_COUNT = 2**31 - 1
+# A counter that wrapped, or Slurm's word for no value, reads as more than any machine has used.
+MAX_ENERGY_J = 2**50
 # Slurm marks memory per CPU with a request's top bit, which some releases let through to sacct.
 PER_CPU_FLAG = 2**63
 
@@ -52,6 +54,8 @@ class Job(Struct, gc=False, kw_only=True):
     allocated_mib: float
     gpus: Gpus
     steps: list[Step]
+    raw_job_id: int | None = None
+    energy_j: int | None = None
     lost_a_step: bool = False
     step_killed: bool = False
 
@@ -133,6 +137,8 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         gpus=job.gpus.number,
         gpu_utilisation=gpu_utilisation,
         gpu_memory_mib=gpu_memory_mib,
+        raw_job_id=None if job.job_id.isdecimal() else job.raw_job_id,
+        energy_j=float(job.energy_j) if job.energy_j and job.energy_j < MAX_ENERGY_J else None,
     )
     if marker:
         run = with_original_request(run, marker)
@@ -163,6 +169,9 @@ def in_range(run: Run) -> bool:
         run.gpus,
         (run.gpu_utilisation or 0) * MAX_COUNT,
         run.gpu_memory_mib or 0,
+        (run.raw_job_id or 0) // 2,
+        (run.energy_j or 0) / MAX_COUNT,
+        run.frequency_mhz or 0,
     )
     # The sum is there for NaN, which min and max can pass over.
     return 0 <= min(numbers) <= sum(numbers) and max(numbers) <= MAX_COUNT

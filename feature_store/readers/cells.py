@@ -109,6 +109,14 @@ def _count(text: str) -> int:
     return round(count)
 
 
+def _whole_number(text: str) -> int | None:
+    """For cells without which a job is still worth having."""
+    try:
+        return _count(text) if text else None
+    except UnreadableCell:
+        return None
+
+
 @_cell("state")
 def _state(text: str) -> str:
     word = text.upper().split()[0]
@@ -186,6 +194,7 @@ class CellReader:
         self._step_use = getter("nodelist maxrss tresusageinmax tresusageintot tresusageinave/tresusageinmax")
         self._words = getter("cluster user/uid account partition qos jobname comment admincomment submitline")
         self._job = getter("state submit timelimitraw timelimit totalcpu")
+        self._optional = getter("jobidraw consumedenergyraw")
         self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqmem reqtres alloctres")
         self._time = _time_parser(date_order)
         self._has_start = "start" in columns
@@ -221,6 +230,7 @@ class CellReader:
         start_time, end_time, elapsed_s = self._span(cells)
         submit_time = self._time(submit)
         nodes, cpus, requested_cpus, asked_mib, allocated_mib, gpus = _shape(self._sizes(cells))
+        raw_job_id, energy_j = map(_whole_number, self._optional(cells))
         return Job(
             place=place,
             cluster=cluster.strip(),
@@ -247,6 +257,8 @@ class CellReader:
             allocated_mib=allocated_mib,
             gpus=gpus,
             steps=[],
+            raw_job_id=raw_job_id,
+            energy_j=energy_j,
         )
 
 

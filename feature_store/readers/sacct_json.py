@@ -114,6 +114,8 @@ def _job(record: Any, place: str) -> Job:
         allocated_mib=_tres(given, "mem") / nodes,
         gpus=gpus_in(_gres(given)),
         steps=[],
+        raw_job_id=_number(record.get("job_id")),
+        energy_j=_tres(given, "energy"),
     )
     for step in steps:
         job.add(_step(step))

@@ -97,6 +97,8 @@ def parse_config(values: dict[str, Any], path: Path | None = None) -> Config:
     settings = _located(_job_checked(_convert(values, Settings)), path)
     if not 1 <= settings.guardian.interval <= MINUTE:
         raise ConfigError('guardian.interval must be from 1 s to a minute. Write it like "00:00:10".')
+    if not 1 <= settings.agent.interval <= 10 * MINUTE:
+        raise ConfigError('agent.interval must be from 1 s to ten minutes. Write it like "00:00:10".')
     rules = [_rule(number, rule) for number, rule in enumerate(listed, start=1)]
     base = {key: value for key, value in values.items() if key in JobSettings.__struct_fields__}
     written = as_written(settings)

@@ -138,6 +138,21 @@ class Advice(Section, frozen=True):
     requests_per_minute: Annotated[int, _doc("Most requests from one user.", ge=1)] = 60
 
 
+class Agent(Section, frozen=True):
+    interval: Annotated[Seconds, _doc("Time between samples of each job, at most ten minutes.")] = Seconds(10)
+    node: Annotated[str | None, _doc("This node's NodeName. Unset: the short host name.")] = None
+    spool: Annotated[str, _doc("Holds reports until the service has them. A relative path starts from state_dir.")] = (
+        "agent.spool"
+    )
+    spool_size: Annotated[Mib, _doc("Once the spool is this large, further reports are dropped.")] = Mib(16)
+    counters: Annotated[bool, _doc("Count instructions and cycles. It takes two counters from users' profilers.")] = (
+        True
+    )
+    evict_at: Annotated[
+        float, _doc("Requeue a borrower once jobs hold this share of the node's memory. 1 is off.", ge=0.5, le=1)
+    ] = 0.95
+
+
 class Digest(Section, frozen=True):
     min_gib_hours: Annotated[float, _doc("Mail users whose jobs left more memory unused than this.", ge=0)] = 500
     period: Annotated[Seconds, _doc("How far back a digest looks.")] = Seconds(30 * DAY)
@@ -172,6 +187,7 @@ class Settings(JobSettings, frozen=True, kw_only=True):
     ingest: Annotated[Ingest, _doc("Reading accounting.")] = Ingest()
     replay: Annotated[Replay, _doc("The site, as a replay sees it.")] = Replay()
     advice: Annotated[Advice, _doc("The service behind predict and --predict-time.")] = Advice()
+    agent: Annotated[Agent, _doc("The sampler on compute nodes, which reports to [advice].")] = Agent()
     digest: Annotated[Digest, _doc("Mail to users who waste much.")] = Digest()
 
 

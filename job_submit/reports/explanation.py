@@ -131,7 +131,15 @@ def _count_added_cpus(memory: ResourceStory, run: Run) -> None:
 
 def _run_story(run: Run) -> RunStory:
     state = "OUT_OF_MEMORY" if run.out_of_memory else run.state
-    return RunStory(run.job_id, run.name, format_time(run.end_time), state, run.peak_memory_mib, run.elapsed_s)
+    return RunStory(
+        job_id=run.job_id,
+        name=run.name,
+        end_time=format_time(run.end_time),
+        state=state,
+        peak_memory_mib=run.peak_memory_mib,
+        elapsed_s=run.elapsed_s,
+        peak_source=run.peak_source,
+    )
 
 
 def _add_forecast(story: ResourceStory, resource: Resource, packed: bytes, model: Model | None) -> None:
@@ -197,7 +205,7 @@ def explanation_lines(story: Explanation) -> Iterator[str]:
         if listed:
             yield from ("", f"{title}:")
         for run in listed:
-            peak = format_mib(run.peak_memory_mib) or "unmeasured"
+            peak = f"{format_mib(run.peak_memory_mib)} ({run.peak_source})" if run.peak_source else "unmeasured"
             yield "  ".join(
                 ("", run.job_id, run.end_time[:19], run.state, peak, format_seconds(run.elapsed_s), run.name)
             )

@@ -25,6 +25,8 @@ class RunStory(Struct):
     state: str
     peak_memory_mib: float | None
     elapsed_s: int
+    # accounting or agent.
+    peak_source: str | None = None
 
 
 class LateSizes(Struct):

@@ -29,6 +29,7 @@ def _record(run: Run) -> dict[str, Any]:
         "gpus": run.gpus,
         "gpu_utilisation": run.gpu_utilisation and round(run.gpu_utilisation, 3),
         "gpu_memory_mib": run.gpu_memory_mib and round(run.gpu_memory_mib, 2),
+        "peak_source": run.peak_source,
     }
 
 
@@ -57,6 +58,7 @@ def command(invocation: Invocation, /, style: str | None, parquet: Path | None, 
             "CPUs": lambda job: job["cpus"],
             "ReqMem": lambda job: format_mib(job["requested_memory_mib"]),
             "Peak": lambda job: format_mib(job["peak_memory_mib"]) + "?" * (not job["peak_trusted"]),
+            "PeakFrom": lambda job: job["peak_source"],
             "Timelimit": lambda job: format_seconds(job["time_limit_s"]),
             "Elapsed": lambda job: format_seconds(job["elapsed_s"]),
             "JobName": lambda job: job["name"],

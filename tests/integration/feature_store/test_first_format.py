@@ -88,7 +88,7 @@ def test_the_first_parquet_columns_are_enough(tmp_path):
     write_parquet(runs, path)
     pyarrow.parquet.write_table(pyarrow.parquet.read_table(path).select(range(27)), path)
     assert pyarrow.parquet.read_schema(path).names[-1] == "size_hints"
-    assert read(path.read_bytes()).runs == runs
+    assert read(path.read_bytes()).runs == [replace(run, raw_job_id=None) for run in runs]
 
 
 def test_the_first_model_and_features_give_the_forecast_that_was_recorded(tmp_path):
