@@ -37,10 +37,11 @@ def link_reports(connection: sa.Connection, cluster: str) -> None:
 def _link_new_reports(connection: sa.Connection, cluster: str) -> set[tuple[str, int]]:
     """Returns the runs that gained one. Reruns share an id, so a report goes to the run with which it overlaps most."""
     overlapping = (_report.start_time <= _run.end_time, _report.end_time >= _run.start_time)
+    same_owner = (_report.user == "") | (_report.user == _run.user)
     candidates = sa.select(
         *_report["raw_job_id", "node", "start_time", "end_time"],
         *_run["job_id", "submit_time", "user", "start_time", "end_time"],
-    ).where(_report.cluster == cluster, _report.job_id.is_(None), _run.cluster == cluster, *overlapping)
+    ).where(_report.cluster == cluster, _report.job_id.is_(None), _run.cluster == cluster, same_owner, *overlapping)
     best: dict[tuple[int, str, int], tuple[int, str, int, str]] = {}
     for same_job in (_run.job_id == sa.cast(_report.raw_job_id, sa.Text), _run.raw_job_id == _report.raw_job_id):
         for row in connection.execute(candidates.where(same_job)):

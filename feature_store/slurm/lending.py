@@ -1,9 +1,10 @@
-"""Which nodes lend memory, from Slurm's settings and the word that the plugin keeps in each node's Comment."""
+"""What Slurm shows of lending: its settings, and the words that the plugin and the agent leave in comments."""
 
 import re
 from enum import StrEnum
 
 _WORD = "slurmfit_node"
+_EVICTION_WORD = "slurmfit_evicted="
 
 
 class Plugin(StrEnum):
@@ -26,6 +27,17 @@ def plugin_on(node: dict[str, str]) -> Plugin:
         return Plugin.UNKNOWN
     word = word_of(node)
     return next((each for each in (Plugin.LENDS, Plugin.LOADED) if word == f"{started},{each}"), Plugin.ABSENT)
+
+
+def eviction_word(restarts: int) -> str:
+    """The agent adds it to AdminComment before a requeue. It has the count of restarts that the requeue will give."""
+    return f"{_EVICTION_WORD}{restarts}"
+
+
+def has_eviction_word(admin_comment: str, restarts: int | None = None) -> bool:
+    """With `restarts`, whether it is for the requeue that gave that count."""
+    counts = re.findall(rf"{_EVICTION_WORD}(\d+)", admin_comment)
+    return bool(counts) if restarts is None else str(restarts) in counts
 
 
 def settings_against_lending(settings: dict[str, str]) -> list[str]:

@@ -140,7 +140,9 @@ class Advice(Section, frozen=True):
 
 class Agent(Section, frozen=True):
     interval: Annotated[Seconds, _doc("Time between samples of each job, at most ten minutes.")] = Seconds(10)
-    node: Annotated[str | None, _doc("This node's NodeName. Unset: the short host name.")] = None
+    node: Annotated[str | None, _doc("This node's NodeName. Unset: as in Slurm's cgroups, or the short host name.")] = (
+        None
+    )
     spool: Annotated[str, _doc("Holds reports until the service has them. A relative path starts from state_dir.")] = (
         "agent.spool"
     )
