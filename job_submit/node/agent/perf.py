@@ -31,7 +31,7 @@ def _open(event: Event, cpu: int) -> int | None:
 class _Counter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._last = descriptor, (0, 0, 0)
-        self._total: float = 0
+        self._total = 0.0
 
     def total(self) -> float | None:
         """The kernel takes turns among counters when a profiler wants more than there are, so counts are scaled."""
@@ -40,7 +40,7 @@ class _Counter:
         if not running:
             return None
         self._last = now
-        self._total += count * enabled / running
+        self._total += float(count * enabled / running)
         return self._total
 
 
