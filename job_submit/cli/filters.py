@@ -114,11 +114,17 @@ def filter_options(command: F) -> F:
     return command
 
 
+def single_job(filters: dict[str, Any]) -> str | None:
+    """The job that -j names, if it names just one. A step stands for its job."""
+    ids = {value.partition(".")[0] for value in _values(filters["job_id"])}
+    return ids.pop() if len(ids) == 1 else None
+
+
 def conditions(table: "sa.Table", filters: dict[str, Any]) -> list["sa.ColumnElement[bool]"]:
     """For the runs or the decisions."""
     import sqlalchemy as sa
 
-    from feature_store.records import submission_id
+    from job_submit.reports.job_ids import has_job_id
 
     of_runs = "end_time" in table.c
     found: list[sa.ColumnElement[bool]] = []
@@ -133,11 +139,7 @@ def conditions(table: "sa.Table", filters: dict[str, Any]) -> list["sa.ColumnEle
             states = [SHORT_STATES.get(value.upper(), value.upper()) for value in values]
             found.append((table.c.state if of_runs else OUTCOME).in_(states))
         elif column == "job_id":
-            ids = [value.partition(".")[0] for value in values]
-            # An array's or a heterogeneous job's id stands for all of its parts.
-            parts = [table.c.job_id.startswith(f"{each}_", autoescape=True) for each in ids if of_runs]
-            ids = [*(ids if of_runs else map(submission_id, ids)), *(f"{each}+{n}" for each in ids for n in range(8))]
-            found.append(sa.or_(table.c.job_id.in_(ids), *parts))
+            found.append(has_job_id(table, values))
         else:
             found.append(table.c[column].in_(values))
     if filters.get("start") is not None:

@@ -1,45 +1,24 @@
-"""Self-contained HTML pages."""
+"""What each page shows."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader
-from markupsafe import Markup
 
 from feature_store.units import format_time
 from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint
-from job_submit.reports import plots, tables
-from job_submit.reports.explanation import Explanation, explanation_lines
-from job_submit.reports.headline import Figure, figures
+from job_submit.reports import job_tables, plots, tables
+from job_submit.reports.document import Document, Part, Section, html_of
+from job_submit.reports.explanation import explanation_lines
+from job_submit.reports.headline import figures
+from job_submit.reports.job_report import JobReport
 from job_submit.reports.output import printable
 from job_submit.reports.summary import Summary
 from job_submit.reports.tables import Table
+from job_submit.reports.timeline_plots import timeline_plots
 
 
-class Section(NamedTuple):
-    """The table gives the title, and may have no rows."""
-
-    table: Table
-    plots: Iterable[Markup] = ()
-    lines: Sequence[str] = ()
-
-
-class Part(NamedTuple):
-    heading: str
-    lead: str
-    sections: Sequence[Section] = ()
-    figures: Sequence[Figure] = ()
-
-
-def _page(title: str, *parts: Part) -> str:
-    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    environment.filters["printable"] = lambda text: "\n".join(map(printable, text.split("\n")))
-    return environment.get_template("page.html").render(title=title, parts=parts)
-
-
-def jobs_page(title: str, clusters: Sequence[tuple[Summary, pd.DataFrame]], settings: Settings) -> str:
+def jobs_document(title: str, clusters: Sequence[tuple[Summary, pd.DataFrame]], settings: Settings) -> Document:
     parts = []
     for summary, jobs in clusters:
         first, last = (format_time(time)[:10] for time in (jobs.submit_time.min(), jobs.end_time.max()))
@@ -54,20 +33,33 @@ def jobs_page(title: str, clusters: Sequence[tuple[Summary, pd.DataFrame]], sett
         ]
         lead = f"{summary.jobs:,} jobs, {first} to {last}. {summary.caveat}"
         parts.append(Part(f"{title}: cluster {summary.cluster}", lead, sections, figures(summary.headline)))
-    return _page(title, *parts)
+    return Document(title, parts)
 
 
-def empty_page(title: str, cluster: str, why: str) -> str:
-    return _page(title, Part(f"{title}: cluster {cluster}", f"There is nothing to show: {why}"))
+def jobs_page(title: str, clusters: Sequence[tuple[Summary, pd.DataFrame]], settings: Settings) -> str:
+    return html_of(jobs_document(title, clusters, settings))
 
 
-def job_page(story: Explanation) -> str:
-    title = f"Job {story.job_id or story.token}"
+def empty_document(title: str, cluster: str, why: str) -> Document:
+    return Document(title, [Part(f"{title}: cluster {cluster}", f"There is nothing to show: {why}")])
+
+
+def job_document(job: JobReport) -> Document:
     sections = [
-        Section(Table("Forecast"), plots.forecast_curves(story)),
-        Section(Table("Decision"), lines=list(explanation_lines(story))),
+        Section(job_tables.findings_table(job), points=job_tables.finding_points(job)),
+        Section(job_tables.runs_table(job)),
     ]
-    return _page(title, Part(title, f"{story.name}, of {story.user}", sections))
+    for run in job.runs:
+        sections.append(Section(job_tables.timeline_table(job, run), timeline_plots(run)))
+        sections += map(Section, (job_tables.series_table(job, run), job_tables.nodes_table(job, run)))
+    if story := job.decision:
+        sections.append(Section(Table("Forecast"), plots.forecast_curves(story)))
+        sections.append(Section(Table("Decision"), lines=[printable(line) for line in explanation_lines(story)]))
+    else:
+        why = "No decision is on record. The hook was not installed, or got no answer from the server."
+        sections.append(Section(Table("Decision", note=why)))
+    title = f"Job {job.job_id}"
+    return Document(title, [Part(title, job_tables.lead(job), sections, job_tables.job_figures(job))])
 
 
 def tuning_page(cluster: str, points: Sequence[BudgetPoint], chosen: BudgetPoint) -> str:
@@ -76,4 +68,4 @@ def tuning_page(cluster: str, points: Sequence[BudgetPoint], chosen: BudgetPoint
         Section(Table("Configuration for the chosen point"), lines=chosen.lines),
     ]
     lead = f"{chosen.score.jobs:,} jobs with a measured peak."
-    return _page("Budgets", Part(f"Budgets: cluster {cluster}", lead, sections))
+    return html_of(Document("Budgets", [Part(f"Budgets: cluster {cluster}", lead, sections)]))

@@ -20,6 +20,7 @@ from job_submit.reports.explanation import Explanation
 
 BLUE, GREY, RED = "#1f6fb2", "#9aa3ab", "#c0392b"
 POINTS = 300
+SIZE_INCHES = (4.3, 2.6)
 matplotlib.rcParams.update({"svg.hashsalt": "slurmfit", "svg.fonttype": "none", "date.converter": "concise"})
 matplotlib.rc("font", size=9)
 matplotlib.rc("axes", titlelocation="left", titlesize=10)
@@ -31,19 +32,21 @@ def _percent(share: float, _: object) -> str:
     return f"{100 * share:.3g}%"
 
 
-def _axes(title: str, **labels: Any) -> Axes:
+def new_axes(title: str, **labels: Any) -> Axes:
     """Each plot is a figure of its own, so that a narrow screen can put them under one another."""
-    axes = Figure(figsize=(4.3, 2.6), layout="constrained").subplots()
+    axes = Figure(figsize=SIZE_INCHES, layout="constrained").subplots()
     axes.set(title=title, **labels)
     axes.yaxis.set_major_formatter(_percent)
     return axes
 
 
-def _svg(axes: Axes) -> Markup:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend()
+def svg_of(axes: Axes, legend_below: bool = False) -> Markup:
     text, figure = io.StringIO(), axes.get_figure(root=True)
     assert figure
+    if legend_below:
+        figure.legend(loc="outside lower center", ncols=4, fontsize=7.5, handlelength=1.4, columnspacing=1)
+    elif axes.get_legend_handles_labels()[0]:
+        axes.legend()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
 
@@ -57,13 +60,13 @@ def request_errors(jobs: pd.DataFrame) -> Iterator[Markup]:
     ):
         known = used.notna() & (asked > 0)
         if known.any():
-            axes = _axes(title, ylabel="share of jobs")
+            axes = new_axes(title, ylabel="share of jobs")
             shares = [(used / limit)[known] for limit in (asked, given.fillna(asked))]
             tenths = [np.where(each > 1.02, 10.5, np.minimum(each * 10, 9.5)) for each in shares]
             labels = ["of the request", "of slurmfit's limit"]
             axes.hist(tenths, range(12), density=True, color=[GREY, BLUE], label=labels)
             axes.set_xticks([0, 2, 4, 6, 8, 10.5], ["0", "20%", "40%", "60%", "80%", "over"])
-            yield _svg(axes)
+            yield svg_of(axes)
 
 
 def _so_far(jobs: pd.DataFrame, values: "pd.Series[Any]") -> "pd.Series[Any]":
@@ -74,7 +77,7 @@ def _so_far(jobs: pd.DataFrame, values: "pd.Series[Any]") -> "pd.Series[Any]":
 
 
 def _over_time(title: str, values: "pd.Series[Any]", budget: float | None = None) -> Markup:
-    axes = _axes(title)
+    axes = new_axes(title)
     axes.plot(values, color=BLUE, marker="o" if len(values) < 3 else None)
     locator: Any = axes.xaxis.get_major_locator()
     locator.minticks, locator.maxticks = 3, dict.fromkeys(locator.maxticks, 7)
@@ -83,7 +86,7 @@ def _over_time(title: str, values: "pd.Series[Any]", budget: float | None = None
     else:
         axes.axhline(budget, color=RED, linestyle="--", linewidth=1, label="budget")
         axes.set_ylim(0, 1.3 * max(budget, values.iloc[len(values) // 10 :].max(), 1e-4))
-    return _svg(axes)
+    return svg_of(axes)
 
 
 def harm_over_time(jobs: pd.DataFrame, settings: Settings) -> Iterator[Markup]:
@@ -110,23 +113,23 @@ def risk_calibration(jobs: pd.DataFrame) -> Iterator[Markup]:
     capped = jobs.loc[jobs.measured & jobs.memory_capped, ["kill_chance", "outgrew_cap"]].dropna()
     if len(capped):
         groups = np.array_split(capped.sort_values("kill_chance", kind="stable").to_numpy(float), min(5, len(capped)))
-        axes = _axes("Share that needed more than a lowered limit", xlabel="jobs, from the safest to the riskiest")
+        axes = new_axes("Share that needed more than a lowered limit", xlabel="jobs, from the safest to the riskiest")
         places = np.arange(len(groups))
         axes.bar(places - 0.2, [group[:, 0].mean() for group in groups], 0.4, color=GREY, label="predicted")
         axes.bar(places + 0.2, [group[:, 1].mean() for group in groups], 0.4, color=BLUE, label="actual")
         axes.set_xticks(places, [f"{int(group[:, 1].sum()):,} of\n{len(group):,}" for group in groups])
-        yield _svg(axes)
+        yield svg_of(axes)
 
 
 def budget_curve(points: Sequence[BudgetPoint], chosen: BudgetPoint) -> Iterator[Markup]:
-    axes = _axes("A point for each budget", xlabel="jobs killed or evicted", ylabel="waste cut")
+    axes = new_axes("A point for each budget", xlabel="jobs killed or evicted", ylabel="waste cut")
     for lend, colour, label in ((False, GREY, "hard caps"), (True, BLUE, "lending")):
         places = [(point.score_with(lend).killed, point.score_with(lend).waste_cut) for point in points]
         axes.plot(*zip(*places, strict=True), "o-", color=colour, label=label)
     axes.plot(chosen.score.killed, chosen.score.waste_cut, "o", color=RED, label=f"max_killed = {chosen.max_killed:g}")
     axes.xaxis.set_major_formatter(_percent)
     axes.margins(0.08, 0.2)
-    yield _svg(axes)
+    yield svg_of(axes)
 
 
 def forecast_curves(story: Explanation) -> Iterator[Markup]:
@@ -136,7 +139,7 @@ def forecast_curves(story: Explanation) -> Iterator[Markup]:
     ):
         if not part.ladder:
             continue
-        axes = _axes(title, ylim=(0, 1))
+        axes = new_axes(title, ylim=(0, 1))
         axes.semilogx(*zip(*part.ladder, strict=True), ".-", color=BLUE)
         marks = (("asked", part.asked, GREY, "-"), ("limit", part.given, RED, "--"), ("used", part.used, "black", ":"))
         for label, value, colour, style in marks:
@@ -144,4 +147,4 @@ def forecast_curves(story: Explanation) -> Iterator[Markup]:
                 axes.axvline(value, color=colour, linestyle=style, label=label)
         axes.set_xticks(np.geomspace(*axes.get_xlim(), 9)[1::2])
         axes.xaxis.set(major_formatter=ticks, minor_formatter=NullFormatter())
-        yield _svg(axes)
+        yield svg_of(axes)

@@ -1,39 +1,103 @@
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
 from feature_store.errors import SlurmfitError
-from job_submit.cli.filters import conditions, filter_options
+from job_submit.cli.filters import conditions, filter_options, single_job
 from job_submit.cli.history_options import OUTPUT
 from job_submit.cli.invocation import Invocation, pass_invocation
+from job_submit.reports.files import write_report
 from job_submit.reports.output import print_json, say, warn
 
+if TYPE_CHECKING:
+    from job_submit.reports.document import Document
+    from job_submit.reports.job_report import JobAnswer
+
 NO_RUNS = "the store has no such job runs. Run `slurmfit ingest`, or widen the filters."
+FOR_ADMINS = "Only admins, who can read `state_dir`, have other reports. For a job of your own, give -j JOBID alone."
+SERVICE_TIMEOUT_S = 60
 
 
 @click.command()
 @filter_options
 @click.option("--html", type=OUTPUT, help="Write one self-contained page with plots.")
+@click.option("--pdf", type=OUTPUT, help="Write that page as a PDF.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @pass_invocation
-def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filters: Any) -> None:
+def command(invocation: Invocation, /, html: Path | None, pdf: Path | None, as_json: bool, **filters: Any) -> None:
     """Report on the site, a user (-u) or a job (-j). Without -S, on the last 90 days of history."""
+    if html and pdf and os.path.realpath(html) == os.path.realpath(pdf):
+        raise click.UsageError("--html and --pdf name the same file. Give each its own.")
+    if job_id := single_job(filters):
+        _show_job(invocation, _job_answer(invocation, job_id, filters), html, pdf, as_json)
+    else:
+        _show_jobs(invocation, filters, html, pdf, as_json)
+
+
+def _job_answer(invocation: Invocation, job_id: str, filters: dict[str, Any]) -> "JobAnswer":
+    from feature_store.db import schema
+    from job_submit.reports.job_report import JobAnswer, report_job
+
+    settings, others = invocation.config.settings, filters | {"job_id": None}
+    if not invocation.is_admin:
+        from job_submit.advice.client import ask
+
+        if any(others.values()):
+            raise SlurmfitError(f"the advice service takes no filter but -j. {FOR_ADMINS}")
+        answer = ask(settings.advice, "report", {"job_id": job_id}, SERVICE_TIMEOUT_S)
+        try:
+            return msgspec.convert(answer, JobAnswer)
+        except msgspec.ValidationError as error:
+            raise SlurmfitError(
+                f"cannot read the advice service's answer: {error}. Ask your admin to run one release on both hosts."
+            ) from None
+    invocation.catch_up()
+    cluster = filters["cluster"] or invocation.cluster
+    with invocation.store.transaction() as connection:
+        selected = conditions(schema.runs, others | {"cluster": cluster})
+        return report_job(connection, settings, cluster, job_id, conditions=selected)
+
+
+def _show_job(invocation: Invocation, answer: "JobAnswer", html: Path | None, pdf: Path | None, as_json: bool) -> None:
+    from job_submit.reports.job_tables import print_job
+    from job_submit.reports.text import print_summary
+
+    if html or pdf:
+        from job_submit.reports.pages import job_document
+
+        _write(job_document(answer.job), html, pdf)
+    elif not answer.summary:
+        job_id = answer.job.job_id
+        raise SlurmfitError(f"the store has no finished run of job {job_id} yet. See `slurmfit explain {job_id}`.")
+    elif as_json:
+        print_json(msgspec.to_builtins(answer.summary) | {"job": msgspec.to_builtins(answer.job)})
+    else:
+        print_job(answer.job)
+        if answer.job.parts > 1:
+            say()
+            print_summary(answer.summary, invocation.config.settings)
+
+
+def _show_jobs(
+    invocation: Invocation, filters: dict[str, Any], html: Path | None, pdf: Path | None, as_json: bool
+) -> None:
     from feature_store.db import schema
     from job_submit.reports import live
-    from job_submit.reports.explanation import explain
     from job_submit.reports.summary import node_size_mib, summarise
     from job_submit.reports.text import print_summary
 
-    invocation.catch_up()
-    settings, cluster = invocation.config.settings, filters["cluster"] or invocation.cluster
-    with invocation.store.transaction() as connection:
-        if html and filters["job_id"] and "," not in filters["job_id"]:
-            from job_submit.reports.pages import job_page
-
-            html.write_text(job_page(explain(connection, cluster, filters["job_id"])), encoding="utf-8")
-            return say(f"wrote {html}")
+    try:
+        invocation.catch_up()
+        store = invocation.store
+        settings, cluster = invocation.config.settings, filters["cluster"] or invocation.cluster
+    except (SlurmfitError, PermissionError):
+        if invocation.is_admin:
+            raise
+        raise SlurmfitError(f"you cannot read the store. {FOR_ADMINS}") from None
+    with store.transaction() as connection:
         if filters["start"] is None and not filters["job_id"]:
             filters["start"] = live.default_start(connection, cluster, filters["end"])
         limits, selected = (
@@ -42,22 +106,33 @@ def command(invocation: Invocation, /, html: Path | None, as_json: bool, **filte
         )
         jobs = live.read_jobs(connection, selected, node_size_mib(settings, limits))
     title = f"Report for {filters['user']}" if filters["user"] else "Report"
-    if jobs.empty and html:
-        from job_submit.reports.pages import empty_page
+    if jobs.empty and (html or pdf):
+        from job_submit.reports.pages import empty_document
 
         # A page that is published on a timer must not keep old figures.
-        html.write_text(empty_page(title, cluster, NO_RUNS), encoding="utf-8")
-        warn(NO_RUNS)
-        return say(f"wrote {html}")
+        _write(empty_document(title, cluster, NO_RUNS), html, pdf)
+        return warn(NO_RUNS)
     if jobs.empty:
         raise SlurmfitError(NO_RUNS)
     summary = summarise(cluster, jobs, settings, limits)
-    if html:
-        from job_submit.reports.pages import jobs_page
+    if html or pdf:
+        from job_submit.reports.pages import jobs_document
 
-        html.write_text(jobs_page(title, [(summary, jobs)], settings), encoding="utf-8")
-        say(f"wrote {html}")
+        _write(jobs_document(title, [(summary, jobs)], settings), html, pdf)
     elif as_json:
         print_json(msgspec.to_builtins(summary))
     else:
         print_summary(summary, settings)
+
+
+def _write(document: "Document", html: Path | None, pdf: Path | None) -> None:
+    if html:
+        from job_submit.reports.document import html_of
+
+        write_report(html, html_of(document).encode())
+        say(f"wrote {html}")
+    if pdf:
+        from job_submit.reports.pdf import pdf_of
+
+        write_report(pdf, pdf_of(document))
+        say(f"wrote {pdf}")
