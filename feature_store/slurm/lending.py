@@ -2,9 +2,10 @@
 
 import re
 from enum import StrEnum
+from typing import NamedTuple
 
 _WORD = "slurmfit_node"
-_EVICTION_WORD = "slurmfit_evicted="
+_EVICTION_WORD = "slurmfit_evicted"
 
 
 class Plugin(StrEnum):
@@ -29,15 +30,21 @@ def plugin_on(node: dict[str, str]) -> Plugin:
     return next((each for each in (Plugin.LENDS, Plugin.LOADED) if word == f"{started},{each}"), Plugin.ABSENT)
 
 
-def eviction_word(restarts: int) -> str:
-    """The agent adds it to AdminComment before a requeue. It has the count of restarts that the requeue will give."""
-    return f"{_EVICTION_WORD}{restarts}"
+class Eviction(NamedTuple):
+    """The word that the agent adds to a job's AdminComment before it requeues it, for the epilog."""
+
+    # What the requeue makes the job's count of restarts, so that the word is void if the requeue fails.
+    restarts: int
+    # The requeue sets the job's own figure to 0.
+    used_s: int
+
+    def __str__(self) -> str:
+        return f"{_EVICTION_WORD}={self.restarts}-{self.used_s}"
 
 
-def has_eviction_word(admin_comment: str, restarts: int | None = None) -> bool:
-    """With `restarts`, whether it is for the requeue that gave that count."""
-    counts = re.findall(rf"{_EVICTION_WORD}(\d+)", admin_comment)
-    return bool(counts) if restarts is None else str(restarts) in counts
+def find_eviction(admin_comment: str) -> Eviction | None:
+    match = re.search(rf"{_EVICTION_WORD}=(\d{{1,9}})-(\d{{1,10}})", admin_comment)
+    return Eviction(int(match[1]), int(match[2])) if match else None
 
 
 def settings_against_lending(settings: dict[str, str]) -> list[str]:

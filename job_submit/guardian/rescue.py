@@ -13,12 +13,14 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
 from feature_store.resource import MEMORY, Resource
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError
-from feature_store.slurm.lending import eviction_word, has_eviction_word
+from feature_store.slurm.lending import find_eviction
 from feature_store.slurm.limits import SiteLimits
 from job_submit.guardian import kills
 from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
@@ -95,30 +97,28 @@ def rescue(
     return False
 
 
-def restore_evicted(job: QueuedJob, state: StateDir, theirs: Container[str], journal: Journal) -> None:
-    """For a borrower that its node's agent has requeued. It runs again even where a site limit leaves it no more."""
+def _restore_if_evicted(job: QueuedJob, state: StateDir, theirs: Container[str]) -> bool:
+    """Whether its node's agent has just requeued it. Such a job runs again even if a site limit leaves it no more."""
+    if not (job.restarts and job.marker.lent and has_our_memory_limit(job)):
+        return False
+    (comment,) = _retried(lambda: _row_of(job, "admin_comment")) or ("",)
+    if not (eviction := find_eviction(comment)) or eviction.restarts != job.restarts:
+        return False
     with suppress(OSError):
         note_harm(state, job.marker.family)
     site = best_known_limits(state)
     remedy = restoration(job, site, theirs)
-    record(journal, job.event(EventKind.RESCUED, f"{EVICTED}; rerun with {remedy or 'the same booking'}", time.time()))
-    if remedy:
-        _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
-    with suppress(SlurmError):
-        _tell_owner(job, MEMORY, keep_output=not (site and site.appends_output))
+    detail = f"{EVICTED}; rerun with {remedy or 'the same booking'}"
+    with closing(Journal(state.journal)) as journal:
+        record(journal, replace(job, used_s=eviction.used_s).event(EventKind.RESCUED, detail, time.time()))
+    fields: dict[str, object] = dict(remedy.fields)
     if remedy.memory_mib is None:
         # Or the end of the rerun would be taken for this eviction.
-        comment = _admin_comment(job).replace(eviction_word(job.restarts), eviction_word(0))
-        slurm.update_job(job.job_id, AdminComment=comment)
-
-
-def _admin_comment(job: QueuedJob) -> str:
-    return (_retried(lambda: _row_of(job, "admin_comment")) or [""])[0]
-
-
-def _was_evicted_by_agent(job: QueuedJob) -> bool:
-    is_rerun_of_loan = job.restarts > 0 and job.marker.lent and has_our_memory_limit(job)
-    return is_rerun_of_loan and has_eviction_word(_admin_comment(job), job.restarts)
+        fields["AdminComment"] = comment.replace(str(eviction), str(eviction._replace(restarts=0)))
+    _retried(lambda: slurm.update_job(job.job_id, **fields))
+    with suppress(SlurmError):
+        _tell_owner(job, MEMORY, keep_output=not (site and site.appends_output))
+    return True
 
 
 def _retried(command: Callable[[], T]) -> T:
@@ -193,9 +193,7 @@ def main(state: StateDir, raw_id: str) -> None:
     if job is None or job.waiting or job.active:
         return
     theirs, detached = left_as_set(state), False
-    if _was_evicted_by_agent(job):
-        with closing(Journal(state.journal)) as journal:
-            restore_evicted(job, state, theirs, journal)
+    if _restore_if_evicted(job, state, theirs):
         _detach()
         return start_without_delay(job)
     task_count = int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 0)) if "_" in job.job_id else 0

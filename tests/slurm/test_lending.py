@@ -1,6 +1,7 @@
 """Lending from end to end: the hook, the server, the plugin, the epilog and accounting, with real jobs."""
 
 import socket
+import time
 import urllib.request
 
 import pytest
@@ -8,12 +9,13 @@ import pytest
 from job_submit.policy.outcomes import Outcomes
 from job_submit.state.directory import read_published
 from tests.slurm.test_rescues import RAN, RERAN, after, ends, release_jobs
+from tests.support.agents import start_agent
 from tests.support.cluster import Cluster, kind
 from tests.support.loans import holding
 from tests.support.waiting import until
 
 NODE_MIB = 3200
-ASKED_MIB = {"borrower": 3072, "evicted": 2048, "over": 600}
+ASKED_MIB = {"borrower": 3072, "evicted": 2048, "over": 600, "older": 1024, "younger": 1024}
 SETTINGS = {
     "mode": "enforce",
     "require_guardian": False,
@@ -28,7 +30,7 @@ def cluster(release):
         port = probe.getsockname()[1]
     knobs = {"LAB_MEMORY": str(NODE_MIB)}
     with Cluster(knobs=knobs, release=release, lending=True, metrics_port=port, **SETTINGS) as running:
-        running.site.learn(300, [kind(name, mib, uses_mib=100) for name, mib in ASKED_MIB.items()]).serve()
+        running.site.learn(500, [kind(name, mib, uses_mib=100) for name, mib in ASKED_MIB.items()]).serve()
         yield running
 
 
@@ -102,3 +104,29 @@ def test_on_a_full_node_a_borrower_is_evicted_and_rerun_and_its_neighbour_comple
     assert found['slurmfit_decisions_total{mode="enforce",reason="lent",resource="memory"}'] >= 1
     assert found['slurmfit_loans{kind="evicted"}'] == 1
     assert until(lambda: read_published(cluster.site.state.outcomes, Outcomes).spent.killed) == 1
+
+
+def test_the_agent_requeues_the_borrower_that_loses_least_before_the_kernel_kills(cluster):
+    agent = start_agent(cluster.site, evict_at=0.5)
+    waiting = "until [ -e made-room ]; do sleep 0.2; done; kill $!"
+    older = lent(cluster, "older", f"{holding(600, 'older')}; {waiting}")
+    younger = lent(cluster, "younger", f"{holding(500, 'younger')}; {waiting}")
+    dependent = after(cluster, f"afterok:{younger}", "--comment=slurmfit=off")
+    release_jobs(cluster, older)
+    until((cluster.work / "older").exists, 120)
+    time.sleep(1)
+    release_jobs(cluster, younger)
+    until((cluster.work / "younger").exists, 120)
+    # The plugin takes up to a second to mark a job as above its booking.
+    time.sleep(2)
+    newest = cluster.sbatch("plain", script=f"# slurmfit: off\n{holding(600, 'newest')}; {waiting}", mem="700M")
+    agent.wait_for(f"requeued job {younger},")
+    assert agent.stop() == 0
+    (cluster.work / "made-room").touch()
+    assert ends(cluster, older, newest, younger, dependent) == [RAN, RAN, RERAN, RAN]
+    assert cluster.limits(younger)[0] == "1G"
+    assert logged(cluster, younger, "COMPLETED")["reruns"] == 1
+    assert cluster.site.json("log", "--harmed", "-j", younger)
+    assert "evicted from a full node" in cluster.site.run("explain", younger).stdout.partition("\n\n")[0]
+    assert "evicted from a full node" in (cluster.work / f"slurm-{younger}.out").read_text()
+    assert "OUT_OF_MEMORY" not in cluster.run("sacct", "-nD", "-j", younger, "-o", "state%20").stdout

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from job_submit.cli.demo.history import KINDS, generated_export, generated_limits
@@ -45,7 +46,8 @@ class Daemon:
         return self._log_path.read_text()
 
     def wait_for(self, text, count=1):
-        until(lambda: self.log.count(text) >= count or self.process.poll() is not None)
+        with suppress(AssertionError):
+            until(lambda: self.log.count(text) >= count or self.process.poll() is not None)
         assert self.log.count(text) >= count, self.log
         return self
 

@@ -21,7 +21,6 @@ class WatchedJob:
         self.cgroup, self.node = cgroup, node
         self.job_id: int | None = None
         self.pids: list[int] = []
-        self.held_bytes = 0
         # Becomes readable when the job's oldest process ends, which is the last chance to look at the cgroup.
         self.end_signal: int | None = None
         self.oldest: processes.Process | None = None
@@ -39,7 +38,8 @@ class WatchedJob:
         self._most_charged = self._reclaimable = self._io_at_sample = 0
 
     def find_processes(self) -> None:
-        self._steps = self.cgroup.pids_by_step()
+        # slurmstepd, and so its counts, outlive the last step's cgroup.
+        self._steps = self.cgroup.pids_by_step() or {step: [] for step in self._steps}
         self.pids = list(chain(*self._steps.values()))
         self._slurmstepds = {
             step: pid
@@ -64,7 +64,7 @@ class WatchedJob:
         most_charged, memory = self.cgroup.most_charged(), self.cgroup.memory()
         if memory:
             high = max(memory.held, self._high_since_last_look(most_charged or 0, memory.held, memory.cache))
-            self.held_bytes, self._peak_bytes = memory.held, max(high, self._peak_bytes or 0)
+            self._peak_bytes = max(high, self._peak_bytes or 0)
             span = (self.looked_at - self.start_time, now - self.start_time)
             self._timeline.add(Series.MEMORY, memory.held / MIB, *span, high=high / MIB)
             self._timeline.add(Series.CACHE, memory.cache / MIB, *span)
@@ -82,16 +82,16 @@ class WatchedJob:
         moved = sum(map(sum, self._io_by_step().values())) - self._io_at_sample
         return most_charged - max(before + max(0, moved), self._reclaimable)
 
-    def _step_pids(self) -> dict[str, list[int]]:
-        return {step: [*self._steps[step], slurmstepd] for step, slurmstepd in self._slurmstepds.items()}
+    def _step_pids(self) -> dict[str, set[int]]:
+        return {step: {pid, *self._steps[step]} for step, pid in self._slurmstepds.items()}
 
     def _io_by_step(self) -> dict[str, tuple[int, int]]:
         return {step: counts for step, pids in self._step_pids().items() if (counts := processes.io_bytes(pids))}
 
     def sample(self, now: float) -> None:
-        self.look_at_memory(now)
         self.find_processes()
         io, cpu_s, stalled_s = self._io_by_step(), self.cgroup.cpu_s(), self.cgroup.stalled_s()
+        self.look_at_memory(now)
         self._io_at_sample = sum(map(sum, io.values()))
         self._add_own(Series.READ, {step: counts[0] / MIB for step, counts in io.items()}, now)
         self._add_own(Series.WRITE, {step: counts[1] / MIB for step, counts in io.items()}, now)
@@ -106,7 +106,9 @@ class WatchedJob:
         """For counts that start from nothing with the job or its step. A moment without them leaves no hole."""
         if totals:
             since, before = self._totals.get(series, (self.start_time, None))
-            self._add_rate(series, sum(max(0, totals[key] - (before or {}).get(key, 0)) for key in totals), since, now)
+            before = {key: (before or {}).get(key, 0) for key in totals}
+            totals = {key: max(totals[key], before[key]) for key in totals}
+            self._add_rate(series, sum(totals.values()) - sum(before.values()), since, now)
             self._totals[series] = (now, totals)
 
     def add_of_node(self, series: Series, totals: Totals, now: float) -> None:
