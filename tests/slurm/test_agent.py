@@ -35,8 +35,9 @@ JOBS = {
 @pytest.fixture(scope="module")
 def cluster():
     needs("munge", "unmunge")
-    with Cluster(knobs={"LAB_FREQ": "30", "LAB_NODES": "2"}, mode="off") as cluster:
+    with Cluster(knobs={"LAB_FREQ": "30", "LAB_NODES": "2"}) as cluster:
         configure_advice(cluster)
+        cluster.site.serve()
         cluster.service = cluster.site.start("advise").wait_for("advising")
         cluster.agent = start_agent(cluster.site)
         yield cluster
@@ -110,8 +111,8 @@ def test_explain_names_the_agent_and_the_pdf_has_the_timeline(cluster, jobs):
     assert "agent" in cluster.site.run("explain", job_id).stdout
     cluster.site.run("report", "-j", job_id, "--pdf", pdf)
     text = cluster.run("pdftotext", pdf, "-").stdout
-    assert "Memory" in text
-    assert "no timeline" not in text.lower()
+    assert "seconds from the start" in text
+    assert "requested 2G" in text
 
 
 def post(cluster, user, lines):

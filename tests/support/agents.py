@@ -1,11 +1,15 @@
 """The agent and its service beside a test's cluster, and reports that a test makes up."""
 
 import base64
+import re
+import shutil
 import socket
+from pathlib import Path
 
 from feature_store.node_report import NodeReport, Series, Track, unpack_report
 
 EVERY_SECOND = {"interval": "00:00:01"}
+SANDBOX = Path(__file__).parents[2] / "deploy/agent/systemd/slurmfit-agent.service.d/sandbox.conf"
 
 
 def configure_advice(cluster):
@@ -14,9 +18,15 @@ def configure_advice(cluster):
     cluster.site.configure(advice={"port": port, "munge_socket": str(cluster.directory / "run/munge.sock")})
 
 
+def as_in_its_unit():
+    (names,) = re.findall(r"CapabilityBoundingSet=(.*)", SANDBOX.read_text())
+    kept = [name.lower().replace("cap_", "+") for name in names.split()]
+    return [shutil.which("setpriv"), "--no-new-privs", f"--bounding-set=-all,{','.join(kept)}"]
+
+
 def start_agent(site, **values):
     site.configure(agent=EVERY_SECOND | values)
-    return site.start("agent").wait_for("sampling the jobs")
+    return site.start("agent", prefix=as_in_its_unit()).wait_for("sampling the jobs")
 
 
 def spooled(text):

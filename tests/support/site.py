@@ -126,9 +126,9 @@ class Site:
         publish(self.state.limits, generated_limits(time.time(), cluster))
         return self
 
-    def start(self, name, user=None):
+    def start(self, name, user=None, prefix=()):
         log_path = self.directory / f"{name}-{len(self._daemons)}.log"
-        self._daemons.append(Daemon(self.command(name, user=user), self.environment, log_path))
+        self._daemons.append(Daemon([*prefix, *self.command(name, user=user)], self.environment, log_path))
         return self._daemons[-1]
 
     def serve(self):

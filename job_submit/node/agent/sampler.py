@@ -55,12 +55,12 @@ class Sampler:
                 node for node in found if None in (node.name, self._node_name) or node.name == self._node_name
             ]
         listed = {(entry.path, entry.inode()): (node, entry) for node in self.nodes for entry in node.job_entries()}
+        watching_since = max(self._started_at, now - LONGEST_STALL_S)
         for key in listed.keys() - self._jobs.keys():
             node, entry = listed[key]
             with suppress(FileNotFoundError):
                 name = node.name or self._node_name or socket.gethostname().partition(".")[0]
-                job = self._jobs[key] = WatchedJob(node.job_at(entry.path), name, min(now, entry.stat().st_mtime))
-                job.whole = job.start_time > max(self._started_at, now - LONGEST_STALL_S)
+                self._jobs[key] = WatchedJob(node.job_at(entry.path), name, entry.stat().st_mtime, watching_since, now)
         return [self._jobs.pop(key) for key in self._jobs.keys() - listed.keys()]
 
     def _sample(self, due: list[WatchedJob], now: float) -> None:

@@ -17,7 +17,7 @@ Totals = Mapping[Any, float] | None
 
 
 class WatchedJob:
-    def __init__(self, cgroup: JobCgroup, node: str, created_at: float) -> None:
+    def __init__(self, cgroup: JobCgroup, node: str, created_at: float, watching_since: float, now: float) -> None:
         self.cgroup, self.node = cgroup, node
         self.job_id: int | None = None
         self.pids: list[int] = []
@@ -29,8 +29,10 @@ class WatchedJob:
         self._slurmstepds: dict[str, int] = {}
         self.find_processes()
         # A cgroup's times are reset if the kernel drops it from its cache.
-        self.start_time = min(created_at, self.oldest.start_time) if self.oldest else created_at
-        self.whole = True
+        started_at = min(now, created_at, self.oldest.start_time if self.oldest else now)
+        self.whole = started_at > watching_since
+        # What a job did before it was watched is unknown, or in the report of the agent before this one.
+        self.start_time = started_at if self.whole else now
         self.looked_at = self._gauges_at = self.start_time
         self._timeline = Timeline()
         self._totals: dict[Series, tuple[float, Totals]] = {}

@@ -1,0 +1,78 @@
+"""Agents' reports in the store, on SQLite and on Postgres."""
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from feature_store.db import schema
+from feature_store.db.erasure import remove_expired, remove_user
+from feature_store.db.node_reports import write_reports
+from feature_store.node_report import Series, Track
+from feature_store.units import DAY
+from tests.integration.feature_store.test_store import add, clean_pass, contents
+from tests.support.agents import report_of
+from tests.support.runs import START, run
+
+
+def missed(number, **changes):
+    """A run that accounting sampled too seldom."""
+    return run(number, peak_memory_mib=3.0, peak_trusted=False, **changes)
+
+
+def measured(each, peak_mib=500.0, **changes):
+    return replace(each, peak_memory_mib=peak_mib, peak_trusted=True, peak_from_agent=True, **changes)
+
+
+def send(store, *reports, user="user1"):
+    with store.transaction() as connection:
+        return write_reports(connection, "north", [(user, each) for each in reports])
+
+
+def test_runs_and_features_are_the_same_whichever_comes_first_and_however_often(store):
+    early, late, fuller = missed(1), missed(2), missed(3)
+    assert send(store, report_of(early), report_of(early), report_of(fuller)) == 2
+    add(store, [early, late, fuller])
+    assert send(store, report_of(late), report_of(early, peak_mib=1.0)) == 1
+    add(store, [early, fuller := replace(fuller, cpu_time_s=50)])
+    assert contents(store) == clean_pass([measured(early), measured(late), measured(fuller)])
+
+
+def test_a_run_waits_for_every_node_and_takes_the_highest_peak_and_the_sum_of_energy(store):
+    wide, power = missed(1, nodes=2), {Series.POWER: Track(highs=[100], mean=100, known_s=60)}
+    send(store, report_of(wide, tracks=power))
+    add(store, [wide])
+    assert contents(store) == clean_pass([wide])
+    send(store, report_of(wide, node="n2", peak_mib=700.0, tracks=power))
+    add(store, [])
+    assert contents(store) == clean_pass([measured(wide, 700.0, energy_j=12_000)])
+
+
+def test_a_report_of_part_of_a_run_or_of_another_job_changes_nothing(store):
+    runs = partial, brief, stranger, earlier = [missed(number) for number in range(1, 5)]
+    send(store, report_of(partial, whole=False), report_of(brief, end_time=brief.start_time + 20))
+    send(store, report_of(stranger), user="user2")
+    send(store, report_of(earlier, start_time=START - DAY, end_time=START - DAY + 60))
+    add(store, runs)
+    assert contents(store) == clean_pass(runs)
+
+
+def test_each_run_of_a_requeued_task_gets_its_own_report(store):
+    first = replace(missed(1), job_id="1_7", raw_job_id=8)
+    second = replace(missed(1, submit_time=first.end_time), job_id="1_7", raw_job_id=8)
+    send(store, report_of(first, peak_mib=100.0), report_of(second, peak_mib=900.0))
+    add(store, [first, second])
+    with store.transaction() as connection:
+        peaks = sa.select(schema.runs.c.peak_memory_mib).order_by(schema.runs.c.submit_time)
+        assert connection.scalars(peaks).all() == [100, 900]
+
+
+def test_reports_follow_retention_and_forget_even_without_a_run(store):
+    old, linked, unlinked, others = missed(1), missed(100), missed(101), missed(102, user="user2")
+    send(store, report_of(old), report_of(unlinked))
+    send(store, report_of(linked), report_of(others), user="")
+    add(store, [old, linked, others])
+    with store.transaction() as connection:
+        kept = sa.select(schema.node_reports.c.raw_job_id).order_by("raw_job_id")
+        remove_expired(connection, DAY, others.end_time, "north")
+        assert connection.scalars(kept).all() == [100, 101, 102]
+        remove_user(connection, "user1")
+        assert connection.scalars(kept).all() == [102]
