@@ -45,6 +45,13 @@ class Cgroup:
         """With the page cache and the kernel's own memory."""
         return number(f"{self.path}/memory.{'usage_in_bytes' if self.v1 else 'current'}")
 
+    def kernel_bytes(self) -> int:
+        """Mostly the entries of files that the job has touched, which the kernel can reclaim."""
+        if self.v1:
+            return number(f"{self.path}/memory.kmem.usage_in_bytes") or 0
+        match = re.search(rb"\nkernel (\d+)", read(f"{self.path}/memory.stat"))
+        return int(match[1]) if match else 0
+
     def most_charged(self) -> int | None:
         """v2 has it from Linux 5.19."""
         return number(f"{self.path}/memory.{'max_usage_in_bytes' if self.v1 else 'peak'}")

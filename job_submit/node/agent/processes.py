@@ -44,6 +44,10 @@ def read_processes(pids: Collection[int]) -> list[Process]:
     return found
 
 
+def existing(pids: Iterable[int]) -> list[int]:
+    return [pid for pid in pids if os.access(f"/proc/{pid}", os.F_OK)]
+
+
 def slurmstepd_of(pids: Collection[int]) -> int | None:
     """The parent of a step's tasks. Their counts pass to it when they end, so a step's sum with it never falls."""
     parents = {each.parent for each in read_processes(pids)}

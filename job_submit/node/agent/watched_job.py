@@ -41,7 +41,11 @@ class WatchedJob:
 
     def find_processes(self) -> None:
         # slurmstepd, and so its counts, outlive the last step's cgroup.
-        self._steps = self.cgroup.pids_by_step() or {step: [] for step in self._steps}
+        listed = self.cgroup.pids_by_step() or {step: [] for step in self._steps}
+        # A process leaves the cgroup when it ends, but keeps its counts until its parent has waited for it.
+        self._steps = {
+            step: pids + processes.existing(set(self._steps.get(step, ())) - set(pids)) for step, pids in listed.items()
+        }
         self.pids = list(chain(*self._steps.values()))
         self._slurmstepds = {
             step: pid
@@ -51,7 +55,7 @@ class WatchedJob:
         self.job_id = self.job_id or self.cgroup.job_id()
         self._uid = self._uid or processes.owner_of(self.pids)
         if self.oldest is None:
-            own = [each for each in processes.read_processes(self.pids) if not each.is_slurmstepd]
+            own = [each for each in processes.read_processes(list(chain(*listed.values()))) if not each.is_slurmstepd]
             self.oldest = min(own, key=lambda each: each.started_after_boot_s, default=None)
             # Linux has had this call since 5.3.
             with suppress(OSError):
@@ -76,7 +80,7 @@ class WatchedJob:
         """What the job must have held when the kernel's high-water mark rose: the mark, less all that can be cache."""
         before, has_risen = self._reclaimable, most_charged > self._most_charged
         self._most_charged = most_charged
-        self._reclaimable = max(cache, (self.cgroup.charged() or 0) - held) if has_risen else cache
+        self._reclaimable = cache + (self.cgroup.kernel_bytes() if has_risen else 0)
         if not has_risen or most_charged - max(before, self._reclaimable) <= max(held, self._peak_bytes or 0) + MIB:
             return 0
         # A file can have been written and deleted since.
