@@ -17,7 +17,7 @@ from job_submit.reports.output import printable
 # Each is the name of a module in commands/, which has a function `command`.
 COMMANDS = (
     "demo ingest jobs forget train model serve guard hook node agent pause resume restore log explain report replay "
-    "tune config policy doctor digest predict advise compare"
+    "tune config policy doctor digest predict advise compare energy"
 ).split()
 
 

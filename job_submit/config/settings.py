@@ -61,6 +61,15 @@ class Time(Section, frozen=True):
     max_extended: Annotated[float, _doc("Share of jobs that may need an extension.", ge=0, le=1)] = 0.3
 
 
+class Energy(Section, frozen=True):
+    mode: Annotated[
+        Mode, _doc("off, shadow (record the choice only) or enforce. It goes no further than the top-level mode.")
+    ] = "off"
+    max_slowdown: Annotated[
+        float, _doc("Share by which a lower frequency may lengthen a run, such as 0.05 for 5%.", ge=0, le=1)
+    ] = 0.05
+
+
 class Exempt(Section, frozen=True):
     interactive: Annotated[bool, _doc("srun and salloc, which cannot be rerun.")] = True
     ondemand: Annotated[bool, _doc("Open OnDemand sessions.")] = True
@@ -96,6 +105,7 @@ class JobSettings(Section, frozen=True, kw_only=True):
     memory_complexity: Annotated[str | None, _doc('The same for memory, such as "n^2".')] = None
     memory: Annotated[Memory, _doc("Memory requests.")] = Memory()
     time: Annotated[Time, _doc("Time limits.")] = Time()
+    energy: Annotated[Energy, _doc("A lower CPU frequency for jobs that have whole nodes.")] = Energy()
     exempt: Annotated[Exempt, _doc("What is left untouched. Set a key to false to include those jobs.")] = Exempt()
 
     def of(self, resource: Resource) -> Memory | Time:
@@ -206,4 +216,8 @@ class Match(Section, frozen=True):
 
 
 # A budget is a share of the whole cluster's jobs, so a rule cannot have one of its own.
-SITE_WIDE_KEYS = {"memory": ("max_killed", "max_core_hours_lost", "size_classes"), "time": ("max_extended",)}
+SITE_WIDE_KEYS = {
+    "memory": ("max_killed", "max_core_hours_lost", "size_classes"),
+    "time": ("max_extended",),
+    "energy": ("max_slowdown",),
+}

@@ -1,0 +1,1 @@
+"""Which CPU frequency costs a job the least energy."""
