@@ -1,22 +1,12 @@
 #!/bin/bash
 # Lays out everything that a package installs under ROOT, with its own Python environment in /opt/slurmfit.
-#   stage.sh ROOT        PYTHON is the interpreter that the target hosts have (default /usr/bin/python3).
+#   stage.sh ROOT WHEEL
 set -euo pipefail
 root=$(realpath -m "$1")
 project=$(realpath "$(dirname "$0")/../..")
-python=${PYTHON:-/usr/bin/python3}
-builder=${BUILD_PYTHON:-$project/.venv/bin/python}
 environment=$root/opt/slurmfit
 
-"$python" -m venv --without-pip "$environment"
-"$builder" -m pip --python "$environment/bin/python" install --quiet --no-compile \
-    --constraint "$project/requirements.lock" "$project"
-# Scripts and records that name the staging directory are of no use on the target.
-find "$environment/bin" -type f -delete
-find "$environment" -name direct_url.json -delete
-sed -i '/^command = /d' "$environment/pyvenv.cfg"
-"$python" -m compileall -q -j 0 --invalidation-mode unchecked-hash -s "$root" -p / -x '/tests?/' "$environment/lib"
-
+bash "$project/deploy/packaging/environment.sh" "$root" /opt/slurmfit "$2"
 install -d "$root"/usr/{bin,lib/slurmfit,lib/systemd/system,share/doc/slurmfit,share/slurmfit} "$root/etc/slurmfit"
 printf '#!/opt/slurmfit/bin/python -P\nfrom job_submit.cli.main import main\n\nif __name__ == "__main__":\n    main()\n' >"$root/usr/bin/slurmfit"
 chmod 755 "$root/usr/bin/slurmfit"
@@ -39,4 +29,3 @@ cp -r "$project/README.md" "$project/docs" "$root/usr/share/doc/slurmfit"
 if echo '#include <slurm/spank.h>' | cc -E - >/dev/null 2>&1; then
     cc -O2 -shared -fPIC -o "$root/usr/lib/slurmfit/predict_time.so" "$project/job_submit/advice/predict_time.c"
 fi
-chmod -R u+w,go-w,a+rX "$root"

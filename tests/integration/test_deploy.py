@@ -1,6 +1,7 @@
 """The wheel, the packages, the units and the alert rules."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from tests.support.waiting import needs
 
 ROOT = Path(__file__).parents[2]
-UNITS = sorted((ROOT / "deploy/systemd").glob("*.service"))
+UNITS = sorted((ROOT / "deploy").rglob("*.service"))
 # A throw-away view of this system, with no network, in which a package can really be installed.
 INSTALL = """
 set -e -o pipefail
@@ -22,6 +23,12 @@ for directory in etc opt usr var; do
     mount -t overlay none -o lowerdir=/$directory,upperdir=layers/$directory,workdir=layers/$directory.work /$directory
 done
 mount -t tmpfs tmpfs /run
+dpkg -i slurmfit-agent_*.deb
+mkfifo layers/log
+slurmfit-agent 2>layers/log &
+head -n 1 layers/log
+kill $!
+wait $!
 dpkg -i slurmfit_*.deb
 slurmfit config check
 runuser -u slurmfit -- slurmfit demo --runs=300
@@ -29,13 +36,13 @@ stat -c '%U %G %a' /run/slurmfit
 COMP_WORDS='slurmfit rep' COMP_CWORD=1 _SLURMFIT_COMPLETE=bash_complete slurmfit
 systemd-analyze verify /usr/lib/systemd/system/slurmfit-*.service /usr/lib/systemd/system/slurmfit-*.timer
 for unit in /usr/lib/systemd/system/slurmfit-*.service; do
-    # Out of 100. The digest runs sendmail, which is setuid, and most of the sandbox would forbid that.
-    case $unit in *-digest.service) most=85 ;; *) most=25 ;; esac
+    # Out of 100. The digest runs sendmail, which is setuid, and the agent is root and reads others' processes.
+    case $unit in *-digest.service) most=85 ;; *-agent.service) most=40 ;; *) most=25 ;; esac
     systemd-analyze security --offline=true --threshold=$most $unit | tail -n 1
 done
 find layers/etc -path '*/slurm/*' -o -name 'slurmfit-*' | sed 's/^/switched on: /'
-dpkg --purge slurmfit
-test ! -e /opt/slurmfit
+dpkg --purge slurmfit slurmfit-agent
+test ! -e /opt/slurmfit -a ! -e /opt/slurmfit-agent
 """
 
 
@@ -61,18 +68,28 @@ def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(package
     output = run("unshare", "--mount", "--net", "bash", "-c", INSTALL, cwd=packages)
     assert "/etc/slurmfit/slurmfit.toml: valid; shadow mode" in output
     assert "slurmfit: memory 8G ->" in output
+    assert "sampling the jobs under" in output
     assert "slurmfit slurm 2750" in output
     assert "plain,replay" in output
     assert output.count("Overall exposure level") == len(UNITS)
     assert "switched on" not in output
 
 
-def test_the_rpm_has_the_same_files(packages):
+def test_the_agents_package_has_only_three_libraries(packages):
+    (deb,) = packages.glob("slurmfit-agent_*.deb")
+    libraries = set(re.findall(r"site-packages/(\w+)-[^/]*dist-info", run("dpkg-deb", "-c", deb)))
+    assert libraries == {"slurmfit", "click", "msgspec", "nvidia_ml_py"}
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [("slurmfit", "systemd-sysusers"), ("slurmfit-agent", "slurmfit-agent.service")]
+)
+def test_the_rpm_has_the_same_files(packages, name, step):
     needs("rpm")
-    (rpm,), (deb,) = packages.glob("*.rpm"), packages.glob("*.deb")
+    (rpm,), (deb,) = packages.glob(f"{name}-[0-9]*.rpm"), packages.glob(f"{name}_*.deb")
     in_deb = {line.split(None, 5)[5][1:] for line in run("dpkg-deb", "-c", deb).splitlines() if line[0] == "-"}
     assert in_deb <= set(run("rpm", "-qlp", rpm).splitlines())
-    assert "systemd-sysusers" in run("rpm", "-qp", "--scripts", rpm)
+    assert step in run("rpm", "-qp", "--scripts", rpm)
 
 
 def test_the_wheel_and_an_install_from_git_are_pure_python_and_have_every_file(tmp_path):
