@@ -1,4 +1,4 @@
-"""What the plugin does under cgroup v2, on a guest kernel. lending_v2.sh has the jobs, which are small for speed."""
+"""The plugin and the agent under cgroup v2, on a guest kernel. lending_v2.sh has the jobs, kept small for speed."""
 
 import os
 import shlex
@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from feature_store.node_report import Series
+from tests.support.agents import spooled
 from tests.support.cluster import HERE, NEWEST, lending_knobs, prefix_of
 from tests.support.loans import HOOK, TOKEN
+from tests.support.site import SLURMFIT
 from tests.support.waiting import needs
 
 SCRIPT = """set -e
@@ -18,13 +21,19 @@ bash {support}/cluster.sh start /run/lab
 . /run/lab/env
 until scontrol show node | grep -q ,lends; do sleep 1; done
 cd /run/lab/work
+echo 'state_dir = "/run/agent"
+agent = {{ evict_at = 1 }}' >/run/agent.toml
+{slurmfit} --config /run/agent.toml agent 2>/run/agent.log &
+until grep -q sampling /run/agent.log; do kill -0 $!; sleep 1; done
 bash {jobs}
+kill $!
+wait $!
+echo spool $(cat /run/agent/agent.spool)
 """
 
 
 @pytest.fixture(scope="module")
-def jobs():
-    """By name: the job's state, its marker's parts and the numbers that it printed."""
+def output():
     needs("/var/tmp/slurmfit-kernel/linux", "bash", "cc", "ip", "munged", "python3", "awk", "ss", root=True)
     # One release, because a guest is slow. GUEST_RELEASE=22.05 names another.
     prefix = prefix_of(os.environ.get("GUEST_RELEASE", NEWEST))
@@ -40,6 +49,7 @@ def jobs():
         }
         script = SCRIPT.format(
             variables=shlex.join(f"{key}={value}" for key, value in variables.items()),
+            slurmfit=shlex.quote(SLURMFIT),
             support=shlex.quote(str(HERE)),
             jobs=shlex.quote(str(Path(__file__).with_name("lending_v2.sh"))),
         )
@@ -48,7 +58,13 @@ def jobs():
     if "guest up" not in guest.stdout:
         pytest.skip(f"needs a host on which the guest kernel can boot: {(guest.stdout + guest.stderr)[-500:]}")
     assert not guest.returncode, guest.stdout + guest.stderr
-    results = [line.split()[1:] for line in guest.stdout.splitlines() if line.startswith("result ")]
+    return guest.stdout
+
+
+@pytest.fixture(scope="module")
+def jobs(output):
+    """By name: the job's state, its marker's parts and the numbers that it printed."""
+    results = [line.split()[1:] for line in output.splitlines() if line.startswith("result ")]
     return {name: (state, parts, *map(int, numbers)) for name, state, parts, *numbers in results}
 
 
@@ -78,3 +94,21 @@ def test_a_loan_for_each_cpu_covers_the_job_and_its_steps(jobs):
 
 def test_an_edited_job_has_what_slurm_booked(jobs):
     assert jobs["edited"] == ("COMPLETED", ":m60n-15:lent", 20, 20, 20, 20)
+
+
+def test_the_agent_measures_jobs(output):
+    reports = {each.raw_job_id: each for each in spooled(output.partition("\nspool ")[2].partition("\n")[0])}
+    for each in reports.values():
+        print(
+            each.raw_job_id,
+            each.node,
+            each.uid,
+            each.whole,
+            each.peak_memory_mib,
+            each.end_time - each.start_time,
+            {k: round(v.mean, 3) for k, v in each.tracks.items()},
+        )
+    # The first job is "borrows", and the eighth is "unchanged".
+    assert 35 <= reports[1].peak_memory_mib < 50
+    assert 40 <= reports[8].peak_memory_mib < 55
+    assert reports[8].tracks.keys() >= {Series.MEMORY, Series.CACHE, Series.CPUS, Series.READ}

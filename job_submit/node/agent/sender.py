@@ -37,11 +37,11 @@ class Sender(threading.Thread):
     def run(self) -> None:
         problems, pause = ProblemLog(), 1
         while self.has_work.wait():
+            # At random, or every node would call at once when a wide job or an outage ends.
+            time.sleep(random.uniform(0, pause * self._interval_s))
             self.has_work.clear()
             with problems.catching("reporting"):
                 send_all(self._spool, self._send)
             pause = min(2 * pause, LONGEST_PAUSE) if problems.current else 1
             if problems.current:
                 self.has_work.set()
-            # At random, or every node would come back at once after an outage.
-            time.sleep(random.uniform(0, pause * self._interval_s))

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from feature_store.errors import SlurmfitError
 from feature_store.node_report import MAX_POINTS, Series, pack_report
 from job_submit.advice.http_server import MAX_REQUEST_BYTES
+from job_submit.node.agent.cgroups import JobCgroup
 from job_submit.node.agent.eviction import Loan, least_loss
 from job_submit.node.agent.gpus import Gpu, use_by
 from job_submit.node.agent.perf import CpuCounters
@@ -64,6 +66,12 @@ def test_the_largest_report_fits_one_request():
     assert len(packed) < 9 * 1024
 
 
+def test_a_report_of_the_first_agent_is_still_read():
+    (report,) = spooled((Path(__file__).parents[2] / "data/agent-1.spool").read_text())
+    assert (report.node, report.raw_job_id, report.uid, report.whole) == ("n1", 7, 5, True)
+    assert report.tracks[Series.MEMORY].highs == [report.peak_memory_mib] == [500]
+
+
 def fill(spool, numbers):
     for number in numbers:
         spool.append(report_of(run(number)))
@@ -110,6 +118,14 @@ def test_what_a_crash_left_in_the_spool_spoils_no_other_report(tmp_path):
         file.write(b"\n" + bytes(50_000))
     fill(spool, [2])
     assert sent_ids(batch for batch, _ in spool.batches()) == [1, 2]
+
+
+def test_pressure_is_the_time_for_which_some_task_waited_and_unknown_without_psi(tmp_path):
+    cgroup = JobCgroup(str(tmp_path), v1=False, cpu_path=str(tmp_path))
+    assert cgroup.stalled_s() is None
+    averages = "avg10=1.50 avg60=0.20 avg300=0.00"
+    (tmp_path / "memory.pressure").write_text(f"some {averages} total=2500000\nfull {averages} total=900\n")
+    assert cgroup.stalled_s() == 2.5
 
 
 def test_rapl_counts_each_package_and_its_memory_once_across_a_wrap(tmp_path):
