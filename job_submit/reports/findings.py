@@ -16,6 +16,8 @@ from job_submit.reports.timeline import Curve, NodeUse, Timeline
 
 # A shorter run is mostly its start.
 SHORTEST_S = 10
+# GPUs are only looked at now and then, and a program takes a while to reach them.
+SHORTEST_GPU_S = 60
 # Smaller amounts are not worth an owner's time.
 LEAST_UNUSED_MIB, LEAST_GROWTH_MIB = 1024, 100
 IDLE_GPU_SHARE, IDLE_NODE_SHARE, HIGH_PRESSURE, LEAST_GROWTH = 0.15, 0.25, 0.1, 0.1
@@ -69,8 +71,7 @@ def busy_cpus(run: Run, timeline: Timeline | None = None) -> Busy | None:
 def busy_gpus(run: Run, timeline: Timeline | None = None) -> Busy | None:
     if curve := _known(timeline, Series.GPUS):
         return _measured_busy(run, curve)
-    # Accounting's samples can miss all the work of a brief run, and then its peak is not trusted either.
-    if run.gpu_utilisation is not None and run.state == "COMPLETED" and run.elapsed_s >= 2 * MINUTE:
+    if run.gpu_utilisation is not None and run.state == "COMPLETED":
         return Busy(None, run.gpu_utilisation * run.gpus)
     return None
 
@@ -136,7 +137,7 @@ def _uneven_nodes(run: Run, nodes: Sequence[NodeUse]) -> Iterator[Finding]:
     # Where a job has GPUs, they do its work, and its first node often uses more CPUs than the others.
     series, unit, allocated = (Series.GPUS, "GPUs", run.gpus) if run.gpus else (Series.CPUS, "CPUs", run.cpus)
     means = _means(nodes, series)
-    if len(means) < 2:
+    if len(means) < 2 or (run.gpus and run.elapsed_s < SHORTEST_GPU_S):
         return
     busiest = max(means, key=means.__getitem__)
     idle = [mean for mean in means.values() if mean < IDLE_NODE_SHARE * means[busiest]]
@@ -165,24 +166,23 @@ def _enough(busy: float) -> int:
 
 def _idle_cpus(run: Run, timeline: Timeline | None) -> Iterator[Finding]:
     busy, usable = busy_cpus(run, timeline), _usable(run, run.cpus, Series.CPUS)
-    if not busy or busy.mean is None or _enough(busy.mean) > usable / 2 or busy.mean > usable / 2:
+    if not busy or busy.mean is None or max(1, busy.mean) > usable / 2:
         return
     text = f"The job kept {busy.mean:,.1f} of its {run.cpus:,} CPUs busy on average"
     text += "." if busy.most is None else f", and {busy.most:,.1f} at most."
     enough = _enough(busy.most or busy.mean)
     if enough > usable / 2:
         advice = "It needs them for only part of its run. Give the other parts a smaller job of their own."
-    elif run.nodes > 1 and enough <= run.cpus / run.nodes:
-        advice = "One node could do that. Start the program on every node with srun, or ask for --nodes=1."
+    elif run.nodes > 1 and not run.gpus and enough <= run.cpus / run.nodes:
+        advice = "One node has that many. Start the program on every node with srun, or ask for --nodes=1."
     else:
-        how = f"--cpus-per-task={enough} if it has one task" if run.nodes == 1 else f"{enough:,} CPUs in all"
-        advice = f"Check that the program is told to use them all, or ask for {how}."
+        advice = f"Check that the program is told to use them, or lower --cpus-per-task or --ntasks to get {enough:,}."
     yield Finding(Kind.IDLE_CPUS, run.job_id, "Idle cores", text, advice)
 
 
 def _idle_gpus(run: Run, timeline: Timeline | None) -> Iterator[Finding]:
     busy = busy_gpus(run, timeline)
-    if not (run.gpus and busy) or busy.most is None:
+    if not (run.gpus and busy) or busy.most is None or run.elapsed_s < SHORTEST_GPU_S:
         return
     mean, enough = busy.most if busy.mean is None else busy.mean, _enough(busy.most)
     if busy.most < 0.01:
@@ -200,7 +200,7 @@ def _idle_gpus(run: Run, timeline: Timeline | None) -> Iterator[Finding]:
 
 def _unused_memory(run: Run) -> Iterator[Finding]:
     asked_mib, peak_mib = run.requested_memory_mib, run.memory_needed_mib
-    if not (asked_mib and peak_mib) or run.failed or run.state != "COMPLETED":
+    if not (asked_mib and peak_mib) or run.out_of_memory or run.state != "COMPLETED":
         return
     if peak_mib < asked_mib / 2 and asked_mib - peak_mib >= LEAST_UNUSED_MIB:
         text = f"The job used at most {format_mib(peak_mib)} of the {format_mib(asked_mib)} a node that it asked for."

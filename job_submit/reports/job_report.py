@@ -172,7 +172,13 @@ def _why_no_timeline(connection: sa.Connection, run: Run, reported: bool) -> str
     if reported:
         return "The run ended before the agent could take a sample."
     reports = schema.node_reports.c
-    first = connection.scalar(sa.select(sa.func.min(reports.end_time)).where(reports.cluster == run.cluster))
+    of_cluster = reports.cluster == run.cluster
+    raw_id = run.raw_job_id or (int(run.job_id) if run.job_id.isdecimal() else 0)
+    during = (reports.start_time <= run.end_time, reports.end_time >= run.start_time)
+    not_linked = sa.exists().where(of_cluster, reports.raw_job_id == raw_id, reports.job_id.is_(None), *during)
+    if connection.scalar(sa.select(not_linked)):
+        return "The agent's report has arrived, and will show after the next `slurmfit ingest`."
+    first = connection.scalar(sa.select(sa.func.min(reports.end_time)).where(of_cluster))
     if first is None:
         return "Timelines come from `slurmfit agent`, and no node of this cluster has reported to the store."
     if first > run.end_time:

@@ -76,12 +76,13 @@ def job_figures(job: JobReport) -> list[Figure]:
     figures = [
         Figure("Peak memory per node", format_mib(run.peak_memory_mib or None) or "unknown", of_memory),
         Figure("Run time", format_seconds(run.elapsed_s), f"{limit}, and ended {run.state}."),
-        Figure("CPUs kept busy", _cpus(run), f"That is the mean, of the {run.cpus:,} that it had {on_nodes}."),
+        Figure("CPUs busy, on average", _cpus(run), f"It had {run.cpus:,}, {on_nodes}."),
     ]
     if run.gpus:
-        figures.append(Figure("GPUs kept busy", _gpus(run), f"That is the mean, of the {run.gpus:,} that it had."))
+        figures.append(Figure("GPUs busy, on average", _gpus(run), f"It had {run.gpus:,}."))
     if run.energy_j:
-        figures.append(Figure("Energy", f"{amount(run.energy_j / HOUR)} Wh", f"That is the total {on_nodes}."))
+        energy = f"{amount(wh)} Wh" if (wh := run.energy_j / HOUR) < 1000 else f"{amount(wh / 1000)} kWh"
+        figures.append(Figure("Energy", energy, f"That is the total {on_nodes}."))
     return figures
 
 
@@ -108,11 +109,11 @@ def findings_table(job: JobReport) -> Table:
 
 
 def runs_table(job: JobReport) -> Table:
-    header = ("job", "run", "started", "state", "run time", "nodes", "busy CPUs", "memory asked", "booked", "peak")
+    header = ("job", "run", "started", "state", "run time", "nodes", "CPUs", "busy", "memory asked", "booked", "peak")
     rows = [
         (
             *(run.job_id, str(run.number), run.start_time[:19].replace("T", " "), run.state),
-            *(format_seconds(run.elapsed_s), f"{run.nodes:,}", f"{_cpus(run)} of {run.cpus:,}"),
+            *(format_seconds(run.elapsed_s), f"{run.nodes:,}", f"{run.cpus:,}", _cpus(run)),
             *(
                 format_mib(mib or None) or "unknown"
                 for mib in (run.requested_memory_mib, run.booked_memory_mib, run.peak_memory_mib)
@@ -125,26 +126,31 @@ def runs_table(job: JobReport) -> Table:
 
 def _of_run(job: JobReport, run: RunReport) -> str:
     if job.parts > 1:
-        return f" of {run.job_id}" + (f", which {' and '.join(run.picked_because)}" if run.picked_because else "")
+        return f" of {run.job_id}"
     return f" of run {run.number}" if job.run_count > 1 else ""
 
 
 def timeline_table(job: JobReport, run: RunReport) -> Table:
     """Has only the title and the note, for the plots that follow."""
-    title, timeline = f"Timeline{_of_run(job, run)}", run.timeline
+    which = f", which {' and '.join(run.picked_because)}" if run.picked_because else ""
+    title, timeline = f"Timeline{_of_run(job, run)}{which}", run.timeline
     if not timeline:
         return Table(title, note=f"There is no timeline. {run.why_no_timeline}")
     note = f"Figures are per node, and each point is the highest sample in {timeline.step_s:,.0f} s."
     if timeline.nodes_reported > 1:
         note += " A line is the highest node, its band reaches down to the lowest, and dots mark the average."
-    if timeline.nodes_reported < run.nodes:
-        note += (
-            f" Only {timeline.nodes_reported:,} of its {run.nodes:,} nodes reported. The others had no agent, "
+    return Table(title, note=note + " What is not known is left blank." * (not timeline.whole))
+
+
+def _what_is_missing(run: RunReport) -> str:
+    if not run.timeline or run.timeline.whole:
+        return ""
+    if run.timeline.nodes_reported < run.nodes:
+        return (
+            f"Only {run.timeline.nodes_reported:,} of its {run.nodes:,} nodes reported. The others had no agent, "
             "or the job started nothing on them."
         )
-    elif not timeline.whole:
-        note += " The agents saw only part of this run, and what they missed is left blank."
-    return Table(title, note=note)
+    return "The agents saw only part of this run."
 
 
 def series_table(job: JobReport, run: RunReport) -> Table:
@@ -154,12 +160,12 @@ def series_table(job: JobReport, run: RunReport) -> Table:
         for series, label in LABELS.items()
         if (curve := curves.get(series))
     ]
-    title = f"Use per node{_of_run(job, run).partition(',')[0]}"
-    return Table(title, ("series", "mean", "highest", "share of the run measured"), rows)
+    title = f"Use per node{_of_run(job, run)}"
+    return Table(title, ("series", "mean", "highest", "share of the run measured"), rows, _what_is_missing(run))
 
 
 def nodes_table(job: JobReport, run: RunReport) -> Table:
-    title = f"Nodes{_of_run(job, run).partition(',')[0]}"
+    title = f"Nodes{_of_run(job, run)}"
     if not run.timeline or run.nodes == 1:
         return Table(title)
     shown = [series for series in (Series.CPUS, Series.GPUS) if series in run.timeline.series]

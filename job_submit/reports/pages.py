@@ -9,7 +9,7 @@ from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports import job_tables, plots, tables
 from job_submit.reports.document import Document, Part, Section, html_of
-from job_submit.reports.explanation import explanation_lines
+from job_submit.reports.explanation import Explanation, explanation_lines
 from job_submit.reports.headline import figures
 from job_submit.reports.job_report import JobReport
 from job_submit.reports.output import printable
@@ -44,6 +44,23 @@ def empty_document(title: str, cluster: str, why: str) -> Document:
     return Document(title, [Part(f"{title}: cluster {cluster}", f"There is nothing to show: {why}")])
 
 
+def empty_page(title: str, cluster: str, why: str) -> str:
+    return html_of(empty_document(title, cluster, why))
+
+
+def _decision_sections(story: Explanation) -> list[Section]:
+    return [
+        Section(Table("Forecast"), plots.forecast_curves(story)),
+        Section(Table("Decision"), lines=[printable(line) for line in explanation_lines(story)]),
+    ]
+
+
+def job_page(story: Explanation) -> str:
+    """The decision alone. `job_document` adds what the job used."""
+    title = f"Job {story.job_id or story.token}"
+    return html_of(Document(title, [Part(title, f"{story.name}, of {story.user}", _decision_sections(story))]))
+
+
 def job_document(job: JobReport) -> Document:
     sections = [
         Section(job_tables.findings_table(job), points=job_tables.finding_points(job)),
@@ -52,9 +69,8 @@ def job_document(job: JobReport) -> Document:
     for run in job.runs:
         sections.append(Section(job_tables.timeline_table(job, run), timeline_plots(run)))
         sections += map(Section, (job_tables.series_table(job, run), job_tables.nodes_table(job, run)))
-    if story := job.decision:
-        sections.append(Section(Table("Forecast"), plots.forecast_curves(story)))
-        sections.append(Section(Table("Decision"), lines=[printable(line) for line in explanation_lines(story)]))
+    if job.decision:
+        sections += _decision_sections(job.decision)
     else:
         why = "No decision is on record. The hook was not installed, or got no answer from the server."
         sections.append(Section(Table("Decision", note=why)))

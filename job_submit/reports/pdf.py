@@ -3,12 +3,11 @@
 import io
 from collections.abc import Sequence
 from itertools import zip_longest
-from pathlib import Path
 
-import matplotlib
 from fpdf import FPDF, FontFace, XPos, YPos
 
 from job_submit.reports.document import SHORT_CELL, Document, Section
+from job_submit.reports.fonts import bundled_font, installed_font_with
 from job_submit.reports.headline import Figure
 from job_submit.reports.output import printable, printable_lines
 from job_submit.reports.plots import SIZE_INCHES
@@ -21,14 +20,16 @@ BLACK, GREY, BLUE, PALE = "#1c2329", "#55606a", "#1f6fb2", "#dde2e6"
 # Lengths are in points.
 MARGIN, GAP, CELL_PADDING, TABLE_FONT, LINE_SPACING = 42, 10, 3, 7, 1.4
 # A row cannot continue on the next page.
-LONGEST_CELL = 400
+MOST_CELL_LETTERS, MOST_CELL_LINES = 200, 4
 
 
 class _Pdf(FPDF):
     def __init__(self) -> None:
         super().__init__(unit="pt", format="A4")
         for (family, style), name in FONT_FILES.items():
-            self.add_font(family, style, Path(matplotlib.get_data_path(), "fonts", "ttf", f"{name}.ttf"))
+            self.add_font(family, style, bundled_font(name))
+        self._added_fonts: dict[str, str] = {}
+        self.set_fallback_fonts([SANS], exact_match=False)
         # Otherwise "{nb}" in a job's name would become the number of pages.
         self.alias_nb_pages("")
         self.set_margin(MARGIN)
@@ -45,12 +46,21 @@ class _Pdf(FPDF):
         self.set_text_color(colour)
 
     def _drawable(self, text: str) -> str:
-        """A letter that the font lacks would be dropped, so it is written as an escape."""
-        letters = self.current_font.cmap  # type: ignore[union-attr]
+        """A letter that no font has would be dropped, so it is written as an escape."""
         return "".join(
-            each if ord(each) in letters or each == "\n" else each.encode("unicode_escape").decode()
+            each if each == "\n" or self._has_letter(each) else each.encode("unicode_escape").decode()
             for each in printable_lines(text)
         )
+
+    def _has_letter(self, letter: str) -> bool:
+        """Adds an installed font if it takes one."""
+        if ord(letter) in self.current_font.cmap or self.get_fallback_font(letter):  # type: ignore[union-attr]
+            return True
+        if (path := installed_font_with(letter)) and path not in self._added_fonts:
+            self._added_fonts[path] = f"added{len(self._added_fonts)}"
+            self.add_font(self._added_fonts[path], "", path)
+            self.set_fallback_fonts([SANS, *self._added_fonts.values()], exact_match=False)
+        return bool(self.get_fallback_font(letter))
 
     def paragraph(self, text: str, size: float, colour: str = BLACK, style: str = "", family: str = SANS) -> None:
         if text:
@@ -86,7 +96,7 @@ class _Pdf(FPDF):
         height = width * SIZE_INCHES[1] / SIZE_INCHES[0]
         self.ln(1.5 * GAP)
         # A title stays with the start of what it names.
-        self._keep_together(70 + (height if section.plots and not section.table.rows else 0))
+        self._keep_together(50 + (height if section.plots and not section.table.rows else 0))
         self.paragraph(section.table.title, 11, style="B")
         self.paragraph(section.table.note, 8.5, GREY)
         for label, text in section.points:
@@ -106,10 +116,7 @@ class _Pdf(FPDF):
 
     def _add_table(self, table: Table) -> None:
         self._use_font(TABLE_FONT)
-        rows = [
-            [self._drawable(cell if len(cell) <= LONGEST_CELL else f"{cell[:LONGEST_CELL]}…") for cell in row]
-            for row in table.rows
-        ]
+        rows = [[_shortened(self._drawable(cell)) for cell in row] for row in table.rows]
         with self.table(
             col_widths=[self._column_width(name, cells) for name, *cells in zip(table.header, *rows, strict=True)],
             borders_layout="HORIZONTAL_LINES",
@@ -126,6 +133,11 @@ class _Pdf(FPDF):
         """Relative to the other columns. Headings and prose wrap, so that figures need not."""
         pieces = [*name.split(), *(line[:SHORT_CELL] for cell in cells for line in cell.split("\n"))]
         return max(map(self.get_string_width, pieces), default=0) + 3 * CELL_PADDING
+
+
+def _shortened(cell: str) -> str:
+    kept = "\n".join(cell[:MOST_CELL_LETTERS].split("\n")[:MOST_CELL_LINES])
+    return kept if kept == cell else f"{kept}…"
 
 
 def pdf_of(document: Document) -> bytes:

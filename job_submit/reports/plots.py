@@ -21,6 +21,8 @@ from job_submit.reports.explanation import Explanation
 BLUE, GREY, RED = "#1f6fb2", "#9aa3ab", "#c0392b"
 POINTS = 300
 SIZE_INCHES = (4.3, 2.6)
+# Users draw their own pages, and their matplotlibrc may ask for LaTeX or for fonts that a PDF does not have.
+matplotlib.rcdefaults()
 matplotlib.rcParams.update({"svg.hashsalt": "slurmfit", "svg.fonttype": "none", "date.converter": "concise"})
 matplotlib.rc("font", size=9)
 matplotlib.rc("axes", titlelocation="left", titlesize=10)

@@ -103,9 +103,11 @@ def timeline_of(run: Run, reports: Iterable[NodeReport]) -> tuple[Timeline | Non
     points, run_s = ceil(span_s / step_s), max(1, run.elapsed_s)
     merged: defaultdict[str, _Merged] = defaultdict(lambda: _Merged(points))
     nodes, whole = [], True
+    # On a node with GPUs, the agent sends their series for every job.
+    wanted = [each for each in Series if run.gpus or each not in (Series.GPUS, Series.GPU_MEMORY)]
     for node, grouped in groupby(reports, lambda report: report.node):
         own, means = list(grouped), {}
-        for series in Series:
+        for series in wanted:
             tracks = [(each, track) for each in own if (track := each.tracks.get(series)) and track.known_s]
             values = np.full(points, np.nan)
             for report, track in tracks:
@@ -129,7 +131,7 @@ def timeline_of(run: Run, reports: Iterable[NodeReport]) -> tuple[Timeline | Non
 
 
 def streamed_reports(connection: sa.Connection, run: Run) -> Iterator[NodeReport]:
-    """Those of a thousand nodes would take about 100 MiB if they were unpacked together."""
+    """One at a time, because a report is many times larger once it is unpacked."""
     keys = {key: getattr(run, key) for key in ("cluster", "job_id", "submit_time")}
     packed = connection.scalars(sa.select(node_reports.c.report).filter_by(**keys).order_by(node_reports.c.node))
     return map(unpack_report, packed.all())

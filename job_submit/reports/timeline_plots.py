@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from feature_store.node_report import Series
 from feature_store.units import DAY, HOUR, MINUTE
+from job_submit.reports.findings import HIGH_PRESSURE
 from job_submit.reports.job_report import RunReport
 from job_submit.reports.job_tables import LABELS
 from job_submit.reports.plots import BLUE, GREY, RED, new_axes, svg_of
@@ -25,6 +26,8 @@ PLOTS = {
     "Power": (Series.POWER,),
     "Instructions and cycles": (Series.INSTRUCTIONS, Series.CYCLES),
 }
+# Without these, a trifle would fill its plot.
+_LEAST_TOPS = {Series.PRESSURE: HIGH_PRESSURE, Series.READ: 1}
 _TIME_UNITS = (("days", DAY), ("hours", HOUR), ("minutes", MINUTE))
 
 
@@ -68,7 +71,8 @@ def timeline_plots(run: RunReport) -> Iterator[Markup]:
         limits, show = _limits(run, together[0]), LABELS[together[0]].show
         for label, value, colour, style in limits:
             axes.axhline(value, color=colour, linestyle=style, linewidth=1.2, label=label)
-        top = 1.08 * max([*(curve.peak for curve in curves.values()), *(value for _, value, *_ in limits)]) or 1
+        heights = [*(curve.peak for curve in curves.values()), *(value for _, value, *_ in limits)]
+        top = 1.08 * max(*heights, _LEAST_TOPS.get(together[0], 0)) or 1
         # Ticks fall on whole GiB.
         scale = 1024 if together[0].endswith("_mib") and top > 4096 else 1
         ticks = [scale * tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(0, top / scale)]

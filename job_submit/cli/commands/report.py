@@ -31,34 +31,39 @@ def command(invocation: Invocation, /, html: Path | None, pdf: Path | None, as_j
     """Report on the site, a user (-u) or a job (-j). Without -S, on the last 90 days of history."""
     if html and pdf and os.path.realpath(html) == os.path.realpath(pdf):
         raise click.UsageError("--html and --pdf name the same file. Give each its own.")
-    if job_id := single_job(filters):
-        _show_job(invocation, _job_answer(invocation, job_id, filters), html, pdf, as_json)
-    else:
-        _show_jobs(invocation, filters, html, pdf, as_json)
+    job_id, others = single_job(filters), filters | {"job_id": None}
+    if not job_id:
+        return _show_jobs(invocation, filters, html, pdf, as_json)
+    answer = (_from_store if invocation.is_admin else _from_service)(invocation, job_id, others)
+    _show_job(invocation, answer, html, pdf, as_json)
 
 
-def _job_answer(invocation: Invocation, job_id: str, filters: dict[str, Any]) -> "JobAnswer":
+def _from_store(invocation: Invocation, job_id: str, filters: dict[str, Any]) -> "JobAnswer":
     from feature_store.db import schema
-    from job_submit.reports.job_report import JobAnswer, report_job
+    from job_submit.reports.job_report import report_job
 
-    settings, others = invocation.config.settings, filters | {"job_id": None}
-    if not invocation.is_admin:
-        from job_submit.advice.client import ask
-
-        if any(others.values()):
-            raise SlurmfitError(f"the advice service takes no filter but -j. {FOR_ADMINS}")
-        answer = ask(settings.advice, "report", {"job_id": job_id}, SERVICE_TIMEOUT_S)
-        try:
-            return msgspec.convert(answer, JobAnswer)
-        except msgspec.ValidationError as error:
-            raise SlurmfitError(
-                f"cannot read the advice service's answer: {error}. Ask your admin to run one release on both hosts."
-            ) from None
     invocation.catch_up()
     cluster = filters["cluster"] or invocation.cluster
     with invocation.store.transaction() as connection:
-        selected = conditions(schema.runs, others | {"cluster": cluster})
-        return report_job(connection, settings, cluster, job_id, conditions=selected)
+        selected = conditions(schema.runs, filters | {"cluster": cluster})
+        return report_job(connection, invocation.config.settings, cluster, job_id, conditions=selected)
+
+
+def _from_service(invocation: Invocation, job_id: str, filters: dict[str, Any]) -> "JobAnswer":
+    from job_submit.advice.client import ask
+
+    if any(filters.values()):
+        raise SlurmfitError(f"the advice service takes no filter but -j. {FOR_ADMINS}")
+    answer = ask(invocation.config.settings.advice, "report", {"job_id": job_id}, SERVICE_TIMEOUT_S)
+    # Only now, because it brings in pandas, for which a refusal need not wait.
+    from job_submit.reports.job_report import JobAnswer
+
+    try:
+        return msgspec.convert(answer, JobAnswer)
+    except msgspec.ValidationError as error:
+        raise SlurmfitError(
+            f"cannot read the advice service's answer: {error}. Ask your admin to run one release on both hosts."
+        ) from None
 
 
 def _show_job(invocation: Invocation, answer: "JobAnswer", html: Path | None, pdf: Path | None, as_json: bool) -> None:

@@ -16,7 +16,7 @@ def test_a_command_that_needs_no_data_frame_does_not_wait_for_pandas(site, argum
     result = subprocess.run(site.command(*arguments), env=environment, capture_output=True, text=True, check=True)
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "click" in imported
-    assert not {"pandas", "matplotlib"} & imported
+    assert not {"pandas", "matplotlib", "fpdf"} & imported
 
 
 def test_the_server_and_its_worker_start_without_pandas():

@@ -1,15 +1,19 @@
 """The reports, in headless Chromium."""
 
+import html
 import os
 import re
 import shutil
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 
+from feature_store.db.store import Store
 from job_submit.cli.demo.history import HEADER, KINDS
 from tests.support.site import Site
+from tests.support.timelines import healthy_run, node_report, store_with_reports
 from tests.support.waiting import needs
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
@@ -29,6 +33,9 @@ def site():
             rows.append(f"{number}|user1|proj|main|COMPLETED|{now}|{now}|{now + 70}|70|{request}||02:00|align|{marker}")
             rows.append(f"{number}.batch||proj||COMPLETED|{now}|{now}|{now + 70}|70||1|4|1||204800K|02:00|batch|")
         site.run("ingest", site.write("new.psv", rows))
+        with closing(Store(site.config.database_url)) as store:
+            watched = healthy_run(9001, submit_time=now, elapsed_s=70)
+            store_with_reports(store, [], [node_report(watched, memory_mib=200, cpus=1)])
         yield site
 
 
@@ -46,7 +53,7 @@ def browse(path, *options):
     [
         (["report"], 8, (*SECTIONS, "control group</td>", "#SBATCH --mem=", "&lt;script&gt;")),
         (["report", "-u", "user1"], 8, ("Report for user1",)),
-        (["report", "-j", "9001"], 2, ("Job 9001", "Chance of needing more memory")),
+        (["report", "-j", "9001"], 4, ("Job 9001", "Chance of needing more memory", "requested 8G", "Idle cores")),
         (["replay", "history.psv"], 8, (*SECTIONS, "krr_14_day_max", "Simulated queue", "&lt;script&gt;")),
         (["tune"], 1, ("max_killed = 0.005", "loans: evicted")),
         (["report", "-u", HOSTILE], 0, ("Report for &lt;script&gt;", "There is nothing to show")),
@@ -62,10 +69,19 @@ def test_a_page_is_self_contained_has_its_plots_and_runs_no_users_text(site, arg
     assert not re.search(r'<script|<img|<link|(src|href)="[^#]', document)
 
 
-def test_a_report_prints_to_a_few_pages(site):
+def text_of(path):
     needs("pdftotext")
-    site.run("report", "--html", "page.html")
+    return subprocess.run(["pdftotext", path, "-"], capture_output=True, text=True).stdout
+
+
+def test_a_report_prints_to_a_few_pages_and_its_own_pdf_has_all_of_them(site):
+    site.run("report", "--html", "page.html", "--pdf", "own.pdf")
     browse(site.directory / "page.html", f"--print-to-pdf={site.directory}/page.pdf", "--no-pdf-header-footer")
-    text = subprocess.run(["pdftotext", site.directory / "page.pdf", "-"], capture_output=True, text=True).stdout
-    assert [section for section in SECTIONS if section not in text] == []
-    assert text.count("\f") <= 5
+    printed, own = text_of(site.directory / "page.pdf"), text_of(site.directory / "own.pdf")
+    assert [section for section in SECTIONS if section not in printed] == []
+    assert printed.count("\f") <= 5
+    labels = set(
+        map(html.unescape, re.findall(r">([^<]+)</(?:h2|dt|text)>", (site.directory / "page.html").read_text()))
+    )
+    assert {"Harm", "Jobs killed, so far"} < labels
+    assert [label for label in (*labels, "<script>document") if label not in own] == []
