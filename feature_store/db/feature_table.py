@@ -70,7 +70,7 @@ def _batches(source: Iterator[Run]) -> Iterator[_Batch]:
 
 
 def _fold(connection: sa.Connection, cluster: str, revision: int, batch: _Batch) -> int:
-    stored = _stored_windows(connection, cluster, list(batch.entries))
+    stored = sources_of(connection, cluster, list(batch.entries))
     new: list[tuple[object, ...]] = []
     changed: list[tuple[object, ...]] = []
     for key, (user, entries) in sorted(batch.entries.items()):
@@ -83,7 +83,20 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, batch: _Batch)
     return batch.runs
 
 
-def _stored_windows(connection: sa.Connection, cluster: str, keys: list[int]) -> dict[int, bytes]:
+def put_summary(
+    connection: sa.Connection, cluster: str, key: int, user: str, end_time: int, source: bytes, summary: bytes
+) -> None:
+    """Store a summary that is not made from a window. `source` tells its maker whether it is out of date."""
+    state = next_revision(connection, cluster)
+    row = (cluster, key, user, end_time, source, summary, state.revision)
+    upsert(connection, features, _COLUMNS, [row], copy_of(_COLUMNS[2:]))
+    # Servers follow this revision. If runs are waiting to be folded in, that refresh will pass it.
+    if state.features_revision == state.revision - 1:
+        write_state(connection, cluster, features_revision=state.revision)
+
+
+def sources_of(connection: sa.Connection, cluster: str, keys: list[int]) -> dict[int, bytes]:
+    """What each stored summary was made from, which for a group is its window."""
     query = sa.select(features.c.key, features.c.recent_runs).where(features.c.cluster == cluster)
     return dict(rows_among(connection, query, features.c.key, keys))
 

@@ -24,6 +24,8 @@ OVERUSED, PROVEN_SHORT, RAISE_FAILED = (2, 4), (8, 16), (0, 32)
 # Big-endian, so that entries sort by end time as bytes.
 ENTRY = struct.Struct(">IIB6f")
 FLAGS_AT = 8
+# Among the unpacked fields, the use of each resource.
+USE_AT = (3, 6)
 
 
 def entry_of(run: Run) -> bytes:

@@ -21,7 +21,7 @@ _SEPARATORS_AS_SPACES = bytes.maketrans(b"-_.", b"   ")
 # slurmdbd may store quotes as backticks and other scripts as question marks.
 _ALTERED_BY_ACCOUNTING = bytes([*range(32), *b"\"'`\\", *range(127, 256)])
 _AS_QUESTION_MARKS = bytes.maketrans(_ALTERED_BY_ACCOUNTING, b"?" * len(_ALTERED_BY_ACCOUNTING))
-_HINT = re.compile(r"([a-z_]{1,20})=(\d{1,15}(?:\.\d{1,9})?(?:e\d{1,2})?)(?![^\s,;])")
+_HINT = re.compile(r"([a-z_]{1,20})=(-?\d{1,15}(?:\.\d{1,9})?(?:e[-+]?\d{1,2})?)(?![^\s,;])")
 _HINT_IN_COMMENT = re.compile(r"(?<![^\s,;])size\." + _HINT.pattern)
 _EMPTY_HASH = blake2b(digest_size=8)
 
@@ -72,7 +72,18 @@ def size_hints_in(comment: str) -> str | None:
     return ",".join(f"{name}={value}" for name, value in _HINT_IN_COMMENT.findall(comment)[:MAX_HINTS]) or None
 
 
-def hint_logarithms(size_hints: str | None) -> dict[str, float]:
-    """In the order of their names. A size of 0 has no logarithm, and so counts as not given."""
+def ignored_hints_in(comment: str) -> list[str]:
+    """The words of a comment that start as a hint does, but that `size_hints_in` leaves out."""
+    kept = [match[0] for match in _HINT_IN_COMMENT.finditer(comment)][:MAX_HINTS]
+    return [word for word in re.split(r"[\s,;]", comment) if word.startswith("size.") and word not in kept]
+
+
+def hint_values(size_hints: str | None) -> dict[str, float]:
+    """In the order of their names."""
     found = sorted(_HINT.findall(size_hints)[:MAX_HINTS]) if size_hints else ()
-    return {name: log(float(value)) for name, value in found if float(value)}
+    return {name: float(value) for name, value in found}
+
+
+def hint_logarithms(size_hints: str | None) -> dict[str, float]:
+    """In the order of their names. A size of 0 or less has no logarithm, and so counts as not given."""
+    return {name: log(value) for name, value in hint_values(size_hints).items() if value > 0}

@@ -48,7 +48,7 @@ def summarise_with_fit(window: bytes, entry_size: int) -> bytes:
         # A run that failed did not do all of its work.
         whole = known & (entries["flags"] & FAILED == 0)
         if (rows := whole if whole.any() else known).any():
-            slopes, largest = _slopes(hints[rows], uses[rows].astype(float)), hints[rows].max(axis=0)
+            slopes, largest = slopes_of(hints[rows], uses[rows].astype(float)), hints[rows].max(axis=0)
             trends[resource] = slopes, hints[rows].min(axis=0), largest
             uses += (largest - hints) @ slopes
     packed = entries.tobytes()
@@ -56,7 +56,7 @@ def summarise_with_fit(window: bytes, entry_size: int) -> bytes:
     return summarise(merged(b"", rescaled)) + trends.astype("<f4").tobytes()
 
 
-def _slopes(hints: NDArray[Any], uses: NDArray[Any]) -> NDArray[Any]:
+def slopes_of(hints: NDArray[Any], uses: NDArray[Any]) -> NDArray[Any]:
     hints, uses, count = hints - hints.mean(axis=0), uses - uses.mean(), hints.shape[1]
     slopes = np.linalg.solve(hints.T @ hints + RIDGE * np.eye(count), hints.T @ uses)
     spare, unexplained = len(uses) - count - 1, np.square(uses - hints @ slopes).sum()

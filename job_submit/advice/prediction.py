@@ -16,20 +16,24 @@ from feature_store.db.run_table import latest_runs
 from feature_store.db.schema import runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
+from feature_store.features.families import MAX_HINTS, hint_values, ignored_hints_in
+from feature_store.features.windows import WINDOW_RUNS
 from feature_store.resource import RESOURCES, TIME
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import format_mib, format_seconds
 from job_submit.advice.gpus import gpu_advice
 from job_submit.config.loading import Config
 from job_submit.reports.sbatch_lines import sbatch_lines
-from job_submit.server.protocol import PROTOCOL, HookRequest, parse_request
+from job_submit.server.protocol import PROTOCOL, HookRequest, parse_request, text_of
 from job_submit.server.resolve import resolve
-from trainer.advice.estimates import estimate, with_usual_request
+from trainer.advice.estimates import Estimate, estimate, with_usual_request
 from trainer.advice.features import CLUSTER_RUNS, FAMILY_RUNS, USER_RUNS, Situation, feature_table
-from trainer.advice.size_hints import HINTED_RUNS, estimate_from_hints
+from trainer.advice.size_hints import estimate_from_hints
 from trainer.advice.storage import load_adviser
+from trainer.features.size_model import Basis, Method
 from trainer.model.forecast import Forecaster
 from trainer.training.registry import load_model
+from trainer.training.size_fitting import MOST_RUNS
 
 
 class Prediction(msgspec.Struct):
@@ -48,16 +52,18 @@ class Prediction(msgspec.Struct):
     requested_gpus: int
     used_gpus: float | None
     gpu_memory_mib: int | None
+    time_method: Method | None
+    time_runs: int
+    memory_method: Method | None
+    memory_runs: int
+    size_hints: dict[str, float]
+    ignored_hints: list[str]
 
 
 def predict(
     connection: sa.Connection, cluster: str, config: Config, hook: HookRequest, gpu_option: str, now: float
 ) -> Prediction:
     version, stored_limits = read_state(connection, cluster).model, read_limits(connection, cluster)
-    if version is None:
-        raise SlurmfitError(
-            f"cluster {cluster} has no model yet. An admin needs to run `slurmfit ingest` and `slurmfit train`."
-        )
     limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
     request, subject, _ = resolve(hook, limits, cluster)
     job = request.submission
@@ -65,24 +71,29 @@ def predict(
     of_user = (runs.c.cluster == cluster, runs.c.user == job.user)
     of_family = (*of_user, runs.c.family == job.family)
     own = latest_runs(connection, *of_user, limit=USER_RUNS)
+    family = latest_runs(connection, *of_family, limit=FAMILY_RUNS)
+    usual, family_runs = job, min(len(family), WINDOW_RUNS)
+    estimates: list[Estimate | None] = [None, None]
+    if version is not None:
+        model = load_model(connection, cluster, version)
+        # The stored size models may lack the latest runs and rules, so advice fits its own below.
+        forecaster = Forecaster(model, with_size_models=False)
+        forecast_of = partial(forecaster.forecast, summaries_of=partial(summaries_of, connection, cluster), now=now)
+        usual, family_runs = with_usual_request(job, family, forecast_of), int(forecast_of(job).past[TIME].family_runs)
+        estimates = [estimate(resource, job, usual, model, forecast_of) for resource in RESOURCES]
+    if job.size_hints:
+        past = latest_runs(connection, *of_family, runs.c.size_hints.is_not(None), limit=MOST_RUNS)
+        for resource, formula in zip(RESOURCES, (settings.memory_complexity, settings.complexity), strict=True):
+            estimates[resource] = estimate_from_hints(resource, formula, job, past, estimates[resource])
+    if version is None and not any(estimates):
+        raise SlurmfitError(
+            f"cluster {cluster} has no model yet. An admin needs to run `slurmfit ingest` and `slurmfit train`."
+        )
     if len(own) < max(1, settings.min_history):
         raise SlurmfitError(
             f"{job.user} has {len(own)} finished jobs on record, too few to go by. Ask again after a few more."
         )
-
-    model = load_model(connection, cluster, version)
-    forecast_of = partial(Forecaster(model).forecast, summaries_of=partial(summaries_of, connection, cluster), now=now)
-    family = latest_runs(connection, *of_family, limit=FAMILY_RUNS)
-    usual = with_usual_request(job, family, forecast_of)
-    memory, run_time = (estimate(resource, job, usual, model, forecast_of) for resource in RESOURCES)
-    hinted_time = hinted_memory = None
-    if hints := job.size_hints:
-        past = latest_runs(connection, *of_family, runs.c.size_hints.is_not(None), limit=HINTED_RUNS)
-        hinted_time = estimate_from_hints(settings.complexity, job, hints, past, lambda run: run.elapsed_s)
-        hinted_memory = estimate_from_hints(
-            settings.memory_complexity, job, hints, past, lambda run: run.memory_needed_mib
-        )
-    run_time, memory = hinted_time or run_time, hinted_memory or memory
+    memory, run_time = estimates
 
     used_cpus = failure_chance = None
     if adviser := load_adviser(connection, cluster):
@@ -108,7 +119,7 @@ def predict(
     return Prediction(
         user=job.user,
         name=job.name,
-        family_runs=int(forecast_of(job).past[TIME].family_runs),
+        family_runs=family_runs,
         likely_time_s=round(run_time.likely) if run_time else None,
         safe_time_s=ceil(run_time.safe) if run_time else None,
         likely_memory_mib=round(memory.likely) if memory else None,
@@ -116,11 +127,17 @@ def predict(
         requested_cpus=job.cpus,
         used_cpus=used_cpus and round(used_cpus, 2),
         failure_chance=failure_chance and round(failure_chance, 3),
-        from_size_hints=bool(hinted_time or hinted_memory),
+        from_size_hints=any(each.basis.method is not Method.MODEL for each in estimates if each),
         sbatch=lines + gpus.sbatch,
         requested_gpus=gpus.requested,
         used_gpus=gpus.used,
         gpu_memory_mib=gpus.memory_mib,
+        time_method=run_time.basis.method if run_time else None,
+        time_runs=run_time.basis.runs if run_time else 0,
+        memory_method=memory.basis.method if memory else None,
+        memory_runs=memory.basis.runs if memory else 0,
+        size_hints=hint_values(job.size_hints),
+        ignored_hints=ignored_hints_in(text_of(hook.comment)),
     )
 
 
@@ -136,6 +153,15 @@ def prediction_lines(prediction: Prediction) -> Iterator[str]:
         ("Memory per node", prediction.likely_memory_mib, prediction.safe_memory_mib, format_mib),
     ):
         yield f"  {title}: " + (f"likely {show(likely)}, safe {show(safe)}" if safe else "not known")
+    for title, method, count in (
+        ("Run time", prediction.time_method, prediction.time_runs),
+        ("Memory", prediction.memory_method, prediction.memory_runs),
+    ):
+        if method and prediction.size_hints:
+            yield f"  {title} is from {Basis(method, count).words}"
+    if ignored := " ".join(prediction.ignored_hints):
+        form = f"up to {MAX_HINTS} hints as size.NAME=NUMBER, with names of a to z and _, and numbers like 5 or 2.5e18"
+        yield f"  Ignored {ignored}. Give {form}."
     if prediction.used_cpus is not None:
         yield f"  CPUs kept busy: {prediction.used_cpus:.1f} of {prediction.requested_cpus}"
     if gpus := prediction.requested_gpus:

@@ -9,8 +9,8 @@ from feature_store.features.unfinished import Unfinished
 from feature_store.records import Run
 from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
+from job_submit.config.formulas import formulas_in, subject_of
 from job_submit.config.loading import Config, parse_config
-from job_submit.config.rules import Subject
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import ending_of, is_killed
@@ -50,9 +50,6 @@ class _SimulatedSite:
         )
 
     def submit(self, run: Run, expected: Forecast) -> None:
-        subject = Subject(
-            cluster=run.cluster, partition=run.partition, account=run.account, qos=run.qos, user=run.user, name=run.name
-        )
         traits = traits_of_name(run.name) | ({Reason.HETEROGENEOUS.value} if "+" in run.job_id else set())
         # The run's own command line counts too, since the guardian would have undone the change.
         traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
@@ -61,7 +58,7 @@ class _SimulatedSite:
             expected,
             token=str(len(self.results)),
             now=run.submit_time,
-            settings=self.config.rule_set.resolve(subject)[0],
+            settings=self.config.rule_set.resolve(subject_of(run))[0],
             site=Site(memory_enforced=self._memory_enforced),
             allowance=self._allowance(run),
         )
@@ -130,7 +127,8 @@ def replay(
 
     Training happens once, on the history that the first configuration would have left.
     """
-    timeline, sites = Timeline(), [_SimulatedSite(config) for config in configs]
+    timeline = Timeline(formulas_in(configs[0]))
+    sites = [_SimulatedSite(config) for config in configs]
     forecaster, unfinished = Forecaster(None), Unfinished[str]()
     tested: TestedModel | None = None
     trained_at = 0
@@ -145,7 +143,7 @@ def replay(
             forecaster = Forecaster(tested.model)
             for site in sites:
                 site.use_model(tested)
-        expected = forecaster.forecast(run.submission, timeline.history.summaries, run.submit_time)
+        expected = forecaster.forecast(run.submission, timeline.summaries, run.submit_time)
         for site in sites:
             site.submit(run, expected)
         unfinished.add(run.end_time, str(index))

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from feature_store.records import Run, Submission
 from feature_store.resource import MEMORY, RESOURCES, Resource
 from trainer.features.job import UNKNOWN_MIB, UNLIMITED_S
+from trainer.features.size_model import Basis, Method
 from trainer.model.curve import USUAL_USE
 from trainer.model.forecast import Forecast
 from trainer.model.model import Model
@@ -25,6 +26,7 @@ ForecastOf = Callable[[Submission], Forecast]
 class Estimate(NamedTuple):
     likely: float
     safe: float
+    basis: Basis
     # That the job's own request is too small. It is 0 where the model of failure is left to judge that request.
     chance_short: float = 0
 
@@ -77,5 +79,6 @@ def estimate(
     return Estimate(
         likely=unit * likely,
         safe=unit * growth * (max(safe, past.short_need) if past.proven_short else safe),
+        basis=Basis(Method.MODEL, int(past.family_runs)),
         chance_short=1 - curve.share_within(own / request, usual_use) if own and own < request else 0,
     )

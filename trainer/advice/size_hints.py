@@ -1,45 +1,51 @@
-"""Predicts use from the sizes that a job declares, so that it can reach beyond any input seen so far."""
+"""Advice from the sizes that a job declares, which can reach beyond any input seen so far."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from math import exp, log
 
 import numpy as np
 
+from feature_store.features.entries import AFTER_KILL
+from feature_store.features.families import hint_values
+from feature_store.features.summaries import LATEST_RUNS
 from feature_store.records import Run, Submission
-from feature_store.units import parse_tres
-from trainer.advice.complexity import log_work, parse_complexity
+from feature_store.resource import MEMORY, Resource
 from trainer.advice.estimates import Estimate
+from trainer.features.size_model import LARGEST_USE
+from trainer.training.size_fitting import error_of, fit_sizes, is_whole, safe_error
 
-HINTED_RUNS, MIN_HINTED_RUNS = 500, 5
-SAFE_MARGIN = 1.1
+# Runs that are all alike have no errors to show that the next may differ a little.
+SAFE_MARGIN = log(1.1)
 
 
 def estimate_from_hints(
-    formula: str | None, job: Submission, hints: str, past: Sequence[Run], use_of: Callable[[Run], float | None]
+    resource: Resource, formula: str | None, job: Submission, past: Sequence[Run], usual: Estimate | None
 ) -> Estimate | None:
-    """Learns use = overhead + rate x work from the family's completed runs, where work is the formula's value."""
-    if formula is None:
+    """The better of a size model's estimate and the usual one. `past` has the family's hinted runs, newest first."""
+    names = hint_values(job.size_hints).keys()
+    past = [run for run in past if hint_values(run.size_hints).keys() == names]
+    fitting = fit_sizes(past, resource, formula)
+    if not fitting or not (expected := fitting.model.expected(job)):
+        return usual
+    # Runs cannot test a formula beyond their own sizes, so there the admin's word counts.
+    if usual and not fitting.beats_usual_model and not (fitting.model.formula and expected.is_outside):
+        return usual
+    errors, latest = [], []
+    for age, run in enumerate(past):
+        was_killed = run.out_of_memory if resource is MEMORY else run.timed_out
+        if (error := error_of(run, fitting)) is not None and (error > 0 or is_whole(run)):
+            errors.append(error)
+            if age < LATEST_RUNS:
+                latest.append(error + AFTER_KILL * was_killed)
+    # The latest runs are the first sign that the program has changed.
+    safe = expected.cautious + expected.doubt + max(0, safe_error(np.array(errors)), *latest) + SAFE_MARGIN
+    # So far from the runs, any figure would mislead.
+    if safe >= LARGEST_USE:
         return None
-    factors = parse_complexity(formula)
-
-    def work(sized: Submission, declared: str) -> float | None:
-        sizes = {name: float(value) for name, value in parse_tres(declared).items()}
-        return log_work(factors, sizes | {"cpus": sized.cpus, "nodes": sized.nodes})
-
-    wanted = work(job, hints)
-    known = [
-        (done, use)
-        for run in past
-        if not run.failed and run.state == "COMPLETED" and (use := use_of(run))
-        if (done := work(run.submission, run.size_hints or "")) is not None
-    ]
-    if wanted is None or len(known) < MIN_HINTED_RUNS:
-        return None
-    logs, uses = np.array(known).T
-    # Work is counted in multiples of this job's, which keeps huge sizes within a float.
-    terms = np.stack([np.ones(len(logs)), np.exp(np.clip(logs - wanted, -50, 50))], axis=1)
-    overhead, rate = np.linalg.lstsq(terms / uses[:, None], np.ones(len(uses)))[0]
-    if overhead < 0 or rate <= 0 or np.ptp(logs) < np.log(2):
-        overhead, rate = 0, np.median(uses / terms[:, 1])
-    misses = uses / (overhead + rate * terms[:, 1])
-    likely, high = (overhead + rate) * np.quantile(misses, [0.5, 0.98])
-    return Estimate(likely=float(likely), safe=float(high) * SAFE_MARGIN)
+    request = job.memory_mib if resource is MEMORY else job.time_limit_s
+    return Estimate(
+        likely=exp(expected.likely),
+        safe=exp(safe),
+        basis=fitting.model.basis,
+        chance_short=float(np.mean(expected.likely + np.array(errors) > log(request))) if request else 0,
+    )

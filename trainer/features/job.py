@@ -11,9 +11,10 @@ from feature_store.features.families import USUAL_GROUPS, hint_logarithms
 from feature_store.features.size_fits import unpack_fits
 from feature_store.features.summaries import NO_SUMMARY, Summary, unpack_summaries
 from feature_store.records import Submission
-from feature_store.resource import RESOURCES, Resource
+from feature_store.resource import MEMORY, RESOURCES, Resource
 from feature_store.units import DAY
-from trainer.features.size_scaling import at_hinted_size
+from trainer.features.size_model import Basis, ProvenModel, unpack_models
+from trainer.features.size_scaling import at_hinted_size, restated
 
 # Stand-ins for a request that is unlimited or unknown. Such a request is never changed.
 UNLIMITED_S, UNKNOWN_MIB = 7 * DAY, 1024
@@ -57,19 +58,25 @@ class Job(Struct, frozen=True, gc=False):
     now: float
     # One for each Group.
     groups: list[Summary]
+    # The size model that restated the groups' runs, if any did.
+    basis: Basis | None = None
 
 
-def jobs_of(submission: Submission, stored_summaries: bytes, now: float) -> list[Job]:
+def jobs_of(submission: Submission, stored_summaries: bytes, now: float, size_models: bytes = b"") -> list[Job]:
     """One for each resource."""
     mib, seconds = (submission.memory_mib or UNKNOWN_MIB) * submission.nodes, submission.time_limit_s or UNLIMITED_S
     memory, time, cpus = log(mib), log(seconds), log(submission.cpus or 1)
     summaries, jobs = unpack_summaries(stored_summaries[:_FIT_AT]), []
     hints = hint_logarithms(submission.size_hints).values()
     fits = unpack_fits(stored_summaries[_FIT_AT:]) if hints else []
+    # A model that has not seen the latest runs could hide a kill.
+    models = [each for each in unpack_models(size_models) if not fits or each.last_end >= fits[0].runs.last_end]
     # Rounded as stored sizes are, so that a use or an earlier request can equal this request exactly.
     for resource, request in zip(RESOURCES, array("f", (memory, time)), strict=True):
-        groups = summaries[resource::2]
-        if fits:
+        groups, basis = summaries[resource::2], None
+        if sized := _by_size_model(submission, resource, models, groups, request):
+            groups, basis = sized
+        elif fits:
             groups = at_hinted_size(groups, fits[resource], hints, request)
         job = Job(
             resource=resource,
@@ -80,9 +87,23 @@ def jobs_of(submission: Submission, stored_summaries: bytes, now: float) -> list
             cpus=cpus,
             now=now,
             groups=_with_most_similar(groups),
+            basis=basis,
         )
         jobs.append(job)
     return jobs
+
+
+def _by_size_model(
+    submission: Submission, resource: Resource, models: list[ProvenModel], groups: list[Summary], request: float
+) -> tuple[list[Summary], Basis] | None:
+    """The groups as if each run had missed the model's figure for this job by as much as it missed its own."""
+    for proven in models:
+        if proven.model.resource is resource and (expected := proven.model.expected(submission)):
+            errors = unpack_summaries(proven.errors)[resource]
+            use = expected.cautious + (log(submission.nodes) if resource is MEMORY else 0)
+            if errors.count:
+                return restated(groups, errors, use, expected.doubt, request), proven.model.basis
+    return None
 
 
 def _is_steady(groups: list[Summary]) -> bool:

@@ -1,6 +1,6 @@
 """What is expected of one job."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import exp, nan
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from feature_store.resource import MEMORY, TIME
 from feature_store.units import DAY, MINUTE
 from trainer.features.inputs import CURRENT, Floats
 from trainer.features.job import Group, Job, jobs_of
+from trainer.features.size_model import Basis, Method, size_models_key
 from trainer.model.curve import Curve
 from trainer.model.model import Model
 
@@ -52,11 +53,13 @@ class Forecast(Struct, frozen=True, gc=False, kw_only=True):
     # The key of this exact name, and when its last known run ended; 0 if there is none.
     name_key: int = 0
     name_ended_at: float
+    # One for each resource.
+    bases: Sequence[Basis] = ()
 
 
 class Forecaster:
-    def __init__(self, model: Model | None) -> None:
-        self.model = model
+    def __init__(self, model: Model | None, with_size_models: bool = True) -> None:
+        self.model, self._with_size_models = model, with_size_models
         self._kept: dict[tuple[object, ...], Forecast] = {}
         self._kept_since = 0.0
 
@@ -66,12 +69,14 @@ class Forecaster:
         """Jobs come in bursts, so a forecast is kept for a little while, for jobs with the same request and history."""
         keys = keys_of(submission)
         summaries = summaries_of(keys)
+        is_sized = submission.size_hints and self._with_size_models
+        size_models = summaries_of((size_models_key(submission.family),)) if is_sized else b""
         if not 0 <= now - self._kept_since < KEPT_S or len(self._kept) >= MAX_KEPT:
             self._kept, self._kept_since = {}, now
         request = (submission.nodes, submission.cpus, submission.memory_mib, submission.time_limit_s)
-        situation = (summaries, request, submission.size_hints)
+        situation = (summaries, size_models, request, submission.size_hints)
         if situation not in self._kept:
-            self._kept[situation] = self._forecast(jobs_of(submission, summaries, now))
+            self._kept[situation] = self._forecast(jobs_of(submission, summaries, now, size_models))
         return replace(self._kept[situation], name_key=keys[Group.EXACT_NAME])
 
     def _forecast(self, jobs: list[Job]) -> Forecast:
@@ -82,6 +87,7 @@ class Forecaster:
             inputs=inputs,
             caps_failing=jobs[MEMORY].groups[Group.FAMILY].caps_failing > 0,
             name_ended_at=jobs[TIME].groups[Group.EXACT_NAME].last_end,
+            bases=[job.basis or Basis(Method.MODEL, int(job.groups[Group.FAMILY].count)) for job in jobs],
         )
 
 

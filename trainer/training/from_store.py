@@ -11,6 +11,7 @@ from feature_store.errors import SlurmfitError
 from trainer.advice.features import feature_table, situations
 from trainer.advice.models import fit_adviser
 from trainer.advice.storage import save_adviser
+from trainer.training.family_sizes import FormulasOf, no_formulas
 from trainer.training.held_out import TestedModel, held_out_to_bytes
 from trainer.training.registry import is_version, load_tested_model
 from trainer.training.selection import Selection, is_due, train
@@ -22,7 +23,9 @@ HISTORY_RUNS = 300_000
 VERSIONS_WITH_HELD_OUT = 20
 
 
-def train_cluster(store: Store, cluster: str, now: float, only_if_due: bool = False) -> Selection | None:
+def train_cluster(
+    store: Store, cluster: str, now: float, only_if_due: bool = False, formulas_of: FormulasOf = no_formulas
+) -> Selection | None:
     ours = runs.c.cluster == cluster
     with store.transaction() as connection:
         total = connection.scalar(sa.select(sa.func.count()).where(ours)) or 0
@@ -35,7 +38,7 @@ def train_cluster(store: Store, cluster: str, now: float, only_if_due: bool = Fa
         ends = sa.select(runs.c.end_time).where(ours).order_by(runs.c.end_time.desc()).limit(1)
         history_from, examples_from = (connection.scalar(ends.offset(n)) or 0 for n in (HISTORY_RUNS, MAX_EXAMPLES))
         history = list(read_runs(connection, ours, runs.c.end_time >= history_from))
-    selection = train(examples_of(history, examples_from), current, total)
+    selection = train(examples_of(history, examples_from, formulas_of), current, total)
     advised = [run for run in history if run.end_time >= examples_from]
     adviser = fit_adviser(advised, feature_table(situations(history, examples_from)))
     with store.transaction() as connection:

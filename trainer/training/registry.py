@@ -1,14 +1,23 @@
-"""The versioned models in the store. The server reads them, so nothing here imports pandas."""
+"""The models in the store: the versioned ones, and each family's size models.
+
+The server reads them, so nothing here imports pandas.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from feature_store.db.clusters import read_state, write_state
-from feature_store.db.schema import models
+from feature_store.db.clusters import lock_state, names_with_history, read_state, write_state
+from feature_store.db.feature_table import put_summary, sources_of
+from feature_store.db.run_table import latest_runs
+from feature_store.db.schema import models, runs
+from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
+from feature_store.features.windows import WINDOW_RUNS
+from trainer.features.size_model import size_models_key
 from trainer.model.model import Model, StoredModel
+from trainer.training.family_sizes import KEPT_RUNS, FamilySizes, FormulasOf
 from trainer.training.held_out import TestedModel, held_out_from_bytes
 
 
@@ -55,3 +64,47 @@ def roll_back(connection: sa.Connection, cluster: str, version: int | None) -> i
         connection.execute(sa.update(models).where(is_version(cluster, number)).values(withdrawn=withdrawn))
     write_state(connection, cluster, model=version)
     return version
+
+
+def refresh_size_models(store: Store, formulas_of: FormulasOf, rules_version: str) -> int:
+    """Fits each family whose runs or rules have changed, and returns how many there were.
+
+    The models are stored among the summaries, which servers copy.
+    """
+    with store.transaction() as connection:
+        clusters = names_with_history(connection)
+    return sum(_refresh_cluster(store, cluster, formulas_of, rules_version) for cluster in clusters)
+
+
+def _refresh_cluster(store: Store, cluster: str, formulas_of: FormulasOf, rules_version: str) -> int:
+    hinted = (runs.c.cluster == cluster, runs.c.size_hints.is_not(None))
+    query = (
+        sa.select(runs.c.user, runs.c.family, sa.func.count(), sa.func.max(runs.c.revision))
+        .where(*hinted)
+        .group_by(runs.c.user, runs.c.family)
+        .having(sa.func.count() >= WINDOW_RUNS)
+    )
+    with store.transaction() as connection:
+        generation = read_state(connection, cluster).features_generation
+        families = connection.execute(query).all()
+        stored = sources_of(connection, cluster, [size_models_key(row.family) for row in families])
+    fitted = 0
+    for user, family, count, revision in families:
+        key, source = size_models_key(family), f"{count} {revision} {rules_version}".encode()
+        if stored.get(key) == source:
+            continue
+        with store.transaction() as connection:
+            of_family = (runs.c.user == user, runs.c.family == family, runs.c.revision <= revision)
+            latest = latest_runs(connection, *hinted, *of_family, limit=KEPT_RUNS)
+        # Fitted outside any transaction, so that no writer waits for it.
+        sizes = FamilySizes(formulas_of, older_runs=count - len(latest))
+        for run in reversed(latest):
+            sizes.add(run)
+        packed = sizes.packed()
+        with store.transaction() as connection:
+            # Runs were removed meanwhile, and nothing of them may come back. The next refresh goes on from here.
+            if not latest or lock_state(connection, cluster).features_generation != generation:
+                break
+            put_summary(connection, cluster, key, user, latest[0].end_time, source, packed)
+        fitted += 1
+    return fitted

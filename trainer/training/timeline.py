@@ -1,7 +1,7 @@
 """Walks history in order, so that each job is described by what was known when it was submitted."""
 
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -11,6 +11,8 @@ from feature_store.features.unfinished import Unfinished
 from feature_store.records import Run
 from trainer.features.inputs import CURRENT, Floats
 from trainer.features.job import jobs_of
+from trainer.features.size_model import size_models_key
+from trainer.training.family_sizes import FamilySizes, FormulasOf, no_formulas
 
 MAX_EXAMPLES = 30_000
 
@@ -22,13 +24,18 @@ class Example(Struct, gc=False):
 
 
 class Timeline:
-    def __init__(self) -> None:
-        self.history = History()
+    def __init__(self, formulas_of: FormulasOf = no_formulas) -> None:
+        self._history = History()
+        self._sizes: defaultdict[int, FamilySizes] = defaultdict(lambda: FamilySizes(formulas_of))
         # In the order in which their outcomes became known.
         self.examples: deque[Example] = deque(maxlen=MAX_EXAMPLES)
         self.finished = 0
         self._running: Unfinished[tuple[Run, Floats | None]] = Unfinished()
         self._cut_short: dict[tuple[str, str | None], Example] = {}
+
+    def summaries(self, keys: Sequence[int]) -> bytes:
+        """What a store would hold under a job's keys, or under the key of its family's size models."""
+        return self._sizes[keys[0]].packed() if keys[0] in self._sizes else self._history.summaries(keys)
 
     def start(self, run: Run, inputs: Floats | None) -> None:
         """Nothing of the run is used until it has ended. Without inputs it is history but not an example."""
@@ -37,7 +44,9 @@ class Timeline:
     def advance(self, now: float) -> None:
         """Learn from the runs that ended before now."""
         for run, inputs in self._running.ended_before(now):
-            self.history.add(run)
+            self._history.add(run)
+            if run.size_hints:
+                self._sizes[size_models_key(run.family)].add(run)
             self.finished += 1
             identity = (run.job_id, run.token)
             if first := self._cut_short.pop(identity, None):
@@ -49,15 +58,16 @@ class Timeline:
                     self._cut_short[identity] = self.examples[-1]
 
 
-def examples_of(runs: Iterable[Run], ending_from: int = 0) -> list[Example]:
+def examples_of(runs: Iterable[Run], ending_from: int = 0, formulas_of: FormulasOf = no_formulas) -> list[Example]:
     """`runs` come in order of submission. Those that ended earlier than `ending_from` serve only as history."""
-    timeline = Timeline()
+    timeline = Timeline(formulas_of)
     for run in runs:
         timeline.advance(run.submit_time)
         inputs = None
         if run.end_time >= ending_from:
             job = run.submission
-            inputs = CURRENT.inputs(jobs_of(job, timeline.history.summaries(keys_of(job)), run.submit_time))
+            size_models = timeline.summaries([size_models_key(job.family)]) if job.size_hints else b""
+            inputs = CURRENT.inputs(jobs_of(job, timeline.summaries(keys_of(job)), run.submit_time, size_models))
         timeline.start(run, inputs)
     timeline.advance(float("inf"))
     return list(timeline.examples)

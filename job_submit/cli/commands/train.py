@@ -4,6 +4,7 @@ import click
 
 from feature_store.errors import SlurmfitError
 from job_submit.cli.invocation import Invocation, pass_invocation
+from job_submit.config.formulas import formulas_in
 from job_submit.reports.output import say, warn
 
 
@@ -13,6 +14,7 @@ from job_submit.reports.output import say, warn
 def command(invocation: Invocation, if_due: bool) -> None:
     """Train a model, and publish it unless it scores worse than the current one."""
     from feature_store.db.clusters import names_with_history
+    from trainer.training.registry import refresh_size_models
 
     with invocation.store.transaction() as connection:
         clusters = names_with_history(connection)
@@ -20,6 +22,7 @@ def command(invocation: Invocation, if_due: bool) -> None:
         clusters = [invocation.cluster]
     if not clusters:
         raise SlurmfitError("the store has no job runs to train on. Run `slurmfit ingest` first.")
+    refresh_size_models(invocation.store, formulas_in(invocation.config), invocation.config.policy_version)
     problems = []
     for cluster in clusters:
         try:
@@ -33,7 +36,7 @@ def command(invocation: Invocation, if_due: bool) -> None:
 def _train(invocation: Invocation, cluster: str, if_due: bool) -> None:
     from trainer.training.from_store import train_cluster
 
-    selection = train_cluster(invocation.store, cluster, time.time(), if_due)
+    selection = train_cluster(invocation.store, cluster, time.time(), if_due, formulas_in(invocation.config))
     if selection is None:
         return say(f"{cluster}: too few new runs; training is not due")
     stored = selection.chosen.model.stored

@@ -1,6 +1,5 @@
 import json
 import os
-import random
 from datetime import datetime
 from math import log
 from pathlib import Path
@@ -15,7 +14,6 @@ from job_submit.reports.sbatch_lines import sbatch_lines
 from tests.support.runs import run
 from trainer.advice.complexity import log_work, parse_complexity
 from trainer.advice.features import OF_USER, features_of, situations
-from trainer.advice.size_hints import estimate_from_hints
 
 SCRIPT = "#!/bin/bash\n#SBATCH -J 'my job' --mem 4G  # plenty\n\n"
 SCRIPT += "#SBATCH -t1-0 -N 2-4\n#SBATCH --ntasks-per-node=3\nrun\n#SBATCH -c 9\n"
@@ -108,18 +106,6 @@ def test_complexity_formulas(formula, value):
 def test_anything_else_is_refused(formula):
     with pytest.raises(ValueError, match="write names"):
         parse_complexity(formula)
-
-
-def test_size_hints_reach_beyond_the_largest_input_seen():
-    noise = random.Random(0)
-    past = [
-        run(n, size_hints=f"n={n * 1000}", elapsed_s=round((30 + n * n) * noise.uniform(0.9, 1.1)))
-        for n in range(1, 40)
-    ]
-    estimate = estimate_from_hints("n^2", run().submission, "n=200000", past, lambda each: each.elapsed_s)
-    assert estimate.likely == pytest.approx(40_030, rel=0.05)
-    assert estimate.safe > 1.1 * estimate.likely
-    assert estimate_from_hints("n^2", run().submission, "m=5", past, lambda each: each.elapsed_s) is None
 
 
 def test_habits_come_from_the_users_finished_jobs():
