@@ -26,11 +26,13 @@ def ask(settings: Advice, question: str, fields: dict[str, Any], timeout_s: floa
 
 
 def _post(settings: Advice, question: str, fields: dict[str, Any], timeout_s: float) -> tuple[dict[str, Any], bool]:
+    # Before connecting, because a crowded service drops connections that are idle.
+    credential = seal(json.dumps(fields).encode(), settings.munge_socket)
     connection = HTTPConnection(settings.host, settings.port, timeout=CONNECT_TIMEOUT_S)
     try:
         connection.connect()
         connection.sock.settimeout(timeout_s)
-        connection.request("POST", f"/v1/{question}", seal(json.dumps(fields).encode(), settings.munge_socket))
+        connection.request("POST", f"/v1/{question}", credential)
         response = connection.getresponse()
         return json.load(response), "Retry-After" in response.headers
     except (OSError, HTTPException, ValueError):

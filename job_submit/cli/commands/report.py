@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from job_submit.reports.job_report import JobAnswer
 
 NO_RUNS = "the store has no such job runs. Run `slurmfit ingest`, or widen the filters."
-FOR_ADMINS = "Only admins, who can read `state_dir`, have other reports. For a job of your own, give -j JOBID alone."
+FOR_ADMINS = "Only admins, who can read the store, have other reports. For a job of your own, give -j JOBID alone."
 SERVICE_TIMEOUT_S = 60
 
 
@@ -34,8 +34,19 @@ def command(invocation: Invocation, /, html: Path | None, pdf: Path | None, as_j
     job_id, others = single_job(filters), filters | {"job_id": None}
     if not job_id:
         return _show_jobs(invocation, filters, html, pdf, as_json)
-    answer = (_from_store if invocation.is_admin else _from_service)(invocation, job_id, others)
+    answer = (_from_store if _can_read_store(invocation) else _from_service)(invocation, job_id, others)
     _show_job(invocation, answer, html, pdf, as_json)
+
+
+def _can_read_store(invocation: Invocation) -> bool:
+    """An analyst may have a login to the database, and no access to `state_dir`."""
+    if invocation.is_admin or not invocation.config.settings.database:
+        return invocation.is_admin
+    try:
+        with invocation.store.transaction():
+            return True
+    except SlurmfitError:
+        return False
 
 
 def _from_store(invocation: Invocation, job_id: str, filters: dict[str, Any]) -> "JobAnswer":

@@ -208,6 +208,15 @@ def test_a_user_without_the_store_gets_the_pages_of_their_own_jobs(site):
     assert "give -j JOBID alone" in site.refusal("report", "-j", "2", "-u", OTHER_USER, user=USER)
 
 
+def test_a_login_to_the_database_is_enough_for_any_job(postgres):
+    needs("setpriv", root=True)
+    with Site(cluster="demo", database=postgres.new_database()) as site:
+        store = Store(site.config.database_url)
+        store_with_reports(store, [healthy_run(2, user=OTHER_USER)], [])
+        store.close()
+        assert list(site.json("report", "-j", "2", user=USER)[0]["by_user"]) == [OTHER_USER]
+
+
 def test_the_text_has_the_findings(site):
     text = site.run("report", "-j", "1").stdout
     assert "Finding: Idle cores\n  The job kept 1.0 of its 8 CPUs busy" in text
