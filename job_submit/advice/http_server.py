@@ -18,6 +18,7 @@ from job_submit.state.problem_log import log
 MAX_REQUEST_BYTES = 16 * 1024
 MAX_IDLE_CONNECTIONS = 32
 CONNECTION_LIFE_S = 10
+THREADS = 8
 
 
 class _JsonErrorTask(ErrorTask):
@@ -49,7 +50,7 @@ def serve(app: WSGIApplication, host: str, port: int) -> None:
     sockets: dict[int, object] = {}
     limits = {"max_request_body_size": MAX_REQUEST_BYTES + 1, "cleanup_interval": 0, "log_socket_errors": False}
     try:
-        _Server(app, map=sockets, host=host, port=port, ipv6=False, **limits)
+        _Server(app, map=sockets, host=host, port=port, ipv6=False, threads=THREADS, **limits)
     except (OSError, ValueError) as error:
         raise SlurmfitError(f"cannot listen on {host}:{port}: {str(error).rstrip('.')}. Check [advice].") from None
     log.info("advising on %s:%d", host, port)

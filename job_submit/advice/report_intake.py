@@ -16,11 +16,12 @@ from feature_store.db.store import Store
 from feature_store.node_report import NodeReport, unpack_report
 from feature_store.slurm import commands as slurm
 from feature_store.units import HOUR, MINUTE
+from job_submit.advice.http_server import THREADS
 from job_submit.advice.munge import MungeError, unseal
 
 ROUTE = "/v1/node-reports"
 # However many nodes report, the service's other threads are left to users. Agents that are turned away try again.
-AT_ONCE = 1
+AT_ONCE = THREADS // 2
 
 
 class _Batch(msgspec.Struct):

@@ -5,8 +5,11 @@ Each node is a thread with the agent's own spool, sender and client. They share 
 
 import itertools
 import logging
+import multiprocessing
+import os
 import random
 import resource
+import signal
 import statistics
 import threading
 import time
@@ -27,7 +30,9 @@ from tests.support.cluster import USER, Cluster, kind
 from tests.support.postgres import Postgres
 from tests.support.runs import START, run
 
-NODES, JOB_EVERY_S, SECONDS = 5000, 120, 120
+NODES = 5000
+# Each call starts munge, and one host cannot start thousands at once.
+CONNECTIONS = 24
 
 
 def longest_tracks():
@@ -37,64 +42,64 @@ def longest_tracks():
     return timeline.tracks()
 
 
-class Nodes:
-    def __init__(self, site):
-        settings, self._tracks, self.ended = site.config.settings, longest_tracks(), 0
+def simulate_nodes(site, first_id, over_s, ready):
+    """One job ends on each node, evenly over that time."""
+    # Real nodes would have processors of their own.
+    os.nice(19)
+    logging.disable()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3 * NODES, 3 * NODES))
+    settings, tracks, places = site.config.settings, longest_tracks(), threading.Semaphore(CONNECTIONS)
 
-        def send(reports):
+    def send(reports):
+        with places:
             return ask(settings.advice, "node-reports", {"reports": reports})["refused"]
 
-        self._spools = [Spool(site.directory / f"spools/{node}", 2**20) for node in range(NODES)]
-        self._senders = [Sender(spool, send, settings.agent.interval) for spool in self._spools]
-        for sender in self._senders:
-            sender.start()
-
-    def end_job(self, node):
-        self.ended += 1
-        self._spools[node].append(report_of(run(self.ended, submit_time=START), node=f"n{node}", tracks=self._tracks))
-        self._senders[node].has_work.set()
-
-    def steadily(self):
-        started = time.monotonic()
-        for number in range(NODES * SECONDS // JOB_EVERY_S):
-            time.sleep(max(0, started + number * JOB_EVERY_S / NODES - time.monotonic()))
-            self.end_job(number % NODES)
-
-    def all_at_once(self):
-        for node in range(NODES):
-            self.end_job(node)
+    spools = [Spool(site.directory / f"spools-{first_id}/{node}", 2**20) for node in range(NODES)]
+    senders = [Sender(spool, send, settings.agent.interval) for spool in spools]
+    for sender in senders:
+        sender.start()
+    time.sleep(settings.agent.interval)
+    ready.set()
+    started = time.monotonic()
+    for node, (spool, sender) in enumerate(zip(spools, senders, strict=True)):
+        time.sleep(max(0, started + node * over_s / NODES - time.monotonic()))
+        spool.append(report_of(run(first_id + node, submit_time=START), node=f"n{node}", tracks=tracks))
+        sender.has_work.set()
+    signal.pause()
 
 
-def measure(site, store, nodes, load):
+def predict_s(site):
+    return cost_of(site.command(*FLAGS, user=USER), env=site.environment).seconds
+
+
+def measure(site, store, over_s):
     def stored():
         with store.transaction() as connection:
             return connection.scalar(sa.select(sa.func.count()).select_from(node_reports))
 
-    (thread := threading.Thread(target=load)).start()
-    predictions_s, loaded_until, before = [], time.monotonic(), nodes.ended
-    while thread.is_alive() or stored() < nodes.ended:
-        loaded_until = time.monotonic() if thread.is_alive() else loaded_until
-        predictions_s.append(cost_of(site.command(*FLAGS, user=USER), env=site.environment).seconds)
+    before, ready, times_s = stored(), multiprocessing.Event(), []
+    nodes = multiprocessing.Process(target=simulate_nodes, args=(site, before + 1, over_s, ready), daemon=True)
+    nodes.start()
+    ready.wait()
+    started = time.monotonic()
+    while stored() < before + NODES:
+        times_s.append(predict_s(site))
         time.sleep(1)
-    median, most = statistics.median(predictions_s), statistics.quantiles(predictions_s, n=20)[-1]
-    print(f"{load.__name__}: the last of {nodes.ended - before} stored after {time.monotonic() - loaded_until:.0f} s;")
-    print(f"  predict: median {median:.2f} s, 95th percentile {most:.2f} s, slowest {max(predictions_s):.2f} s")
+    nodes.terminate()
+    median, most = statistics.median(times_s), statistics.quantiles(times_s, n=20)[-1]
+    print(f"{NODES} jobs end within {over_s} s: all stored after {time.monotonic() - started:.0f} s")
+    print(f"  predict: median {median:.2f} s, 95th percentile {most:.2f} s, slowest {max(times_s):.2f} s")
 
 
 def main():
-    logging.disable()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3 * NODES, 3 * NODES))
     with Postgres() as postgres, Cluster(database=postgres.new_database()) as cluster:
         configure_advice(cluster)
         site = cluster.site.learn(3000, (kind("steady")._replace(spread=0.5), kind("other", uses_mib=3000)))
         site.start("advise").wait_for("advising")
-        alone_s = statistics.median(
-            cost_of(site.command(*FLAGS, user=USER), env=site.environment).seconds for _ in range(9)
-        )
-        print(f"no reports: predict: median {alone_s:.2f} s")
-        nodes, store = Nodes(site), Store(site.config.database_url)
-        for load in (nodes.steadily, nodes.all_at_once):
-            measure(site, store, nodes, load)
+        print(f"no reports: predict: median {statistics.median(predict_s(site) for _ in range(9)):.2f} s")
+        store = Store(site.config.database_url)
+        for over_s in (60, 0):
+            measure(site, store, over_s)
 
 
 if __name__ == "__main__":
