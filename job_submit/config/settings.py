@@ -99,9 +99,7 @@ class JobSettings(Section, frozen=True, kw_only=True):
     notice: Annotated[bool, _doc("Tell the submitter what changed. Workflow managers are never told.")] = True
     min_history: Annotated[int, _doc("Finished runs that a user needs before their jobs are changed.", ge=0, le=16)] = 3
     burst: Annotated[int, _doc("Capped jobs of an unproven family that may be in the queue at once.", ge=1)] = 3
-    complexity: Annotated[
-        str | None, _doc('How run time grows with the size hints, such as "n log n / cpus". For predict.')
-    ] = None
+    complexity: Annotated[str | None, _doc('How run time grows with the size hints, such as "n log n / cpus".')] = None
     memory_complexity: Annotated[str | None, _doc('The same for memory, such as "n^2".')] = None
     memory: Annotated[Memory, _doc("Memory requests.")] = Memory()
     time: Annotated[Time, _doc("Time limits.")] = Time()

@@ -7,6 +7,7 @@ from feature_store.errors import SlurmfitError
 from job_submit.cli.filters import Moment
 from job_submit.cli.history_options import export_options
 from job_submit.cli.invocation import Invocation, pass_invocation
+from job_submit.config.formulas import formulas_in
 from job_submit.reports.output import progress_bar, say
 
 
@@ -23,6 +24,7 @@ def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None
     from feature_store.readers.counts import ReadCounts
     from feature_store.slurm import commands as slurm
     from job_submit.cli.history import ExportFile, warn_of_gaps
+    from trainer.training.registry import refresh_size_models
 
     if files and since is not None:
         raise click.UsageError("-S is for reading from sacct, not from a file.")
@@ -61,3 +63,5 @@ def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None
         with store.transaction() as connection:
             if removed := remove_expired(connection, settings.ingest.retention, now, cluster):
                 say(f"removed {removed:,} runs that were past their retention")
+    # Last, because removing a user's runs also removes their size models.
+    refresh_size_models(store, formulas_in(invocation.config), invocation.config.policy_version)

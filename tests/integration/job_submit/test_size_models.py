@@ -76,6 +76,9 @@ def test_advice_needs_no_model_and_caps_follow_the_grid_once_there_is_one(site):
     assert result["likely_time_s"] == pytest.approx(job.elapsed_s, rel=0.06)
     assert result["likely_memory_mib"] == pytest.approx(job.peak_memory_mib, rel=0.06)
 
+    with Store(site.config.database_url).transaction() as connection:
+        assert len(unpack_models(summaries_of(connection, "default", [KEY]))) == 2
+
     site.run("train")
     assert "  Run time is from a sparse grid, on 120 runs like it" in advice(site, "size.n=300")["lines"]
     unread = "\n".join(advice(site, "size.n=big size.m=3")["lines"])
