@@ -23,8 +23,9 @@ from job_submit.policy.reasons import Reason
 from job_submit.reports.stories import Explanation as Explanation
 from job_submit.reports.stories import LateSizes, ResourceStory, RunStory
 from job_submit.reports.what_happened import what_happened
-from job_submit.server.evidence import unpack_evidence
+from job_submit.server.evidence import unpack_bases, unpack_evidence
 from trainer.features import first_format
+from trainer.features.size_model import Basis, Method
 from trainer.model.curve import USUAL_USE
 from trainer.model.model import Model
 from trainer.training.registry import load_model
@@ -147,6 +148,8 @@ def _add_forecast(story: ResourceStory, resource: Resource, packed: bytes, model
     curve, row = curves[resource], inputs[resource]
     if not curve or not story.asked or not story.given:
         return
+    if bases := unpack_bases(packed):
+        story.method, story.method_runs = bases[resource]
     share, usual = story.given / story.asked, nan
     if model and resource in model.classifiers:
         row = first_format.with_margins(row) if model.stored.format == 1 and len(row) == first_format.WIDTH else row
@@ -180,6 +183,8 @@ def _resource_lines(title: str, part: ResourceStory, show: Callable[[float | Non
         low, likely, high = map(show, part.predicted)
         yield f"  Predicted: {likely}, and 8 times in 10 from {low} to {high}"
         yield f"  Chance of passing {show(part.given)}: at most {part.chance_over_limit:.1%}"
+    if part.method:
+        yield f"  Forecast from {Basis(Method(part.method), part.method_runs or 0).words}"
     yield from (f"  Feature: {driver}" for driver in part.drivers)
 
 

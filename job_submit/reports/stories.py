@@ -16,6 +16,9 @@ class ResourceStory(Struct):
     chance_over_limit: float | None = None
     drivers: list[str] = []
     ladder: list[tuple[float, float]] = []
+    # What the forecast went by. Older decisions do not record it.
+    method: str | None = None
+    method_runs: int | None = None
 
 
 class RunStory(Struct):

@@ -147,6 +147,7 @@ def test_explain_gives_the_evidence(served):
     assert low <= likely <= high < story["memory"]["given"]
     assert likely == pytest.approx(200, rel=0.1)
     assert len(story["memory"]["drivers"]) == 3
+    assert (story["memory"]["method"], story["memory"]["method_runs"]) == ("model", 16)
     assert [run["name"][:6] for run in story["similar"]] == ["align_"] * 5
     assert (story["model"], story["policy"]) == (1, served.config.policy_version)
 

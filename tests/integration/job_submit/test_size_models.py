@@ -89,3 +89,4 @@ def test_advice_needs_no_model_and_caps_follow_the_grid_once_there_is_one(site):
     request = {"comment": "size.n=300", "cpus": 2, "mib_per_node": 65536}
     marker = until(lambda: (found := find_marker(site.ask(**request))).memory_cap and found)
     assert job.peak_memory_mib < marker.memory_mib.applied < 2 * job.peak_memory_mib
+    assert site.run("explain", marker.token).stdout.count("Forecast from a sparse grid, on 112 runs like it") == 2
