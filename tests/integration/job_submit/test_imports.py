@@ -26,3 +26,11 @@ def test_the_server_and_its_worker_start_without_pandas():
     ).stdout.split()
     assert "trainer.training.registry" in imported
     assert not {"pandas", "matplotlib"} & set(imported)
+
+
+def test_the_agent_imports_only_the_libraries_of_its_package(site):
+    site.environment = site.environment | {"PYTHONPROFILEIMPORTTIME": "1"}
+    agent = site.start("agent").wait_for("sampling the jobs")
+    imported = {line.split()[-1].partition(".")[0] for line in agent.log.splitlines() if "|" in line}
+    assert "pynvml" in imported
+    assert not {"numpy", "pandas", "lightgbm", "sqlalchemy", "psycopg", "sqlite3", "rich"} & imported
