@@ -15,6 +15,7 @@ COLUMNS = ("family", "frequency_mhz", "seconds", "joules")
 LOWEST_MHZ, HIGHEST_MHZ = 10, 20_000
 _DELIMITERS = ",;\t|"
 _NO_VALUE = ("", "na", "n/a", "nan", "null", "none", "-")
+_NUMBER = re.compile(r"[\d.,eE+-]*\d")
 # A family such as gcc-4 is a program and its number of copies.
 _COPIES = re.compile(r"-\d+$")
 
@@ -37,17 +38,20 @@ def _runs(lines: list[str]) -> list[dict[str, object]]:
         )
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"it has two columns named {repeated[0]}. Remove one.")
-    runs = []
+    table = {}
     for number, cells in rows:
         if len(cells) < len(names) - names.count("") or any(cells[len(names) :]):
             problem = f"line {number} has {len(cells)} cells, and the header has {len(names)}"
             raise ValueError(f"{problem}. Give each row one cell for each column.")
         # A file that was joined from several repeats its header.
         if list(map(_column_name, cells)) != names:
-            runs.append(_run({name: cell for name, cell in zip(names, cells, strict=False) if name}, number))
-    if not runs:
+            table[number] = dict(zip(names, cells, strict=False))
+    if not table:
         raise ValueError("it has no runs. Add a row for each run below the header.")
-    return runs
+    # A column without a single number, such as one of remarks, is no counter.
+    with_numbers = {name for row in table.values() for name, cell in row.items() if name and _NUMBER.fullmatch(cell)}
+    kept = [name for name in names if name in with_numbers or name in (*COLUMNS, "program")]
+    return [_run({name: row.get(name, "") for name in kept}, number) for number, row in table.items()]
 
 
 def _rows(lines: list[str]) -> Iterator[tuple[int, list[str]]]:

@@ -69,6 +69,7 @@ def read(tmp_path, text):
     [
         "\ufeff" + PLAIN.replace("\n", "\r\n"),
         "Runs of May\n\n" + PLAIN.replace(",", " ; ") + ";;;;\n",
+        PLAIN.replace("\n", ",checked on 3 May\n").replace("checked on 3 May", "remarks", 1),
         'CPU busy,Joules,Seconds,Frequency (MHz),Family\n0.5,3e3,10.5,2400.0,"fft-4"\nNA,2500,11,2000,fft-4',
     ],
 )
@@ -86,7 +87,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text):
         ("cpu_busy", "Seconds", "two columns named seconds"),
         ("10.5", "10,5", "line 2 has 6 cells"),
         ("10.5", "0", "line 2 has seconds '0'"),
-        ("0.5\n", "high\n", "line 2 has cpu_busy 'high'"),
+        ("2500,", "2500,high", "line 3 has cpu_busy 'high'"),
         ("2000", "2000000", "line 3 has frequency_mhz 2e.06.*Give it in MHz"),
         ("fft-4", "", "line 2 has no family"),
         (PLAIN.partition("\n")[2], "", "no runs"),
