@@ -74,7 +74,7 @@ class Run(Struct, frozen=True, gc=False):
     energy_j: float | None = None
     instructions: float | None = None
     cycles: float | None = None
-    # The CPU frequency that slurmfit set.
+    # The CPU frequency that its srun steps asked for. 0 if they differ, or name one such as Low.
     frequency_mhz: int | None = None
 
     @property
@@ -138,7 +138,7 @@ def detail_of(run: Run) -> int:
     text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
     known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
     known += bool(run.gpus) + (run.gpu_utilisation is not None) + (run.gpu_memory_mib is not None)
-    known += bool(run.raw_job_id) + bool(run.energy_j)
+    known += bool(run.raw_job_id) + bool(run.energy_j) + (run.frequency_mhz is not None)
     if run.cpus > run.requested_cpus:
         # Only a copy with AllocTRES knows the memory that came with the added CPUs.
         known += round(8 * log2(1 + (run.requested_memory_mib or 0)))

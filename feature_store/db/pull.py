@@ -72,7 +72,8 @@ def pull_jobs(store: Store, cluster: str, sample_interval_s: int, job_ids: list[
 
 def _columns() -> list[str]:
     offered = slurm.run("sacct", "--helpformat").lower().split()
-    return [column for column in (*WANTED, "JobIDRaw", "ConsumedEnergyRaw", "SubmitLine") if column.lower() in offered]
+    wanted = (*WANTED, "JobIDRaw", "ConsumedEnergyRaw", "ReqCPUFreqMax", "SubmitLine")
+    return [column for column in wanted if column.lower() in offered]
 
 
 def _read(

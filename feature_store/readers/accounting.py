@@ -10,7 +10,7 @@ from feature_store.marker import find_marker
 from feature_store.original_request import with_original_request
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.gpus import Gpus, gpu_use
-from feature_store.readers.peaks import Step, is_trustworthy, job_peak_mib
+from feature_store.readers.peaks import LIFELONG_STEPS, Step, is_trustworthy, job_peak_mib
 from feature_store.records import Run
 from feature_store.slurm.submit_line import SubmitFacts
 
@@ -139,6 +139,7 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         gpu_memory_mib=gpu_memory_mib,
         raw_job_id=None if job.job_id.isdecimal() else job.raw_job_id,
         energy_j=float(job.energy_j) if job.energy_j and job.energy_j < MAX_ENERGY_J else None,
+        frequency_mhz=_frequency_mhz(steps),
     )
     if marker:
         run = with_original_request(run, marker)
@@ -146,6 +147,16 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         counts.skip("a number out of range", job.place)
         return None
     return run
+
+
+def requested_mhz(khz: float | None) -> int | None:
+    """Of a step. Slurm marks a name such as Low with the top bit."""
+    return (round(khz / 1000) if 0 < khz < 2**31 else 0) if khz else None
+
+
+def _frequency_mhz(steps: list[Step]) -> int | None:
+    asked = {step.frequency_mhz for step in steps if step.name not in LIFELONG_STEPS}
+    return 0 if len(asked) > 1 else next(iter(asked), None)
 
 
 def in_range(run: Run) -> bool:

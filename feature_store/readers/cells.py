@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 from feature_store.errors import SlurmfitError
-from feature_store.readers.accounting import FINISHED_STATES, PER_CPU_FLAG, Job
+from feature_store.readers.accounting import FINISHED_STATES, PER_CPU_FLAG, Job, requested_mhz
 from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.gpus import Gpus, gpus_in
 from feature_store.readers.peaks import LIFELONG_STEPS, Step
@@ -28,6 +28,8 @@ SHORT_STATES = dict(
 )
 _USED_MEMORY = re.compile(",mem=([^,]*)")
 _GPUS = re.compile("gres/gpu(?::|$)")
+_FREQUENCY = re.compile(r"(\d{1,10}(?:\.\d+)?)([KMG]?)", re.ASCII)
+_KHZ_IN = {"": 1, "K": 1, "M": 10**3, "G": 10**6}
 _NO_RESOURCES = ((0.0, ""), 0, 0)
 _REQUIRED = {
     "User": ("user", "uid"),
@@ -171,6 +173,12 @@ def _gpus(text: str) -> Gpus:
     return gpus_in({name: _count(count) or 0 for name, count in tres if _GPUS.match(name) and count[-1:] != "+"})
 
 
+@_cell("frequency")
+def _frequency_mhz(text: str) -> int | None:
+    match = _FREQUENCY.fullmatch(text)
+    return requested_mhz(float(match[1]) * _KHZ_IN[match[2]]) if match else 0
+
+
 def _gpu_use(text: str, tasks: int) -> tuple[float | None, float | None]:
     """Percent and MiB, from the figures of one task or of all. A fixed-width export ends a cut value with +."""
     tres = {name: value for name, value in parse_tres(text).items() if value[-1:] != "+"}
@@ -191,7 +199,9 @@ class CellReader:
         self.owner = getter("user/uid")
         self._times = getter("start end elapsedraw elapsed")
         self._step = getter("state nnodes/allocnodes ntasks")
-        self._step_use = getter("nodelist maxrss tresusageinmax tresusageintot tresusageinave/tresusageinmax")
+        self._step_use = getter(
+            "nodelist maxrss tresusageinmax tresusageintot tresusageinave/tresusageinmax reqcpufreqmax/reqcpufreq"
+        )
         self._words = getter("cluster user/uid account partition qos jobname comment admincomment submitline")
         self._job = getter("state submit timelimitraw timelimit totalcpu")
         self._optional = getter("jobidraw consumedenergyraw")
@@ -214,10 +224,11 @@ class CellReader:
         elapsed_s, start_time = _count(raw) if raw else _duration(elapsed), None
         if elapsed_s is None or name not in LIFELONG_STEPS:
             start_time, _, elapsed_s = self._span(cells)
-        node_list, max_rss, largest, total, of_a_task = self._step_use(cells)
+        node_list, max_rss, largest, total, of_a_task, frequency = self._step_use(cells)
         nodes, tasks, out_of_memory = _step_kind(self._step(cells))
         largest_mib = _measured_mib(max_rss) or _used_mib(largest)
         step = Step(name, start_time, elapsed_s, nodes, tasks, node_list, largest_mib, _used_mib(total), out_of_memory)
+        step.frequency_mhz = _frequency_mhz(frequency)
         if "gres/gpu" in total:
             step.gpu_percent, step.gpu_memory_mib = _gpu_use(total, 1)
         elif "gres/gpu" in of_a_task and (tasks or name in LIFELONG_STEPS):

@@ -27,6 +27,8 @@ class Step(Struct, gc=False):
     # Each is the sum of its tasks' highest readings. One busy GPU is 100.
     gpu_percent: float | None = None
     gpu_memory_mib: float | None = None
+    # As in Run.
+    frequency_mhz: int | None = None
 
     @property
     def peak_mib(self) -> float:

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 import ijson
 
 from feature_store.errors import SlurmfitError
-from feature_store.readers.accounting import PER_CPU_FLAG, Job
+from feature_store.readers.accounting import PER_CPU_FLAG, Job, requested_mhz
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.gpus import gpus_in
 from feature_store.readers.peaks import Step
@@ -127,6 +127,7 @@ def _step(record: Any) -> Step:
     usage = (record.get("tres") or {}).get("requested") or {}
     name = record["step"]["id"]
     gres = _gres(usage.get("total"))
+    frequency = (record.get("CPU") or {}).get("requested_frequency") or {}
     return Step(
         name=str(name["step_id"] if isinstance(name, dict) else name).rpartition(".")[2],
         start_time=_number(record["time"].get("start")) or None,
@@ -139,4 +140,5 @@ def _step(record: Any) -> Step:
         out_of_memory=_state(record["state"]) == "OUT_OF_MEMORY",
         gpu_percent=gres.get("gres/gpuutil"),
         gpu_memory_mib=gres["gres/gpumem"] / 2**20 if "gres/gpumem" in gres else None,
+        frequency_mhz=requested_mhz(_number(frequency.get("max"))),
     )
