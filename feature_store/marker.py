@@ -1,11 +1,13 @@
 """The mark that the hook appends to a job's AdminComment.
 
-    slurmfit:TOKEN:FAMILY[:m8192n-300][:t120-5][:p120-5][:l8192n][:lent][:over]
+    slurmfit:TOKEN:FAMILY[:m8192n-300][:t120-5][:p120-5][:l8192n][:lent][:over][:f1600-120-180]
 
 `m` gives the owner's memory request in MiB, its form (n per node, c per CPU) and what was applied. `t` gives
 the same for time, in minutes. That is enough to undo a change from the queue alone. `p` is like `t`, but the second
 figure is only what the scheduler plans with. `l` gives the request of a job whose memory may be sized while it waits.
 `lent` makes the `m` part a loan, and a node adds `over` when the job was killed at its owner's own request.
+`f` gives a lower CPU frequency in MHz, the owner's time limit, and the longest that so much work can then take. It is
+last, so that the nodes' plugin need not know it.
 """
 
 import random
@@ -20,16 +22,25 @@ _PATTERN = re.compile(
     r"(?::t(?P<t>\d{1,7})-(?P<t_applied>[1-9]\d{0,6}))?"
     r"(?::p(?P<p>\d{1,7})-(?P<p_applied>[1-9]\d{0,6}))?"
     r"(?::l(?P<late>[1-9]\d{0,9})(?P<late_form>[nc]))?"
-    r"(?P<lent>:lent)?(?P<over>:over)?",
+    r"(?P<lent>:lent)?(?P<over>:over)?"
+    r"(?::f(?P<mhz>[1-9]\d{0,4})-(?P<f>[1-9]\d{0,6})-(?P<f_longest>[1-9]\d{0,6}))?",
     re.ASCII,
 )
 # An Operator cannot write AdminComment, so a late size is known by its last digit, which no round figure has.
 _LATE_DIGIT = 7
+# For the same reason, this in the job's Comment tells slurmfit-task-prolog that the `f` part no longer holds.
+FREQUENCY_NOTE = "slurmfit restored the CPU frequency"
 
 
 class Change(Struct, frozen=True, gc=False):
     requested: int
     applied: int
+
+
+class LowerFrequency(Struct, frozen=True, gc=False, kw_only=True):
+    mhz: int
+    own_minutes: int
+    longest_minutes: int
 
 
 class Marker(Struct, frozen=True, gc=False):
@@ -42,6 +53,7 @@ class Marker(Struct, frozen=True, gc=False):
     late_mib: int | None = None
     lent: bool = False
     over: bool = False
+    frequency: LowerFrequency | None = None
 
     def __str__(self) -> str:
         text = f"slurmfit:{self.token}:{self.family.to_bytes(8).hex()}"
@@ -54,7 +66,10 @@ class Marker(Struct, frozen=True, gc=False):
             text += f":p{self.planned_minutes.requested}-{self.planned_minutes.applied}"
         if self.late_mib:
             text += f":l{self.late_mib}{form}"
-        return text + ":lent" * self.lent + ":over" * self.over
+        text += ":lent" * self.lent + ":over" * self.over
+        if lower := self.frequency:
+            text += f":f{lower.mhz}-{lower.own_minutes}-{lower.longest_minutes}"
+        return text
 
     def at_booking(self, mib: int | None) -> "Marker":
         """For a job that now has this memory, in the form of its request. A late size reads as a hard cap."""
@@ -82,6 +97,10 @@ def find_marker(admin_comment: str) -> Marker | None:
     def change(part: str) -> Change | None:
         return Change(int(match[part]), int(match[f"{part}_applied"])) if match[part] else None
 
+    frequency = None
+    if match["mhz"]:
+        mhz, own, longest = map(int, match.group("mhz", "f", "f_longest"))
+        frequency = LowerFrequency(mhz=mhz, own_minutes=own, longest_minutes=longest)
     return Marker(
         token=match["token"],
         family=int(match["family"], 16),
@@ -92,6 +111,7 @@ def find_marker(admin_comment: str) -> Marker | None:
         late_mib=int(match["late"]) if match["late"] else None,
         lent=bool(match["lent"]),
         over=bool(match["over"]),
+        frequency=frequency,
     )
 
 

@@ -34,6 +34,9 @@ def with_original_request(run: Run, marker: Marker) -> Run:
             applied_time_limit_s=change.applied * MINUTE,
             timed_out=run.timed_out or outran_cap,
         )
+    elif (lower := marker.frequency) and (run.time_limit_s or 0) <= lower.longest_minutes * MINUTE:
+        # The guardian may have made up for the lower frequency.
+        run = replace(run, time_limit_s=run.time_limit_s and min(run.time_limit_s, lower.own_minutes * MINUTE))
     return run
 
 

@@ -25,6 +25,7 @@ class ClusterState(Struct, frozen=True):
     paused: bool | None = None
     paused_at: float | None = None
     pause_switches: str | None = None
+    frequency_plans: str | None = None
 
 
 def read_state(connection: sa.Connection, cluster: str) -> ClusterState:

@@ -79,7 +79,7 @@ def _rebuilt(seen: Sighting, marker: Marker) -> DecisionRecord:
         partition=seen.partition,
         name=seen.name,
         family=marker.family,
-        mode="enforce" if memory or minutes or planned else "",
+        mode="enforce" if memory or minutes or planned or marker.frequency else "",
         reason=REBUILT,
         requested_memory_mib=round(memory.requested * per_node) if memory else None,
         memory_mib=round(memory.applied * per_node) if memory else None,
@@ -88,6 +88,9 @@ def _rebuilt(seen: Sighting, marker: Marker) -> DecisionRecord:
         marker=str(marker),
         lent=marker.lent,
         planned_time_s=planned.applied * MINUTE if planned else None,
+        energy_mode="enforce" if marker.frequency else None,
+        energy_reason=REBUILT if marker.frequency else None,
+        frequency_mhz=marker.frequency.mhz if marker.frequency else None,
     )
 
 

@@ -14,6 +14,7 @@ CHANGES_JOB = sa.or_(
     decisions.c.memory_mib.is_distinct_from(decisions.c.requested_memory_mib),
     decisions.c.time_limit_s.is_distinct_from(decisions.c.requested_time_limit_s),
     decisions.c.planned_time_s.is_not(None),
+    decisions.c.frequency_mhz.is_not(None) & (decisions.c.energy_mode == decisions.c.mode),
 )
 # The hook also runs for jobs that Slurm then rejects, so a change counts only once a job is seen with its token.
 _APPLIED = sa.and_(decisions.c.mode == "enforce", decisions.c.job_id.is_not(None), CHANGES_JOB)
@@ -41,7 +42,7 @@ _LOG_COLUMNS = (
     _APPLIED.label("applied"),
     OUTCOME.label("outcome"),
     *decisions.c["model", "policy", "time", "cluster", "account", "partition", "tasks"],
-    *decisions.c["lent", "planned_time_s", "follows"],
+    *decisions.c["lent", "planned_time_s", "follows", "energy_mode", "energy_reason", "frequency_mhz"],
     _RERUNS.scalar_subquery().label("reruns"),
 )
 

@@ -37,6 +37,8 @@ clusters = Table(
     Column("guardian_until", Double),
     # As JSON, the pauses of some jobs only.
     Column("pause_switches", Text),
+    # As JSON, the families that a lower CPU frequency suits.
+    Column("frequency_plans", Text),
 )
 
 runs = Table(
@@ -194,6 +196,11 @@ decisions = Table(
     Column("lent", Boolean, nullable=False, server_default=false()),
     Column("planned_time_s", BigInteger),
     Column("follows", Text),
+    Column("energy_mode", Text),
+    Column("energy_reason", Text),
+    Column("frequency_mhz", Integer),
+    Column("expected_saving", Double),
+    Column("expected_slowdown", Double),
     Index("decisions_by_job", "job_id"),
     Index("decisions_by_user", "user", "time"),
     Index("decisions_by_time", "time"),

@@ -38,6 +38,12 @@ class DecisionRecord(Struct, frozen=True, gc=False, tag="decision"):
     planned_time_s: int | None = None
     # For tasks that were sized while they waited: the token of the decision at their submission.
     follows: str | None = None
+    # Of the CPU frequency, which has a mode of its own. All are unset while that is off.
+    energy_mode: str | None = None
+    energy_reason: str | None = None
+    frequency_mhz: int | None = None
+    expected_saving: float | None = None
+    expected_slowdown: float | None = None
 
 
 class Sighting(Struct, frozen=True, gc=False, tag="sighting"):

@@ -129,6 +129,9 @@ class SiteLimits(Struct, frozen=True):
     # Backfill plans with a job's time_min, and never cuts its limit.
     time_min_is_soft: bool = False
     sample_interval_s: int | None = None
+    task_prolog_installed: bool = False
+    # srun takes a plain frequency. Without the UserSpace governor, newer releases refuse the step.
+    takes_frequency: bool = False
 
     @property
     def default_partition(self) -> str:

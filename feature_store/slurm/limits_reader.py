@@ -14,7 +14,7 @@ from feature_store.slurm.lending import Plugin, plugin_on, settings_against_lend
 from feature_store.slurm.limits import Association, Bounds, NodeKind, Partition, SiteLimits
 from feature_store.units import parse_mib, parse_seconds, parse_time, parse_tres
 
-EPILOG_NAME = "slurmfit-epilog"
+EPILOG_NAME, TASK_PROLOG_NAME = "slurmfit-epilog", "slurmfit-task-prolog"
 _LONGEST_WRAPPER_BYTES = 2**20
 _SHARED_FIELDS = "MaxWall MaxTRES MaxTRESPerNode MaxTRESMins GrpTRES GrpTRESRunMins GrpTRESMins GrpWall"
 # Fields of a QOS, by the first release that enforces them.
@@ -49,6 +49,7 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
     }
     has_accounting = "slurmdbd" in settings.get("AccountingStorageType", "")
     quotas_hold_jobs = "safe" in settings.get("AccountingStorageEnforce", "")
+    task_prolog = settings.get("TaskProlog", "")
     return SiteLimits(
         cluster=cluster,
         taken_at=now,
@@ -67,8 +68,11 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         appends_output=settings.get("JobFileAppend", "0").lower() in ("1", "yes"),
         time_min_is_soft=time_min_is_soft(settings),
         epilog_installed=any(
-            _calls_epilog(path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")
+            _calls(EPILOG_NAME, path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")
         ),
+        # The file itself may be only on the nodes.
+        task_prolog_installed=task_prolog.endswith(TASK_PROLOG_NAME) or _calls(TASK_PROLOG_NAME, task_prolog),
+        takes_frequency="userspace" in settings.get("CpuFreqGovernors", "").lower(),
     )
 
 
@@ -92,11 +96,11 @@ def maintenance_starts(now: float) -> tuple[int, ...]:
     return tuple(sorted(start for start in starts if start > now))
 
 
-def _calls_epilog(pattern: str) -> bool:
-    """Whether EpilogSlurmctld is our epilog, or a site's script that calls it."""
+def _calls(script: str, pattern: str) -> bool:
+    """Whether a setting names this script of ours, or a site's script that calls it."""
     for path in map(Path, glob(pattern)):  # noqa: PTH207
         with suppress(OSError), path.open("rb") as file:
-            if EPILOG_NAME.encode() in file.read(_LONGEST_WRAPPER_BYTES):
+            if script.encode() in file.read(_LONGEST_WRAPPER_BYTES):
                 return True
     return False
 

@@ -21,8 +21,11 @@ def restore(invocation: Invocation, selections: list[Selection], why: str) -> No
         # A bad configuration may be the very reason that the guardian is down.
         warn(f"restoring without the configuration: {error}")
         state = StateDir(Path(Settings().state_dir))
-    restored, refusals = restore_all(state, why, [job for job in read_queue() if _is_selected(job, selections)])
+    selected = [job for job in read_queue() if _is_selected(job, selections)]
+    restored, refusals = restore_all(state, why, selected)
     say(f"restored {restored:,} jobs. A running job's memory cannot grow; the epilog reruns it if its cap kills it.")
+    if any(job.active and job.marker.frequency for job in selected):
+        say("A running job keeps its lower CPU frequency, and has the time to make up for it.")
     if refusals:
         raise SlurmfitError(
             f"Slurm refused {len(refusals):,}. Run it again as an Operator. The first was {refusals[0]}"

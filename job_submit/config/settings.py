@@ -106,6 +106,10 @@ class JobSettings(Section, frozen=True, kw_only=True):
     energy: Annotated[Energy, _doc("A lower CPU frequency for jobs that have whole nodes.")] = Energy()
     exempt: Annotated[Exempt, _doc("What is left untouched. Set a key to false to include those jobs.")] = Exempt()
 
+    @property
+    def energy_mode(self) -> Mode:
+        return self.energy.mode if self.mode == "enforce" or self.energy.mode == "off" else self.mode
+
     def of(self, resource: Resource) -> Memory | Time:
         return self.memory if resource is MEMORY else self.time
 

@@ -39,8 +39,12 @@ class CommandLines:
         self._query: Future[dict[str, CommandLine]] | None = None
 
     def look_up(self, jobs: list[QueuedJob]) -> None:
-        """Asks about each job whose time was changed, until accounting has it. Raises SlurmError."""
-        changed = {job.marker.token: job for job in jobs if job.marker.minutes or job.marker.planned_minutes}
+        """Asks about each job whose time or frequency was changed, until accounting has it. Raises SlurmError."""
+        changed = {
+            job.marker.token: job
+            for job in jobs
+            if job.marker.minutes or job.marker.planned_minutes or job.marker.frequency
+        }
         self._by_token = {token: line for token, line in self._by_token.items() if token in changed}
         unknown = [job for token, job in changed.items() if token not in self._by_token]
         if unknown and not self._query:

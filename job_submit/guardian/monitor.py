@@ -102,8 +102,16 @@ class QueueMonitor:
             if remedies.needs_extension(job, self.settings.interval)
             and remedies.has_our_time_limit(job, self._left_as_set)
         ]
+        slowed = [
+            (job, remedies.time_for_frequency(job, limits))
+            for job in jobs
+            if (lower := job.marker.frequency)
+            and job.minutes == lower.own_minutes
+            and remedies.needs_extension(job, self.settings.interval)
+        ]
         started = time.monotonic()
         refusals = self._apply(due, EventKind.EXTENDED)
+        refusals += self._apply(slowed, EventKind.EXTENDED, "it runs at a lower CPU frequency")
         self._extensions_behind = time.monotonic() - started > self.settings.interval
         return refusals
 
@@ -133,14 +141,14 @@ class QueueMonitor:
             keeps_time = Reason.SIGNAL in line.traits and self.config.rule_set.resolve(subject)[0].exempt.signal
             # A signal cannot be taken back, and the epilog reruns the job only while its limit is ours.
             can_rerun = job.can_requeue and limits and limits.epilog_installed
-            if (
-                job.marker.time_cap
-                and keeps_time
-                and not (can_rerun and may_be_stopping(job, line.signal_lead_s, self.settings.interval))
-            ):
+            is_affected = (job.marker.time_cap and keeps_time) or (
+                job.marker.frequency and Reason.SIGNAL in line.traits
+            )
+            if is_affected and not (can_rerun and may_be_stopping(job, line.signal_lead_s, self.settings.interval)):
                 signalled.append(self._time_back(job, limits))
             if Reason.DEADLINE in line.traits:
                 with_deadline.append((job, remedies.without_time_raise(job) or remedies.without_plan(job)))
+                with_deadline.append((job, remedies.without_frequency(job)))
         return [
             *self._apply(signalled, EventKind.RESTORED, "it uses --signal"),
             *self._apply(with_deadline, EventKind.RESTORED, "it has a --deadline"),
@@ -150,7 +158,8 @@ class QueueMonitor:
         self._left_as_set &= {job.job_id for job in capped}
         for job in capped:
             requested = job.marker.minutes.requested if job.marker.minutes else None
-            if job.minutes == requested or job.job_id in self._left_as_set:
+            longest = job.marker.frequency.longest_minutes if job.marker.frequency else requested
+            if job.minutes in (requested, longest) or job.job_id in self._left_as_set:
                 continue
             expected = self._expected.get(job.job_id)
             if job.minutes not in expected if expected else not remedies.has_our_time_limit(job):
@@ -210,9 +219,12 @@ class QueueMonitor:
         of_harmed, near_maintenance = [], []
         for job in jobs:
             lowered = job.marker.time_cap or job.marker.planned_minutes
+            longest = lowered.requested if lowered else None
+            if job.marker.frequency:
+                longest = job.marker.frequency.longest_minutes
             if job.waiting and job.marker.family in harmed:
                 of_harmed.append((job, remedies.restoration(job, limits, self._left_as_set)))
-            elif job.waiting and lowered and lowered.requested * MINUTE > clear_s:
+            elif job.waiting and longest and longest * MINUTE > clear_s:
                 near_maintenance.append(self._time_back(job, limits))
         return [
             *self._apply(near_maintenance, EventKind.RESTORED, "maintenance is near"),

@@ -5,6 +5,7 @@ from functools import lru_cache
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from feature_store.journal.records import Event, EventKind, Sighting
 from feature_store.marker import Marker, find_marker
@@ -42,6 +43,8 @@ class QueuedJob(Struct, frozen=True, gc=False):
     restarts: int
     marker: Marker
     min_minutes: int = 0
+    # Read only if the marker has a frequency.
+    comment: str = ""
 
     @property
     def waiting(self) -> bool:
@@ -114,7 +117,13 @@ def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) ->
                     min_minutes=(_seconds(min_time) or 0) // MINUTE,
                 )
             )
-    return jobs
+    return _with_comments(jobs, options) if any(job.marker.frequency for job in jobs) else jobs
+
+
+def _with_comments(jobs: list[QueuedJob], options: tuple[str, ...]) -> list[QueuedJob]:
+    rows = slurm.queue(["JobArrayID", "Comment"], *options)
+    comments = {row[0]: row[1] for row in rows if len(row) == 2 and row[1] != "(null)"}
+    return [replace(job, comment=comments.get(job.job_id, "")) if job.marker.frequency else job for job in jobs]
 
 
 _marker = lru_cache(maxsize=1024)(find_marker)

@@ -5,11 +5,14 @@ from math import floor
 
 from msgspec import Struct
 
+from feature_store.marker import FREQUENCY_NOTE
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import MINUTE, format_mib, format_seconds
 from job_submit.guardian.queue import QueuedJob
 
 LONGEST_LEAD_S = 10 * MINUTE
+# Slurm refuses a Comment of over 1,024 bytes, and with it the rest of the remedy.
+KEPT_COMMENT_BYTES = 980
 
 
 class Remedy(Struct, frozen=True, gc=False):
@@ -17,25 +20,29 @@ class Remedy(Struct, frozen=True, gc=False):
     memory_mib: int | None = None
     per_cpu: bool = False
     drops_plan: bool = False
+    # The job's Comment, with the note that takes its lower frequency back.
+    comment: str | None = None
 
     def __bool__(self) -> bool:
-        return self.minutes is not None or self.memory_mib is not None or self.drops_plan
+        return self.minutes is not None or self.memory_mib is not None or self.drops_plan or bool(self.comment)
 
     @property
-    def fields(self) -> dict[str, int]:
+    def fields(self) -> dict[str, int | str]:
         values = {"TimeLimit": self.minutes, "MinMemoryCPU" if self.per_cpu else "MinMemoryNode": self.memory_mib}
         values["TimeMin"] = 0 if self.drops_plan else None
-        return {name: value for name, value in values.items() if value is not None}
+        return {name: value for name, value in (*values.items(), ("Comment", self.comment)) if value is not None}
 
     def shows_in(self, job: QueuedJob) -> bool:
         has_limits = self.minutes in (None, job.minutes) and self.memory_mib in (None, job.memory_mib)
-        return has_limits and not (self.drops_plan and job.min_minutes)
+        return has_limits and not (self.drops_plan and job.min_minutes) and self.comment in (None, job.comment)
 
     def __str__(self) -> str:
         parts = [f"time limit {format_seconds(self.minutes * MINUTE)}"] if self.minutes else []
         if self.memory_mib is not None:
             parts.append(f"memory {format_mib(self.memory_mib)}{' per CPU' if self.per_cpu else ''}")
-        return ", ".join(parts + ["no planned time"] * self.drops_plan)
+        return ", ".join(
+            parts + ["no planned time"] * self.drops_plan + ["no lower CPU frequency"] * bool(self.comment)
+        )
 
 
 def next_step(minutes: int) -> int:
@@ -64,6 +71,29 @@ def has_our_plan(job: QueuedJob) -> bool:
     return plan is not None and job.min_minutes == plan.applied
 
 
+def has_our_frequency(job: QueuedJob) -> bool:
+    return job.marker.frequency is not None and FREQUENCY_NOTE not in job.comment
+
+
+def without_frequency(job: QueuedJob) -> Remedy:
+    """Only a job that has yet to start can lose it."""
+    if job.active or not has_our_frequency(job):
+        return Remedy()
+    own = job.comment.encode()[:KEPT_COMMENT_BYTES].decode(errors="ignore")
+    return Remedy(comment=f"{own} ({FREQUENCY_NOTE})" if own else FREQUENCY_NOTE)
+
+
+def time_for_frequency(job: QueuedJob, limits: SiteLimits | None, left_as_set: Container[str] = ()) -> Remedy:
+    """Enough for a running job to do all that it could have done within its own limit at the top frequency."""
+    lower = job.marker.frequency
+    if not (lower and job.active and has_our_frequency(job)):
+        return Remedy()
+    if job.minutes != lower.own_minutes and not has_our_time_limit(job, left_as_set):
+        return Remedy()
+    minutes = floor(min(lower.longest_minutes, job.allowance(limits).max_time_s / MINUTE))
+    return Remedy(minutes if minutes > (job.minutes or 0) else None)
+
+
 def without_plan(job: QueuedJob) -> Remedy:
     return Remedy(drops_plan=has_our_plan(job) and not job.active)
 
@@ -87,13 +117,14 @@ def extension(job: QueuedJob, limits: SiteLimits | None) -> Remedy:
 
 
 def restoration(job: QueuedJob, limits: SiteLimits | None, left_as_set: Container[str] = ()) -> Remedy:
-    """What Slurm allows of the original request. A running job's memory cannot grow."""
+    """What Slurm allows of the original request. A running job keeps its memory and its frequency."""
     minutes = _longer(job, limits, float("inf")) if has_our_time_limit(job, left_as_set) else None
+    minutes = time_for_frequency(job, limits, left_as_set).minutes or minutes
     memory_mib, cap = None, job.marker.memory_cap
     if cap and has_our_memory_limit(job) and not job.active:
         allowed = floor(min(cap.requested, job.allowance(limits).max_mib(job.marker.per_cpu)))
         memory_mib = allowed if allowed > cap.applied or not cap.requested else None
-    return Remedy(minutes, memory_mib, job.marker.per_cpu, without_plan(job).drops_plan)
+    return Remedy(minutes, memory_mib, job.marker.per_cpu, without_plan(job).drops_plan, without_frequency(job).comment)
 
 
 def without_time_raise(job: QueuedJob) -> Remedy:

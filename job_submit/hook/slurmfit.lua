@@ -123,6 +123,7 @@ local function note_script(script, traits)
   note("signal", holds("--signal") or directives:find("--signal", 1, true))
   note("deadline", holds("--deadline") or directives:find("--deadline", 1, true))
   note("reads_end_time", is_long or holds("SLURM_JOB_END_TIME"))
+  note("own_frequency", holds("--cpu-freq") or holds("SLURM_CPU_FREQ_REQ="))
   script = script:lower()
   if script:find("slurmfit", 1, true) and script:find("\n#[ \t]*slurmfit[ \t=:]+off") then
     traits[#traits + 1] = "opt_out"
@@ -138,6 +139,11 @@ local function note_environment(environment, traits)
   end
   if is_set(environment.SBATCH_SIGNAL) then
     traits[#traits + 1] = "signal"
+  end
+  -- A job inherits both variables from the job that submitted it. That frequency is ours, not the owner's.
+  local frequency = environment.SLURM_CPU_FREQ_REQ
+  if is_set(frequency) and frequency ~= environment.SLURMFIT_CPU_FREQ then
+    traits[#traits + 1] = "own_frequency"
   end
   if ((environment.JAVA_TOOL_OPTIONS or "") .. (environment._JAVA_OPTIONS or "")):find("-Xmx", 1, true) then
     traits[#traits + 1] = "script_memory"
@@ -170,6 +176,7 @@ local function traits_of(job)
   note("heterogeneous", count(job.het_job_offset, NO_VAL) >= 0)
   note("reservation", is_set(job.reservation))
   note("exclusive", job.shared == 0)
+  note("own_frequency", count(job.cpu_freq_max, NO_VAL) > 0 or count(job.cpu_freq_gov, NO_VAL) > 0)
   note("memory_per_gpu", is_set(job.mem_per_tres))
   note("ondemand", (job.work_dir or ""):find("ondemand/data", 1, true))
   note("recurring", job.cron_job == true or job.cron_job == 1)
@@ -195,7 +202,7 @@ end
 local REQUEST = '{"protocol":%d,"id":"%s","user":"%s","account":"%s","default_account":"%s","partition":"%s",'
   .. '"qos":"%s","default_qos":"%s","name":"%s","comment":"%s","array":"%s","traits":"%s","nodes":%.0f,"cpus":%.0f,'
   .. '"tasks":%.0f,"mib_per_node":%.0f,"mib_per_cpu":%.0f,"minutes":%.0f,"min_minutes":%.0f,"requeue":%.0f,'
-  .. '"soft_limits":true,"maintenance_at":%.0f}\n'
+  .. '"soft_limits":true,"sets_frequency":true,"maintenance_at":%.0f}\n'
 
 local function describe(job, id)
   local minutes = job.time_limit
@@ -270,6 +277,8 @@ local function parse(reply, id, job)
   end
   assert(not change.minutes or change.minutes >= count(job.time_min, NO_VAL), "the reply goes below --time-min")
   -- The guardian undoes a change from the marker alone, so the two must agree.
+  local rest, mhz = marker:match("^(.+):f([1-9]%d?%d?%d?%d?)%-%d+%-%d+$")
+  marker, change.khz = rest or marker, mhz and mhz .. "000"
   local planned = marker:match(":p%d+%-(%d+)")
   local expected = "^slurmfit:%x+:%x+" .. (change.mib and ":m%d+" .. form .. "%-" .. mib or "")
     .. (change.minutes and ":t%d+%-" .. minutes or "") .. (planned and ":p%d+%-" .. planned or "")
@@ -290,6 +299,11 @@ local function apply(change, job)
     end
     if change.planned then
       job.time_min = change.planned
+    end
+    -- Not cpu_freq_max, which every step inherits and nobody can change. The task prolog can unset a variable.
+    if change.khz then
+      job.environment.SLURMFIT_CPU_FREQ = change.khz
+      job.environment.SLURM_CPU_FREQ_REQ = change.khz
     end
     if change.mib then
       job[change.field] = change.mib

@@ -27,6 +27,8 @@ class Site(Struct, frozen=True, gc=False, kw_only=True):
     memory_enforced: bool = True
     maintenance_in_s: float = inf
     time_min_is_soft: bool = False
+    task_prolog_installed: bool = True
+    takes_frequency: bool = True
 
 
 class Policy(Struct, frozen=True, gc=False, kw_only=True):

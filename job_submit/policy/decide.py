@@ -43,14 +43,9 @@ _UNITS = {MEMORY: 1, TIME: MINUTE}
 
 
 def decide(request: Request, forecast: Forecast, policy: Policy) -> Decision:
-    if reason := _exemption(request, policy):
+    if reason := whole_job_reason(request, policy):
         return Decision.unchanged(reason)
-    if policy.allowance is None:
-        return Decision.unchanged(Reason.LIMITS_UNKNOWN)
-    if not policy.allowance.admits(
-        request.time_limit_s, request.memory_mib, request.per_cpu, request.nodes, request.cpus
-    ):
-        return Decision.unchanged(Reason.OVER_SITE_LIMIT)
+    assert policy.allowance
     if request.waiting:
         return Decision(_late_choice(request, forecast, policy, policy.allowance), Choice(Reason.FITS))
     decision = Decision(*[_choose(resource, request, forecast, policy, policy.allowance) for resource in RESOURCES])
@@ -79,12 +74,18 @@ def _late_choice(request: Request, forecast: Forecast, policy: Policy, allowance
     return Choice(Reason.FITS) if choice.reason is Reason.RAISED else choice
 
 
-def _exemption(request: Request, policy: Policy) -> Reason | None:
+def whole_job_reason(request: Request, policy: Policy) -> Reason | None:
+    """Why nothing about the job may be changed."""
     if policy.settings.mode == "off":
         return Reason.MODE_OFF
     if policy.site.paused:
         return Reason.PAUSED
-    return _exempt_for(WHOLE_JOB_EXEMPTIONS, request, policy)
+    if reason := _exempt_for(WHOLE_JOB_EXEMPTIONS, request, policy):
+        return reason
+    if policy.allowance is None:
+        return Reason.LIMITS_UNKNOWN
+    asked = (request.time_limit_s, request.memory_mib, request.per_cpu, request.nodes, request.cpus)
+    return None if policy.allowance.admits(*asked) else Reason.OVER_SITE_LIMIT
 
 
 def _exempt_for(reasons: Sequence[Reason], request: Request, policy: Policy) -> Reason | None:

@@ -46,10 +46,28 @@ class Engine:
         allowance: Allowance | None,
         in_control_group: bool = False,
     ) -> Decision:
+        policy = self.policy_for(request, expected, now, settings, site, allowance, in_control_group)
+        decision = decide(request, expected, policy)
+        if not request.waiting:
+            self._attempts.add(request.submission, expected, now)
+        if decision.memory.tasks or decision.time.reason is Reason.CAPPED:
+            self.in_flight.add(token, request, decision, now, in_shadow=settings.mode == "shadow")
+        return decision
+
+    def policy_for(
+        self,
+        request: Request,
+        expected: Forecast,
+        now: float,
+        settings: JobSettings,
+        site: Site,
+        allowance: Allowance | None,
+        in_control_group: bool,
+    ) -> Policy:
         job, outcomes = request.submission, self.outcomes
         backoff_ends = outcomes.harmed_at.get(job.family, -inf) + self._settings.guardian.backoff
         brief_runs = outcomes.brief_runs.get(job.family)
-        policy = Policy(
+        return Policy(
             settings=settings,
             site=site,
             allowance=allowance,
@@ -64,12 +82,6 @@ class Engine:
             brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
             in_control_group=in_control_group,
         )
-        decision = decide(request, expected, policy)
-        if not request.waiting:
-            self._attempts.add(job, expected, now)
-        if decision.memory.tasks or decision.time.reason is Reason.CAPPED:
-            self.in_flight.add(token, request, decision, now, in_shadow=settings.mode == "shadow")
-        return decision
 
     def update(self, news: Update) -> None:
         match news:

@@ -64,4 +64,17 @@ class Reason(StrEnum):
     STALE_INGEST = "stale_ingest", "ingest has not run for too long"
     NO_GUARDIAN = "no_guardian", "the guardian is not running"
     NO_EPILOG = "no_epilog", "slurmfit-epilog is not installed as EpilogSlurmctld"
+
+    SAVES_ENERGY = (
+        "saves_energy",
+        "its family's counters show that a lower frequency saves energy and costs little time",
+    )
+    TOP_FREQUENCY = "top_frequency", "no lower frequency is known to save energy for its family in this partition"
+    SHARES_NODES = "shares_nodes", "it does not take whole nodes"
+    OWN_FREQUENCY = "own_frequency", "its owner chose a frequency"
+    TOO_SLOW = "too_slow", "a slower run might not fit its time limit"
+    NO_ROOM_TO_EXTEND = "no_room_to_extend", "a site limit leaves no room to make up for a slower run"
+    CANNOT_SET_FREQUENCY = "cannot_set_frequency", "CpuFreqGovernors lacks UserSpace, or the Lua module is an older one"
+    NO_TASK_PROLOG = "no_task_prolog", "slurmfit-task-prolog is not installed as TaskProlog"
+
     REBUILT_FROM_MARKER = REBUILT, "the full record was lost, so this was rebuilt from the job's marker"

@@ -43,6 +43,8 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
     traits: Set[str] = frozenset()
     # A Lua module from the first release refuses any marker but a cap's or a raise's.
     has_current_module: bool = True
+    # The module can apply a frequency, and tell whether the owner chose one.
+    takes_frequency: bool = True
     # Only if the tasks are already in the queue.
     waiting: Waiting | None = None
 

@@ -21,7 +21,7 @@ from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.units import format_mib, format_seconds, format_time
 from job_submit.policy.reasons import Reason
 from job_submit.reports.stories import Explanation as Explanation
-from job_submit.reports.stories import LateSizes, ResourceStory, RunStory
+from job_submit.reports.stories import FrequencyStory, LateSizes, ResourceStory, RunStory
 from job_submit.reports.what_happened import what_happened
 from job_submit.server.evidence import unpack_bases, unpack_evidence
 from trainer.features import first_format
@@ -92,6 +92,7 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
         lent=row.lent,
         planned_time_s=row.planned_time_s,
         late=_late_sizes(connection, late, len({event.job_id for event in sized}), peak_mib) if late else None,
+        energy=_frequency_story(row) if row.energy_mode else None,
     )
     story.summary = what_happened(story, events, own, is_array)
     return story
@@ -120,7 +121,22 @@ def _late_sizes(
 
 
 def _story(asked: float | None, given: float | None, used: float | None, reason: str) -> ResourceStory:
-    return ResourceStory(asked, given, used, reason, next((each.words for each in Reason if each == reason), ""))
+    return ResourceStory(asked, given, used, reason, _words(reason))
+
+
+def _words(reason: str) -> str:
+    return next((each.words for each in Reason if each == reason), "")
+
+
+def _frequency_story(row: sa.Row[Any]) -> FrequencyStory:
+    return FrequencyStory(
+        mode=row.energy_mode,
+        reason=row.energy_reason,
+        because=_words(row.energy_reason),
+        frequency_mhz=row.frequency_mhz,
+        expected_saving=row.expected_saving,
+        expected_slowdown=row.expected_slowdown,
+    )
 
 
 def _count_added_cpus(memory: ResourceStory, run: Run) -> None:
@@ -140,6 +156,7 @@ def _run_story(run: Run) -> RunStory:
         peak_memory_mib=run.peak_memory_mib,
         elapsed_s=run.elapsed_s,
         peak_source=run.peak_source,
+        frequency_mhz=run.frequency_mhz or None,
     )
 
 
@@ -188,6 +205,15 @@ def _resource_lines(title: str, part: ResourceStory, show: Callable[[float | Non
     yield from (f"  Feature: {driver}" for driver in part.drivers)
 
 
+def _frequency_lines(part: FrequencyStory) -> Iterator[str]:
+    verb = "would have applied" if part.mode == "shadow" else "applied"
+    yield ""
+    yield f"CPU frequency: {f'{verb} {part.frequency_mhz} MHz' if part.frequency_mhz else 'left as asked'}"
+    yield f"  Reason: {part.reason} ({part.because})"
+    if part.expected_saving is not None:
+        yield f"  Predicted: {part.expected_saving:.1%} less energy, and {part.expected_slowdown:.1%} more time"
+
+
 def explanation_lines(story: Explanation) -> Iterator[str]:
     yield from (*story.summary, "")
     yield f"Job {story.job_id or '(not seen yet)'}, {story.name}, of {story.user}, submitted {story.time[:19]}"
@@ -206,14 +232,15 @@ def explanation_lines(story: Explanation) -> Iterator[str]:
     yield from _resource_lines("Time", story.time_limit, format_seconds, would + verb)
     if story.planned_time_s:
         yield "  A soft limit: the scheduler plans with it, and the job keeps its own limit"
+    if story.energy:
+        yield from _frequency_lines(story.energy)
     for title, listed in (("Similar past jobs", story.similar), ("Its runs", story.runs)):
         if listed:
             yield from ("", f"{title}:")
         for run in listed:
             peak = f"{format_mib(run.peak_memory_mib)} ({run.peak_source})" if run.peak_source else "unmeasured"
-            yield "  ".join(
-                ("", run.job_id, run.end_time[:19], run.state, peak, format_seconds(run.elapsed_s), run.name)
-            )
+            took = format_seconds(run.elapsed_s) + (f" at {run.frequency_mhz} MHz" if run.frequency_mhz else "")
+            yield "  ".join(("", run.job_id, run.end_time[:19], run.state, peak, took, run.name))
     if story.events:
         yield from ("", "Afterwards:", *(f"  {event}" for event in story.events))
     yield from ("", f"Model {story.model or 'none'}, policy {story.policy or 'unknown'}, token {story.token}")

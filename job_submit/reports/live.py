@@ -26,12 +26,16 @@ DEFAULT_SPAN_S = 90 * DAY
 FORECASTS_READ = 50_000
 
 _ENFORCED = decisions.c.mode == "enforce"
+_SETS_FREQUENCY = decisions.c.energy_mode == "enforce"
+_FREQUENCY_CONTROL = _SETS_FREQUENCY & (decisions.c.energy_reason == Reason.CONTROL.value)
 # Beyond the columns that a replay has too.
 _FLAGS = {
     "planned": decisions.c.planned_time_s.is_not(None),
     "in_shadow": decisions.c.mode == "shadow",
     "changed": _ENFORCED & CHANGES_JOB,
-    "in_control_group": _ENFORCED & (decisions.c.reason == Reason.CONTROL.value),
+    "in_control_group": (_ENFORCED & (decisions.c.reason == Reason.CONTROL.value)) | _FREQUENCY_CONTROL,
+    "frequency_lowered": _SETS_FREQUENCY & decisions.c.frequency_mhz.is_not(None),
+    "frequency_control": _FREQUENCY_CONTROL,
 }
 
 
@@ -54,10 +58,11 @@ def read_jobs(
         *runs.c[tuple(RUN_COLUMNS)],
         *(MEMORY_MIB, TIME_LIMIT_S, LENT, KILLED_BY_CAP, sa.func.coalesce(decisions.c.reason, UNDECIDED)),
         *_FLAGS.values(),
-        decisions.c.time,
+        *(runs.c.energy_j, decisions.c.expected_saving, decisions.c.time),
     ).order_by(*runs.primary_key)
     with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
-        figures = {"decided_at": "float64", "kill_chance": "float64", "last_start_time": "int64"}
+        figures = dict.fromkeys(("energy_j", "expected_saving", "decided_at", "kill_chance"), "float64")
+        figures["last_start_time"] = "int64"
         jobs = table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | figures)
     if (would_borrow := jobs.lent & jobs.in_shadow).any():
         jobs["evicted"] |= would_borrow & jobs.index.isin(evicted_rows(jobs, node_mib))

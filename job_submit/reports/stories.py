@@ -30,6 +30,8 @@ class RunStory(Struct):
     elapsed_s: int
     # accounting or agent.
     peak_source: str | None = None
+    # What its steps asked for, if they agree on a figure.
+    frequency_mhz: int | None = None
 
 
 class LateSizes(Struct):
@@ -40,6 +42,16 @@ class LateSizes(Struct):
     # Of the latest decision.
     time: str
     memory: ResourceStory
+
+
+class FrequencyStory(Struct):
+    mode: str
+    reason: str
+    because: str
+    # None is the nodes' usual one. The other two are shares of the energy and the run time at that.
+    frequency_mhz: int | None
+    expected_saving: float | None
+    expected_slowdown: float | None
 
 
 class Explanation(Struct):
@@ -65,3 +77,5 @@ class Explanation(Struct):
     planned_time_s: int | None
     late: LateSizes | None
     summary: list[str] = []
+    # None while the energy mode is off.
+    energy: FrequencyStory | None = None

@@ -14,6 +14,7 @@ from job_submit.replay import simple_rules
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
 from job_submit.reports.breakdowns import Breakdown, changes_by_kind, unused_time_by_reason, usage_by, waste_by_reason
+from job_submit.reports.energy import EnergySaved, energy_saved
 from job_submit.reports.headline import Headline, headline_of
 from job_submit.reports.sampling import SamplingCost, sampling_cost
 from job_submit.reports.waits import Waits, against_control_group, in_simulation
@@ -45,6 +46,7 @@ class Summary(Struct, kw_only=True):
     by_account: Breakdown
     by_user: Breakdown
     sampling: SamplingCost
+    energy: EnergySaved | None = None
 
 
 def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
@@ -83,6 +85,7 @@ def summarise(
         sampling=sampling_cost(
             jobs.elapsed_s, jobs.peak_trusted, jobs.requested_memory_mib * jobs.nodes, int(interval_s)
         ),
+        energy=None if simulated else energy_saved(jobs),
     )
 
 

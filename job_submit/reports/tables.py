@@ -12,6 +12,7 @@ from job_submit.replay.tuning import BudgetPoint, Comparison
 from job_submit.reports.headline import amount
 from job_submit.reports.sbatch_lines import MARGIN, sbatch_lines
 from job_submit.reports.summary import OURS, Summary
+from job_submit.reports.waits import FEWEST
 
 ROWS_SHOWN = 10
 
@@ -79,6 +80,26 @@ def changes_table(summary: Summary) -> Table:
         if counts["jobs"]
     ]
     return Table("Changes", ("kind", "jobs", "needed more", "rerun", "a job that needs more"), rows)
+
+
+def energy_table(summary: Summary) -> Table:
+    title = "Energy saved against the control group"
+    if not (energy := summary.energy):
+        return Table(title)
+    note = f"{energy.jobs_lowered:,} jobs were given a lower CPU frequency."
+    if energy.jobs_in_shadow:
+        note += f" {energy.jobs_in_shadow:,} in shadow mode would have been."
+    if energy.expected_saving is not None:
+        note += f" The predicted saving was {energy.expected_saving:.1%}."
+    note += f" Of the measured submissions, {energy.lowered:,} compare with {energy.control:,} in the control group"
+    if energy.saving is None:
+        return Table(title, note=f"{note}; each side needs {FEWEST}.")
+    rows = [
+        ("Energy saved", f"{energy.saving:.1%}", f"{energy.saving_margin:.1%}"),
+        ("Run time added", f"{energy.slowdown:.1%}", f"{energy.slowdown_margin:.1%}"),
+    ]
+    header = ("", "share", "give or take, at 95% confidence")
+    return Table(title, header, rows, f"{note}, which puts the saving at {amount(energy.kwh_saved)} kWh.")
 
 
 def waste_tables(summary: Summary) -> list[Table]:

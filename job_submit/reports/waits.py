@@ -12,7 +12,7 @@ from job_submit.replay.simulator import PERIODS, QueueScore
 # Of submissions on each side, and of jobs in each period of a simulation.
 FEWEST = 30
 # Student's t for 95%, with FEWEST submissions and with the simulator's ten periods.
-_T_SUBMISSIONS, _T_PERIODS = 2.05, 2.26
+T_SUBMISSIONS, _T_PERIODS = 2.05, 2.26
 
 
 class Waits(Struct, frozen=True, kw_only=True):
@@ -41,7 +41,7 @@ def against_control_group(jobs: pd.DataFrame) -> Waits:
         control=len(control),
         control_min=float(control.mean()),
         change_min=float(changed.mean() - control.mean()),
-        margin_min=_T_SUBMISSIONS * hypot(*(side.std() / sqrt(len(side)) for side in (changed, control))),
+        margin_min=T_SUBMISSIONS * hypot(*(side.std() / sqrt(len(side)) for side in (changed, control))),
     )
 
 

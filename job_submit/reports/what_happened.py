@@ -48,7 +48,10 @@ def _time_change(story: Explanation) -> str | None:
 
 def _changes(story: Explanation) -> Iterator[str]:
     job = f"Job {story.job_id}" if story.job_id else "This job"
-    changes = ", and ".join(filter(None, (_memory_change(story), _time_change(story))))
+    energy = story.energy
+    slowed = f"lowered its CPU frequency to {energy.frequency_mhz} MHz" if energy and energy.frequency_mhz else None
+    is_apart = energy and energy.mode != story.mode
+    changes = ", and ".join(filter(None, (_memory_change(story), _time_change(story), None if is_apart else slowed)))
     if changes and story.mode == "shadow":
         yield f"{job} was left as asked, in shadow mode. slurmfit would have {changes}."
     elif changes:
@@ -56,6 +59,8 @@ def _changes(story: Explanation) -> Iterator[str]:
     else:
         reasons = dict.fromkeys(part.because or part.reason for part in (story.memory, story.time_limit))
         yield f"{job} was {'submitted' if story.late else 'left'} as asked, because {', and '.join(reasons)}."
+    if slowed and is_apart:
+        yield f"The energy mode is shadow. slurmfit would have {slowed}."
     if late := story.late:
         sizes = " to ".join(dict.fromkeys(map(format_mib, (min(late.sizes_mib), max(late.sizes_mib)))))
         yield f"Later, slurmfit capped the memory of {_count(late.tasks, 'waiting task')} at {sizes}."

@@ -14,6 +14,7 @@ from feature_store.marker import Change, Marker, find_marker, new_token
 from feature_store.units import MINUTE
 from job_submit.config.loading import Config
 from job_submit.policy.choice import Decision
+from job_submit.policy.frequency import FrequencyDecision, decide_frequency
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.server.evidence import pack_evidence
@@ -81,6 +82,7 @@ class RequestHandler:
         if hook.waiting and not (submitted and submitted.family == job.family and settings.mode == "enforce"):
             return _NO_LATE_SIZE
         expected = known.forecaster.forecast(job, known.features.summaries, now)
+        in_control_group = random.random() < settings.control_share
         memory, time = decision = known.engine.submit(
             request,
             expected,
@@ -89,7 +91,7 @@ class RequestHandler:
             settings=settings,
             site=site,
             allowance=allowance,
-            in_control_group=random.random() < settings.control_share,
+            in_control_group=in_control_group,
         )
         # The guardian asks again at each look, so only a change is recorded.
         if submitted and not memory.tasks:
@@ -126,6 +128,10 @@ class RequestHandler:
             planned_time_s=time.limit if is_planned else None,
             follows=submitted.token if submitted else None,
         )
+        if settings.energy_mode != "off" and not submitted:
+            policy = known.engine.policy_for(request, expected, now, settings, site, allowance, in_control_group)
+            plan = known.summary.frequency_plans.get(subject.partition, {}).get(job.family)
+            record, marker = _with_frequency(record, marker, decide_frequency(request, expected, plan, policy))
         try:
             self.record_policy(now)
             self._journal.append(record)
@@ -137,9 +143,8 @@ class RequestHandler:
         self._counts[record.mode, record.memory_reason, record.time_reason] += 1
         if submitted:
             return msgspec.json.encode(LateSize(tasks=memory.tasks, marker=record.marker))
-        tell = (
-            decision.changes_job and settings.mode == "enforce" and settings.notice and "workflow" not in request.traits
-        )
+        changed = (decision.changes_job and settings.mode == "enforce") or marker.frequency
+        tell = changed and settings.notice and "workflow" not in request.traits
         return encode_reply(hook.id, marker, record.marker, notice_of(marker) if tell else "")
 
     def report_journal(self, error: OSError) -> None:
@@ -164,6 +169,20 @@ class RequestHandler:
             latency_counts=list(self._latency_counts),
             latency_sum_s=self._latency_sum_s,
         )
+
+
+def _with_frequency(record: DecisionRecord, marker: Marker, chosen: FrequencyDecision) -> tuple[DecisionRecord, Marker]:
+    if chosen.mode == "enforce":
+        marker = replace(marker, frequency=chosen.lower)
+    record = replace(record, marker=str(marker), energy_mode=chosen.mode, energy_reason=chosen.reason)
+    if plan := chosen.plan:
+        record = replace(
+            record,
+            frequency_mhz=plan.frequency_mhz,
+            expected_saving=plan.expected_saving,
+            expected_slowdown=plan.expected_slowdown,
+        )
+    return record, marker
 
 
 def _marker(token: str, request: Request, decision: Decision) -> Marker:

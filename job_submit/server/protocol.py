@@ -43,6 +43,8 @@ class HookRequest(msgspec.Struct, frozen=True, gc=False):
     requeue: int = UNSET
     # The module can apply a loan and a planned time, and write the marker of a job that may be sized late.
     soft_limits: bool = False
+    # The module can apply the marker's frequency, and has the trait own_frequency.
+    sets_frequency: bool = False
     # When the next reservation for maintenance starts, as slurmctld has it at this moment.
     maintenance_at: float = UNSET
     # The rest come only from the guardian, for tasks that are already waiting: their job, their marker, how many
@@ -104,4 +106,6 @@ def notice_of(marker: Marker) -> str:
     if change := marker.minutes or marker.planned_minutes:
         asked, given = format_seconds(change.requested * 60), format_seconds(change.applied * 60)
         parts.append(f"time {asked} -> {given}" if marker.minutes else f"time planned as {given}, may run {asked}")
+    if marker.frequency:
+        parts.append(f"CPU frequency {marker.frequency.mhz} MHz to save energy")
     return f"slurmfit: {', '.join(parts)}, going by your past jobs. To opt out, add the script line # slurmfit: off"

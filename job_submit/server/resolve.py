@@ -60,6 +60,7 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
         threads_per_core=min((kind.threads_per_core for each in partitions for kind in each.nodes), default=1),
         traits=traits,
         has_current_module=hook.soft_limits,
+        takes_frequency=hook.sets_frequency,
         waiting=hook.waiting,
     )
     shape = Shape(

@@ -88,6 +88,8 @@ class SiteState:
             memory_enforced=limits is None or limits.memory_enforced,
             maintenance_in_s=min((start - now for start in starts if start > now), default=inf),
             time_min_is_soft=limits is not None and limits.time_min_is_soft,
+            task_prolog_installed=limits is not None and limits.task_prolog_installed,
+            takes_frequency=limits is not None and limits.takes_frequency,
         )
 
     def command_line_traits(self, family: int) -> set[str]:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from job_submit.state.pauses import Pause
+from trainer.energy.plans import Plans
 
 
 class StoreSummary(Struct, frozen=True, kw_only=True):
@@ -13,3 +14,4 @@ class StoreSummary(Struct, frozen=True, kw_only=True):
     # How many of each kind of event fell in the budget's window.
     events: dict[str, int] = {}
     families_by_trait: dict[str, frozenset[int]] = {}
+    frequency_plans: Plans = {}

@@ -34,6 +34,7 @@ from job_submit.server.stored_pauses import stored_pause
 from job_submit.state.directory import publish, read_published
 from job_submit.state.problem_log import ProblemLog
 from job_submit.state.status import LIMITS_VALID_S, refreshed_limits
+from trainer.energy.plans import decode_plans
 from trainer.training.held_out import HeldOut
 from trainer.training.registry import checked_at, load_tested_model
 
@@ -167,7 +168,12 @@ class StoreSync:
         if abs(now - self._counted_at) >= COUNT_EVENTS_S:
             self._counted_at, since = now, min(self.outcomes.spent_by_day, default=0) * DAY
             self.summary = replace(self.summary, events=event_counts(connection, state.cluster, since))
-        self.summary = replace(self.summary, ingested_at=state.ingested_at or 0, pause=stored_pause(state))
+        self.summary = replace(
+            self.summary,
+            ingested_at=state.ingested_at or 0,
+            pause=stored_pause(state),
+            frequency_plans=decode_plans(state.frequency_plans),
+        )
 
     def _warn_of_budget_and_ingest(self, now: float) -> None:
         settings, ingested_at = self.config.settings, self.summary.ingested_at

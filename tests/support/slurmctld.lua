@@ -21,6 +21,7 @@ return function(fields)
   for _, key in ipairs({ "min_mem_per_node", "min_mem_per_cpu", "time_limit", "admin_comment" }) do
     said[key] = fields[key]
   end
+  said.cpu_freq = (fields.environment or {}).SLURM_CPU_FREQ_REQ
   said.time_min = fields.time_min < 4294967294 and fields.time_min or nil
   for key, value in pairs(said) do
     io.write(key, "=", type(value) == "number" and string.format("%.0f", value) or value, "\31")

@@ -17,9 +17,9 @@ def command() -> None:
 @pass_invocation
 def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     """Write slurmfit.lua and slurmfit-epilog into DIRECTORY, the one that holds slurm.conf."""
-    from feature_store.slurm.limits_reader import EPILOG_NAME
+    from feature_store.slurm.limits_reader import EPILOG_NAME, TASK_PROLOG_NAME
     from job_submit.hook import site_script
-    from job_submit.hook.install import TASK_PROLOG_NAME, write_files
+    from job_submit.hook.install import write_files
 
     directory = directory.absolute()
     path = directory / site_script.SITE_HOOK_NAME
@@ -30,7 +30,8 @@ def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     say(f"-- Wrote {site_script.MODULE_NAME} and {EPILOG_NAME} in {directory}. slurm.conf needs:")
     say("--   JobSubmitPlugins=lua")
     say(f"--   EpilogSlurmctld={directory / EPILOG_NAME}")
-    say("-- If SlurmUser is not root, a rerun's output says why only with this file on every node:")
+    say("-- If SlurmUser is not root, a rerun's output says why only with this file on every node.")
+    say("-- Lower CPU frequencies need it too:")
     say(f"--   TaskProlog={directory / TASK_PROLOG_NAME}")
     if backup:
         say(f"-- Added slurmfit to {path}. The file as it was is {backup}.")

@@ -23,9 +23,14 @@ def _time(entry: dict[str, Any]) -> str:
     return _change(asked, planned or entry["time_limit_s"], format_seconds) + (" (soft)" if planned else "")
 
 
+def _frequency(entry: dict[str, Any]) -> str:
+    in_shadow = entry["energy_mode"] != entry["mode"]
+    return f"{entry['frequency_mhz']}{' (shadow)' * in_shadow}" if entry["frequency_mhz"] else ""
+
+
 @click.command()
 @filter_options
-@click.option("--changed", is_flag=True, help="Only decisions to cap or raise.")
+@click.option("--changed", is_flag=True, help="Only decisions to cap, to raise or to lower the CPU frequency.")
 @click.option("--harmed", is_flag=True, help="Only jobs that a cap killed or that were evicted, rerun or not.")
 @format_options
 @pass_invocation
@@ -44,13 +49,14 @@ def command(invocation: Invocation, /, style: str | None, changed: bool, harmed:
         "Mode": lambda entry: entry["mode"],
         "Memory": _memory,
         "Timelimit": _time,
+        "MHz": _frequency,
         "Applied": lambda entry: entry["applied"],
         "Outcome": lambda entry: entry["outcome"],
         "Reruns": lambda entry: entry["reruns"],
         "Reason": lambda entry: entry["reason"],
     }
     with invocation.store.transaction() as connection:
-        only = [*[CHANGES_JOB] * changed, *[HARMED] * harmed]
+        only = [*[CHANGES_JOB | schema.decisions.c.frequency_mhz.is_not(None)] * changed, *[HARMED] * harmed]
         entries = read_log(connection, *conditions(schema.decisions, filters), *only)
         if not print_records(style, entries, table):
             nothing = "there are no such decisions. Widen the filters, or check the hook with `slurmfit doctor`."

@@ -3,6 +3,7 @@ import time
 import click
 
 from feature_store.errors import SlurmfitError
+from job_submit.cli.frequency_training import train_frequencies
 from job_submit.cli.invocation import Invocation, pass_invocation
 from job_submit.config.formulas import formulas_in
 from job_submit.reports.output import say, warn
@@ -27,6 +28,7 @@ def command(invocation: Invocation, if_due: bool) -> None:
     for cluster in clusters:
         try:
             _train(invocation, cluster, if_due)
+            train_frequencies(invocation, cluster)
         except SlurmfitError as error:
             problems.append(f"{cluster}: {error}")
     if problems:

@@ -51,6 +51,12 @@ def test_any_bad_reply_leaves_the_job_unchanged(site, hook, version):
     )
 
 
+def test_a_frequency_is_applied_beside_caps_unless_it_is_zero(site, hook):
+    ScriptedServer(site.socket, *(GOOD.replace(":t120-5", f":t120-5:f{mhz}-120-180") for mhz in (1600, 0)))
+    good, bad = submit(hook, {"environment": {}}, {"environment": {}})
+    assert (good["cpu_freq"], good["time_limit"], without_log(bad)) == (1600000, 5, UNCHANGED)
+
+
 def test_a_reply_below_time_min_is_not_applied(site, hook):
     ScriptedServer(site.socket, GOOD)
     assert without_log(submit(hook, {"time_min": 10})[0]) == UNCHANGED | {"time_min": 10}

@@ -29,6 +29,7 @@ PARTS = [
     joined(":l", NUMBERS, FORMS),
     st.just(":lent"),
     st.just(":over"),
+    joined(":f1600-120-", NUMBERS),
     st.just(":later"),
 ]
 MARKERS = joined(TOKEN, *(part | st.just("") for part in PARTS))
@@ -72,7 +73,7 @@ def test_both_parsers_find_the_same_loan_and_the_same_place_for_over(parse, text
         assert fields[:2] + fields[3:] == [*memory, marker.lent, marker.over]
         # The form of a late size is the same as the loan's in any marker that slurmfit writes.
         assert fields[2] == marker.per_cpu or marker.late_mib
-        changed = text.encode()[:over_at] + b":over" + text.encode()[over_at:]
+        changed = text.encode()[:over_at] + b":over" * (not marker.over) + text.encode()[over_at:]
         assert find_marker(changed.decode()) == replace(marker, over=True)
 
 
