@@ -151,7 +151,7 @@ class Advice(Section, frozen=True):
 
 
 class Agent(Section, frozen=True):
-    interval: Annotated[Seconds, _doc("Time between samples of each job, at most ten minutes.")] = Seconds(10)
+    interval: Annotated[Seconds, _doc("Time between samples of each job, at most ten minutes.")] = Seconds(30)
     node: Annotated[str | None, _doc("This node's NodeName. Unset: as in Slurm's cgroups, or the short host name.")] = (
         None
     )

@@ -20,7 +20,7 @@ from feature_store.db.schema import node_reports
 from feature_store.db.store import Store
 from feature_store.node_report import MAX_POINTS, Series
 from job_submit.advice.client import ask
-from job_submit.node.agent.sender import Sender
+from job_submit.node.agent.sender import SPREAD_S, Sender
 from job_submit.node.agent.spool import Spool
 from job_submit.node.agent.timeline import Timeline
 from tests.benchmarks.measure import cost_of
@@ -58,7 +58,7 @@ def simulate_nodes(site, first_id, over_s, ready):
     senders = [Sender(spool, send, settings.agent.interval) for spool in spools]
     for sender in senders:
         sender.start()
-    time.sleep(settings.agent.interval)
+    time.sleep(SPREAD_S)
     ready.set()
     started = time.monotonic()
     for node, (spool, sender) in enumerate(zip(spools, senders, strict=True)):

@@ -14,7 +14,7 @@ from job_submit.node.agent.watched_job import WatchedJob
 
 TICK_S = 1
 # Between samples, memory is looked at each second for this many jobs in turn, which bounds the cost on a crowded node.
-LOOKS_PER_TICK = 16
+LOOKS_PER_TICK = 8
 # After a longer stall, of the agent or of the clock, the jobs count as seen in part.
 LONGEST_STALL_S = 5
 

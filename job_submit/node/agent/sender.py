@@ -10,8 +10,8 @@ from job_submit.state.problem_log import ProblemLog, log
 
 # Takes a batch, and returns why any of its reports were refused for good. Raises if the batch must be sent again.
 Send = Callable[[list[str]], list[str]]
-# In sampling intervals.
-LONGEST_PAUSE = 8
+# A report waits for up to this long, or one sampling interval if that is shorter. Failures double it, three times.
+SPREAD_S, MOST_SPREADS = 10, 8
 
 
 def send_all(spool: Spool, send: Send) -> None:
@@ -30,7 +30,7 @@ def send_all(spool: Spool, send: Send) -> None:
 class Sender(threading.Thread):
     def __init__(self, spool: Spool, send: Send, interval_s: float) -> None:
         super().__init__(daemon=True)
-        self._spool, self._send, self._interval_s = spool, send, interval_s
+        self._spool, self._send, self._spread_s = spool, send, min(interval_s, SPREAD_S)
         self.has_work = threading.Event()
         self.has_work.set()
 
@@ -38,10 +38,10 @@ class Sender(threading.Thread):
         problems, pause = ProblemLog(), 1
         while self.has_work.wait():
             # At random, or every node would call at once when a wide job or an outage ends.
-            time.sleep(random.uniform(0, pause * self._interval_s))
+            time.sleep(random.uniform(0, pause * self._spread_s))
             self.has_work.clear()
             with problems.catching("reporting"):
                 send_all(self._spool, self._send)
-            pause = min(2 * pause, LONGEST_PAUSE) if problems.current else 1
+            pause = min(2 * pause, MOST_SPREADS) if problems.current else 1
             if problems.current:
                 self.has_work.set()
