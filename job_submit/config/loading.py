@@ -17,7 +17,7 @@ from msgspec import inspect
 from feature_store.errors import SlurmfitError
 from feature_store.units import MINUTE, format_mib, format_seconds, parse_mib, parse_seconds
 from job_submit.config.rules import Rule, RuleSet
-from job_submit.config.settings import SITE_WIDE_KEYS, JobSettings, Match, Mib, Seconds, Settings
+from job_submit.config.settings import SITE_WIDE_KEYS, JobSettings, Match, Mib, SampleSeconds, Seconds, Settings
 from job_submit.state.directory import StateDir
 from trainer.advice.complexity import parse_complexity
 
@@ -184,11 +184,13 @@ def _job_checked(settings: J) -> J:
     return settings
 
 
-def _decode(kind: type, value: Any) -> Any:
+def _decode(kind: type[int], value: Any) -> Any:
     # Like sbatch, take a bare number for MiB or minutes.
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("write it in quotes, like " + ('"256M"' if kind is Mib else '"00:05:00"'))
-    return Mib(round(parse_mib(str(value)))) if kind is Mib else Seconds(parse_seconds(str(value)))
+    if kind is Mib:
+        return Mib(round(parse_mib(str(value))))
+    return kind(value if kind is SampleSeconds and str(value).isdecimal() else parse_seconds(str(value)))
 
 
 def _convert(values: Any, kind: type[T], prefix: str = "") -> T:

@@ -20,6 +20,10 @@ class Seconds(int):
     """Written as a duration, such as "00:05:00"."""
 
 
+class SampleSeconds(Seconds):
+    """Here a bare number is seconds, as in Slurm's JobAcctGatherFrequency."""
+
+
 def _doc(text: str, ge: float | None = None, le: float | None = None) -> Meta:
     return Meta(description=text, ge=ge, le=le)
 
@@ -151,7 +155,9 @@ class Advice(Section, frozen=True):
 
 
 class Agent(Section, frozen=True):
-    interval: Annotated[Seconds, _doc("Time between samples of each job, at most ten minutes.")] = Seconds(30)
+    interval: Annotated[
+        SampleSeconds, _doc("Time between samples of each job, at most ten minutes. Here a bare number is seconds.")
+    ] = SampleSeconds(30)
     node: Annotated[str | None, _doc("This node's NodeName. Unset: as in Slurm's cgroups, or the short host name.")] = (
         None
     )

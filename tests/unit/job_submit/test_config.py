@@ -141,3 +141,8 @@ def test_the_manual_is_up_to_date_and_its_examples_are_valid():
     for page in ("policy", "install", "advice"):
         for example in re.findall(r"```toml\n(?!\[project)(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL):
             parse_config(tomllib.loads(example))
+
+
+@pytest.mark.parametrize("written", [5, "5", " 5", "0:05", "00:00:05"])
+def test_the_agents_interval_is_in_seconds_however_it_is_written(written):
+    assert parse_config({"agent": {"interval": written}}).settings.agent.interval == 5
