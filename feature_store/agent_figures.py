@@ -27,7 +27,7 @@ def saw_whole_run(run: Run, reports: Sequence[NodeReport]) -> bool:
 
 def with_agent_figures(run: Run, reports: Sequence[NodeReport]) -> Run:
     peaks = [each.peak_memory_mib or 0 for each in reports]
-    if not saw_whole_run(run, reports) or not max(peaks):
+    if not any(peaks) or not saw_whole_run(run, reports):
         return run
     return replace(
         run,

@@ -1,8 +1,10 @@
 """Stores what node agents report, and reads it back."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from feature_store.db.schema import node_reports
 from feature_store.db.store import upsert
@@ -23,6 +25,23 @@ def write_reports(connection: sa.Connection, cluster: str, owned: Sequence[tuple
 
 def reports_of(connection: sa.Connection, run: Run) -> list[NodeReport]:
     """By node and then by time. A node has several if the agent was restarted, or if the job left it between steps."""
-    of_run = {"cluster": run.cluster, "job_id": run.job_id, "submit_time": run.submit_time}
-    query = sa.select(node_reports.c.report).filter_by(**of_run).order_by(*node_reports.c["node", "start_time"])
-    return [unpack_report(packed) for packed in connection.scalars(query)]
+    return [report for key, report in _read(connection, [run]) if key == (run.job_id, run.submit_time)]
+
+
+def totals_by_run(connection: sa.Connection, runs: Sequence[Run]) -> defaultdict[tuple[str, int], list[NodeReport]]:
+    """By job id and time of submission. The series' points are left out, since a wide job has millions."""
+    found = defaultdict(list)
+    for key, report in _read(connection, runs):
+        tracks = {series: replace(track, highs=[]) for series, track in report.tracks.items()}
+        found[key].append(replace(report, tracks=tracks))
+    return found
+
+
+def _read(connection: sa.Connection, runs: Sequence[Run]) -> Iterator[tuple[tuple[str, int], NodeReport]]:
+    """For every run with the id of one of these, which are of one cluster."""
+    column = node_reports.c
+    query = sa.select(*column["job_id", "submit_time", "report"]).where(
+        column.cluster == runs[0].cluster, column.job_id.in_([run.job_id for run in runs])
+    )
+    for job_id, submit_time, packed in connection.execute(query.order_by(*column["node", "start_time"])):
+        yield (job_id, submit_time), unpack_report(packed)

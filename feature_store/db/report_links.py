@@ -4,11 +4,13 @@ import sqlalchemy as sa
 
 from feature_store.agent_figures import AGENT_FIELDS, with_agent_figures
 from feature_store.db.clusters import lock_state, next_revision
-from feature_store.db.node_reports import reports_of
+from feature_store.db.node_reports import totals_by_run
 from feature_store.db.run_table import read_runs
 from feature_store.db.schema import node_reports, runs
+from feature_store.records import Run
 
 _report, _run = node_reports.c, runs.c
+_JOBS_AT_ONCE = 200
 
 
 def link_reports(connection: sa.Connection, cluster: str) -> None:
@@ -24,14 +26,25 @@ def link_reports(connection: sa.Connection, cluster: str) -> None:
     )
     touched |= {(job_id, submit_time) for job_id, submit_time in connection.execute(overwritten)}
     revision = next_revision(connection, cluster).revision if touched else 0
-    for job_id, submit_time in sorted(touched):
-        is_run = (_run.cluster == cluster, _run.job_id == job_id, _run.submit_time == submit_time)
-        (run,) = read_runs(connection, *is_run)
-        measured = with_agent_figures(run, reports_of(connection, run))
-        if measured != run:
-            figures = {name: getattr(measured, name) for name in AGENT_FIELDS}
-            corrected = _run.corrected | (_run.revision <= folded_through)
-            connection.execute(sa.update(runs).where(*is_run).values(**figures, revision=revision, corrected=corrected))
+    job_ids = sorted({job_id for job_id, _ in touched})
+    for at in range(0, len(job_ids), _JOBS_AT_ONCE):
+        in_batch = _run.job_id.in_(job_ids[at : at + _JOBS_AT_ONCE])
+        batch = list(read_runs(connection, _run.cluster == cluster, in_batch))
+        reports = totals_by_run(connection, batch)
+        measured = [with_agent_figures(run, reports[run.job_id, run.submit_time]) for run in batch]
+        if changed := [new for new, old in zip(measured, batch, strict=True) if new != old]:
+            _write_figures(connection, changed, revision, folded_through)
+
+
+def _write_figures(connection: sa.Connection, measured: list[Run], revision: int, folded_through: int) -> None:
+    key = ("cluster", "job_id", "submit_time")
+    update = sa.update(runs).where(*(_run[name] == sa.bindparam(f"its_{name}") for name in key))
+    rows = [
+        {f"its_{name}": getattr(run, name) for name in key} | {name: getattr(run, name) for name in AGENT_FIELDS}
+        for run in measured
+    ]
+    corrected = _run.corrected | (_run.revision <= folded_through)
+    connection.execute(update.values(revision=revision, corrected=corrected), rows)
 
 
 def _link_new_reports(connection: sa.Connection, cluster: str) -> set[tuple[str, int]]:
