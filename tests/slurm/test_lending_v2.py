@@ -98,16 +98,6 @@ def test_an_edited_job_has_what_slurm_booked(jobs):
 
 def test_the_agent_measures_jobs(output):
     reports = {each.raw_job_id: each for each in spooled(output.partition("\nspool ")[2].partition("\n")[0])}
-    for each in reports.values():
-        print(
-            each.raw_job_id,
-            each.node,
-            each.uid,
-            each.whole,
-            each.peak_memory_mib,
-            each.end_time - each.start_time,
-            {k: round(v.mean, 3) for k, v in each.tracks.items()},
-        )
     # The first job is "borrows", and the eighth is "unchanged".
     assert 35 <= reports[1].peak_memory_mib < 50
     assert 40 <= reports[8].peak_memory_mib < 55
