@@ -4,7 +4,8 @@
 # The guest sees this host's files read-only, has only loopback, and writes under /run, which counts as its memory.
 # It has one CPU, and touching memory is slow, so keep jobs small.
 set -euo pipefail
-if [ $$ = 1 ]; then
+# This branch ends in a power-off, so it goes by what no host has: a root of the guest kernel's hostfs.
+if [ "$(stat -f -c %t /)" = c0ffee ]; then
   export PATH=/usr/sbin:/usr/bin:/sbin:/bin LAB_GUEST=1 HOME=/run TMPDIR=/run
   mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /run
   ln -s /proc/self/fd /dev/fd 2>/dev/null || true
@@ -18,7 +19,9 @@ if [ $$ = 1 ]; then
 fi
 [ $# = 2 ] || { echo "usage: $0 MIB SCRIPT" >&2; exit 2; }
 dir=$(mktemp -d); trap 'rm -rf "$dir"' EXIT
-TMPDIR=/dev/shm timeout "${GUEST_SECONDS:-600}" /var/tmp/slurmfit-kernel/linux mem="$1M" \
+# The kernel signals its process group, and can signal pid -1, as it powers off. Here both reach only its own processes.
+TMPDIR=/dev/shm unshare --pid --fork --kill-child --mount-proc setsid \
+  timeout "${GUEST_SECONDS:-600}" /var/tmp/slurmfit-kernel/linux mem="$1M" \
   root=/dev/root rootfstype=hostfs rootflags=/ ro loglevel=1 \
   init="$(realpath "$0")" GUEST_SCRIPT="$(realpath "$2")" con=null con0=null,fd:1 uml_dir="$dir" </dev/null | tee "$dir/out" || true
 status=$(sed -n 's/^guest exit \([0-9]*\).*/\1/p' "$dir/out"); exit "${status:-124}"
