@@ -89,7 +89,7 @@ class Exempt(Section, frozen=True):
     opt_out: Annotated[bool, _doc("Jobs whose owner opted out.")] = True
     signal: Annotated[bool, _doc("The time limit of jobs that use --signal. Soft time is still set.")] = True
     reads_end_time: Annotated[bool, _doc("The time limit of scripts that read SLURM_JOB_END_TIME.")] = True
-    no_requeue: Annotated[bool, _doc("Caps and loans on jobs that Slurm would not requeue.")] = True
+    no_requeue: Annotated[bool, _doc("Time caps and loans on jobs that Slurm would not requeue.")] = True
 
 
 class JobSettings(Section, frozen=True, kw_only=True):
@@ -97,6 +97,9 @@ class JobSettings(Section, frozen=True, kw_only=True):
 
     mode: Annotated[Mode, _doc("off, shadow (decide and record only) or enforce.")] = "shadow"
     require_guardian: Annotated[bool, _doc("No caps unless the guardian is alive and the epilog installed.")] = True
+    assume_rerunnable: Annotated[
+        bool, _doc("Jobs may get hard memory caps, and so be rerun, without --requeue. --no-requeue still wins.")
+    ] = False
     control_share: Annotated[
         float, _doc("Share of jobs left untouched, so that effects can be measured.", ge=0, le=1)
     ] = 0.05

@@ -202,7 +202,7 @@ end
 local REQUEST = '{"protocol":%d,"id":"%s","user":"%s","account":"%s","default_account":"%s","partition":"%s",'
   .. '"qos":"%s","default_qos":"%s","name":"%s","comment":"%s","array":"%s","traits":"%s","nodes":%.0f,"cpus":%.0f,'
   .. '"tasks":%.0f,"mib_per_node":%.0f,"mib_per_cpu":%.0f,"minutes":%.0f,"min_minutes":%.0f,"requeue":%.0f,'
-  .. '"soft_limits":true,"sets_frequency":true,"maintenance_at":%.0f}\n'
+  .. '"maintenance_at":%.0f}\n'
 
 local function describe(job, id)
   local minutes = job.time_limit

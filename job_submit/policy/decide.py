@@ -13,7 +13,7 @@ from job_submit.policy import pricing
 from job_submit.policy.choice import ROUNDING, Choice, Decision, Policy
 from job_submit.policy.memory_cap import memory_cap
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import USES_BOOKING, Request
+from job_submit.policy.request import ASKS_REQUEUE, USES_BOOKING, Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns
 
@@ -64,7 +64,7 @@ def _may_size_late(reason: Reason, request: Request, forecast: Forecast, policy:
     # The queue will not show these again. A late size is always a hard cap, since a loan needs the marker.
     if any(policy.outgrown) or _exempt_for(EXEMPTIONS[MEMORY], request, policy):
         return False
-    return request.has_current_module and not allowance.has_memory_quota and policy.settings.memory.cap
+    return not (_rerun_barred(request, policy) or allowance.has_memory_quota) and policy.settings.memory.cap
 
 
 def _late_choice(request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:
@@ -129,7 +129,7 @@ def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Po
 
 def _is_soft(resource: Resource, request: Request, policy: Policy, allowance: Allowance) -> bool:
     """Whether the job can keep its own limit while the scheduler plans with less."""
-    if request.waiting or not request.has_current_module:
+    if request.waiting:
         return False
     if resource is MEMORY:
         return policy.settings.memory.lend and allowance.nodes_lend
@@ -175,6 +175,8 @@ def _cap_barred(
     needs_rescuers = settings.require_guardian and settings.mode == "enforce"
     if not settings.of(resource).cap:
         return Reason.SWITCHED_OFF
+    if resource is MEMORY and not lend and (reason := _rerun_barred(request, policy)):
+        return reason
     # With the guardian dead a time cap kills too, and only a rerun saves the job.
     if Reason.NO_REQUEUE in request.traits and settings.exempt.no_requeue:
         return Reason.NO_REQUEUE
@@ -196,6 +198,13 @@ def _cap_barred(
     if resource is TIME and site.maintenance_in_s < asked + MAINTENANCE_MARGIN_S:
         return Reason.MAINTENANCE
     return Reason.OVER_BUDGET if (policy.terms.kill, policy.terms.extension)[resource] is None else None
+
+
+def _rerun_barred(request: Request, policy: Policy) -> Reason | None:
+    """A hard memory cap stands on a rerun, which cannot be made safe from outside the job."""
+    if Reason.NO_REQUEUE in request.traits:
+        return Reason.NO_REQUEUE
+    return None if ASKS_REQUEUE in request.traits or policy.settings.assume_rerunnable else Reason.NOT_RERUNNABLE
 
 
 def _plan_barred(request: Request, asked: float, forecast: Forecast, policy: Policy) -> Reason | None:

@@ -50,7 +50,7 @@ def decide_frequency(
     minutes = (request.time_limit_s or 0) // MINUTE
     # Whatever the prediction, no run slows by more than the clock does.
     longest = ceil(minutes * plan.top_mhz / plan.frequency_mhz)
-    if reason := _barred_by_time(longest, forecast, policy) or _barred_by_site(request, policy, mode):
+    if reason := _barred_by_time(longest, forecast, policy) or _barred_by_site(policy, mode):
         return FrequencyDecision(mode=mode, reason=reason)
     if policy.in_control_group:
         return FrequencyDecision(mode=mode, reason=Reason.CONTROL)
@@ -83,13 +83,13 @@ def _barred_by_time(longest_minutes: int, forecast: Forecast, policy: Policy) ->
     return None
 
 
-def _barred_by_site(request: Request, policy: Policy, mode: Mode) -> Reason | None:
+def _barred_by_site(policy: Policy, mode: Mode) -> Reason | None:
     site = policy.site
     if policy.backed_off:
         return Reason.BACKED_OFF
     if site.ingest_stale:
         return Reason.STALE_INGEST
-    if not (site.takes_frequency and request.takes_frequency):
+    if not site.takes_frequency:
         return Reason.CANNOT_SET_FREQUENCY
     # Nothing else can take a frequency back, or keep it from the jobs that this one submits.
     if mode == "enforce" and not site.task_prolog_installed:

@@ -38,6 +38,7 @@ class Reason(StrEnum):
     READS_END_TIME = "reads_end_time", "its script reads SLURM_JOB_END_TIME, which would show an earlier end"
     OWN_TIME_MIN = "own_time_min", "its owner gave --time-min, which the scheduler already plans with"
     NO_REQUEUE = "no_requeue", "Slurm would not rerun it after a kill"
+    NOT_RERUNNABLE = "not_rerunnable", "only a hard cap was possible, and nobody has said that the job may be rerun"
     DEADLINE = "deadline", "it or its family uses --deadline, which Slurm would judge by the changed time"
 
     LIMITS_UNKNOWN = "limits_unknown", "the site's limits for this job are not known"
@@ -74,7 +75,7 @@ class Reason(StrEnum):
     OWN_FREQUENCY = "own_frequency", "its owner chose a frequency"
     TOO_SLOW = "too_slow", "a slower run might not fit its time limit"
     NO_ROOM_TO_EXTEND = "no_room_to_extend", "a site limit leaves no room to make up for a slower run"
-    CANNOT_SET_FREQUENCY = "cannot_set_frequency", "CpuFreqGovernors lacks UserSpace, or the Lua module is an older one"
+    CANNOT_SET_FREQUENCY = "cannot_set_frequency", "CpuFreqGovernors lacks UserSpace"
     NO_TASK_PROLOG = "no_task_prolog", "slurmfit-task-prolog is not installed as TaskProlog"
 
     REBUILT_FROM_MARKER = REBUILT, "the full record was lost, so this was rebuilt from the job's marker"

@@ -12,6 +12,8 @@ from feature_store.units import DAY
 TRAIT_LASTS_S = 14 * DAY
 # A trait of scripts whose own memory figure Slurm checks against the booking, so that a loan does not help them.
 USES_BOOKING = "uses_booking"
+# A trait of jobs whose owner gave --requeue, and so has said that they may run twice.
+ASKS_REQUEUE = "asks_requeue"
 
 
 class Waiting(Struct, frozen=True, gc=False, kw_only=True):
@@ -41,10 +43,6 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
     # Slurm hands out whole cores, and counts memory for each of their threads.
     threads_per_core: int = 1
     traits: Set[str] = frozenset()
-    # A Lua module from the first release refuses any marker but a cap's or a raise's.
-    has_current_module: bool = True
-    # The module can apply a frequency, and tell whether the owner chose one.
-    takes_frequency: bool = True
     # Only if the tasks are already in the queue.
     waiting: Waiting | None = None
 

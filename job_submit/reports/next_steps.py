@@ -24,6 +24,7 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.OVER_BUDGET: ("memory.max_killed", _WIDER_BUDGET),
     Reason.TOO_MUCH_AT_STAKE: ("memory.max_core_hours_lost", _WIDER_BUDGET),
     Reason.RAISED: ("memory.max_raise", "lower it, though more jobs will run out of memory"),
+    Reason.NOT_RERUNNABLE: ("memory.lend", "set it to true, or set assume_rerunnable for jobs that may run twice"),
     Reason.BURST: ("burst", "raise it"),
     Reason.BACKED_OFF: ("guardian.backoff", "shorten it"),
     Reason.WAVE_OF_KILLS: (None, "nothing: each family is capped again once one of its runs has ended"),

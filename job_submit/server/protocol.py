@@ -41,10 +41,6 @@ class HookRequest(msgspec.Struct, frozen=True, gc=False):
     minutes: _Count = UNSET
     min_minutes: _Count = UNSET
     requeue: int = UNSET
-    # The module can apply a loan and a planned time, and write the marker of a job that may be sized late.
-    soft_limits: bool = False
-    # The module can apply the marker's frequency, and has the trait own_frequency.
-    sets_frequency: bool = False
     # When the next reservation for maintenance starts, as slurmctld has it at this moment.
     maintenance_at: float = UNSET
     # The rest come only from the guardian, for tasks that are already waiting: their job, their marker, how many

@@ -8,7 +8,7 @@ from feature_store.slurm.limits import Allowance, Partition, Shape, SiteLimits
 from feature_store.units import MINUTE
 from job_submit.config.rules import Subject
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request, traits_of_name
+from job_submit.policy.request import ASKS_REQUEUE, Request, traits_of_name
 from job_submit.server.protocol import UNSET, HookRequest, text_of
 
 _ARRAY_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?")
@@ -59,8 +59,6 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
         throttle=_throttle(hook.array),
         threads_per_core=min((kind.threads_per_core for each in partitions for kind in each.nodes), default=1),
         traits=traits,
-        has_current_module=hook.soft_limits,
-        takes_frequency=hook.sets_frequency,
         waiting=hook.waiting,
     )
     shape = Shape(
@@ -97,6 +95,8 @@ def _traits(hook: HookRequest, name: str, comment: str, requeue_by_default: bool
     requeued = requeue_by_default if hook.requeue == UNSET else hook.requeue
     if not requeued or Reason.INTERACTIVE in traits:
         traits.add(Reason.NO_REQUEUE)
+    elif hook.requeue != UNSET:
+        traits.add(ASKS_REQUEUE)
     return traits
 
 

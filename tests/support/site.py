@@ -71,7 +71,8 @@ class Site:
         self.environment = environment or os.environ | {"PATH": str(self.directory / "bin")}
         self.values, self._daemons, self._has_model = {}, [], False
         defaults = {"state_dir": "state", "socket": "hook.sock", "control_share": 0, "hook": {"deadline_ms": 1000}}
-        self.configure(**overlaid(defaults, values))
+        # Most tests are about hard caps.
+        self.configure(**overlaid(defaults | {"assume_rerunnable": True}, values))
 
     def __enter__(self):
         return self

@@ -31,6 +31,7 @@ socket = "hook.sock"
 # There is no Slurm here for a guardian to monitor.
 require_guardian = false
 control_share = 0
+assume_rerunnable = true
 # A busy laptop is slower than a controller.
 hook.deadline_ms = 1000
 

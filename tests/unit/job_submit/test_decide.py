@@ -60,7 +60,7 @@ def forecast(**changes):
 def decided(
     request=None, expected=None, site=None, terms=TERMS, allowance=NO_LIMITS, family=None, control=False, **settings
 ):
-    values = parse_config({"mode": "enforce"} | settings).settings
+    values = parse_config({"mode": "enforce", "assume_rerunnable": True} | settings).settings
     policy = Policy(
         settings=values,
         site=Site(**site or {}),
@@ -125,7 +125,12 @@ def test_what_protects_memory_leaves_the_time_to_be_fitted(reason):
         ({"request": {"memory_mib": None, "time_limit_s": None}}, "no_request"),
         ({"request": {"traits": frozenset({"signal"})}}, "memory:capped time:signal"),
         ({"request": {"traits": frozenset({"no_requeue"})}}, "no_requeue"),
-        ({"request": {"traits": frozenset({"no_requeue"})}, "exempt": {"no_requeue": False}}, "capped"),
+        (
+            {"request": {"traits": frozenset({"no_requeue"})}, "exempt": {"no_requeue": False}},
+            "memory:no_requeue time:capped",
+        ),
+        ({"assume_rerunnable": False}, "memory:not_rerunnable time:capped"),
+        ({"assume_rerunnable": False, "request": {"traits": {"asks_requeue"}}}, "capped"),
         ({"expected": {"memory": None, "time": None}}, "no_model"),
         ({"expected": {"time_past": replace(PAST, user_runs=2)}}, "memory:capped time:little_history"),
         ({"expected": {"memory_past": replace(PAST, unmeasured=True)}}, "memory:unmeasured time:capped"),

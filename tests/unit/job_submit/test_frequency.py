@@ -54,7 +54,6 @@ def test_a_job_gets_its_familys_frequency_and_the_time_that_the_clock_can_cost()
         ("maintenance", {"site": {"maintenance_in_s": 3.5 * 3600}}),
         ("paused", {"site": {"paused": True}}),
         ("cannot_set_frequency", {"site": {"takes_frequency": False}}),
-        ("cannot_set_frequency", {"request": {"takes_frequency": False}}),
         ("no_task_prolog", {"site": {"task_prolog_installed": False}, "settings": {"require_guardian": False}}),
         ("no_guardian", {"site": {"guardian_alive": False}}),
         ("control_group", {"in_control_group": True}),
