@@ -10,8 +10,8 @@ from job_submit.replay.playback import replay
 from job_submit.replay.scores import job_table, memory_score
 from tests.support.runs import START, run
 
-DEFAULTS = parse_config({})
-BUDGET = DEFAULTS.settings.memory.max_killed
+HARD_CAPS = parse_config({"assume_rerunnable": True})
+BUDGET = HARD_CAPS.settings.memory.max_killed
 
 
 def steady_runs(count, days, families, elapsed_s):
@@ -31,7 +31,7 @@ def job(submit_time, user, elapsed_s, peak_mib, name="align"):
 
 def played(runs):
     in_order = sorted(runs, key=lambda each: each.submit_time)
-    return replay([replace(each, job_id=str(number)) for number, each in enumerate(in_order)], [DEFAULTS])[0]
+    return replay([replace(each, job_id=str(number)) for number, each in enumerate(in_order)], [HARD_CAPS])[0]
 
 
 def score(jobs):

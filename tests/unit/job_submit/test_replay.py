@@ -16,13 +16,13 @@ from tests.support.runs import generated_runs, run
 from trainer.training.selection import train
 from trainer.training.timeline import examples_of
 
-DEFAULTS = parse_config({})
+HARD_CAPS = parse_config({"assume_rerunnable": True})
 NOISY = tuple(Kind(f"user{n}", "mix", 4, 65536, 36000, 6000, 3000, 0.7) for n in range(3))
 
 
 def decisions(runs):
     """For each job, under hard caps and then with lending."""
-    results = replay(runs, [DEFAULTS, parse_config({"memory": {"lend": True}})])
+    results = replay(runs, [HARD_CAPS, parse_config({"memory": {"lend": True}})])
     return [[(job.memory_mib, job.time_limit_s, job.reason) for job in jobs] for jobs in zip(*results, strict=True)]
 
 
@@ -39,7 +39,7 @@ def test_no_decision_depends_on_the_future():
     ]
     changed[501:] = [replace(each, requested_memory_mib=1e6, time_limit_s=10**6) for each in changed[501:]]
     before, after = decisions(runs), decisions(changed)
-    assert any("capped" in hard[2] and "lent" in lending[2] for hard, lending in before[400:501])
+    assert any(hard[2] == "capped" and "lent" in lending[2] for hard, lending in before[400:501])
     assert any(each.end_time >= now for each in runs[:500])
     assert before[:501] == after[:501]
     assert before[501:] != after[501:]
@@ -49,7 +49,8 @@ def test_the_budget_steers_the_harm():
     runs = generated_runs(1500, NOISY)
     budgets = [{"max_killed": share, "max_core_hours_lost": 6 * share} for share in (0, 0.005, 0.05)]
     configs = [
-        parse_config({"memory": memory, "time": {"max_extended": 5 * memory["max_killed"]}}) for memory in budgets
+        parse_config(HARD_CAPS.values | {"memory": memory, "time": {"max_extended": 5 * memory["max_killed"]}})
+        for memory in budgets
     ]
     results = [job_table(jobs) for jobs in replay(runs, configs)]
     none, tight, loose = map(memory_score, results)
@@ -88,7 +89,7 @@ def test_a_killed_job_is_charged_its_capped_run_and_its_rerun():
 )
 def test_each_peer_follows_its_rule(name, mib, seconds):
     runs = [run(2 * n, peak_memory_mib=1000.0 * (n or 6), elapsed_s=600 * (n or 6)) for n in range(7)]
-    last = simple_rules.play(simple_rules.SIMPLE_RULES[name], runs, DEFAULTS.settings)[-1]
+    last = simple_rules.play(simple_rules.SIMPLE_RULES[name], runs, HARD_CAPS.settings)[-1]
     assert (last.memory_mib, last.time_limit_s) == (pytest.approx(mib, rel=0.01), seconds)
 
 

@@ -57,7 +57,7 @@ def test_hints_that_tell_nothing_change_nothing(hint):
 
 def test_caps_follow_the_hints_and_spare_a_job_beyond_them():
     probes = [sized(400, 600), sized(401, 4500), sized(402, 15_000)]
-    results = replay([*varied(400), *probes], [parse_config({})])[0][-len(probes) :]
+    results = replay([*varied(400), *probes], [parse_config({"assume_rerunnable": True})])[0][-len(probes) :]
     for job in results:
         assert job.memory_mib > job.run.peak_memory_mib
     small, large, beyond = results
