@@ -66,7 +66,10 @@ class EventKind(StrEnum):
     SIZED = "sized"
     EXTENDED = "extended"
     RESTORED = "restored"
+    # Rerun as asked, because a cap is known to have stopped it.
     RESCUED = "rescued"
+    # Rerun as asked, because it failed under a hard memory cap. The cap is to blame only if the rerun completes.
+    RERUN = "rerun"
     # Killed under a cap and not rerun, such as a --no-requeue job that a rule allowed to be capped.
     KILLED = "killed"
     FAILING = "failing"
