@@ -66,7 +66,8 @@ class Engine:
     ) -> Policy:
         job, outcomes = request.submission, self.outcomes
         backoff_ends = outcomes.harmed_at.get(job.family, -inf) + self._settings.guardian.backoff
-        brief_runs = outcomes.brief_runs.get(job.family)
+        tries_limits = settings.mode == "enforce" and site.memory_enforced
+        brief_runs = outcomes.brief_runs.get(job.family) if tries_limits else None
         return Policy(
             settings=settings,
             site=site,

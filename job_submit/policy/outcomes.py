@@ -7,7 +7,7 @@ from feature_store.features.summaries import FAILURES_TO_BLAME_CAPS
 from feature_store.records import Run
 from feature_store.units import DAY
 from job_submit.config.settings import JobSettings
-from job_submit.policy.brief_runs import BRIEF_S, BriefRuns
+from job_submit.policy.brief_runs import BriefRun, BriefRuns, brief_run_of
 
 # Spending is counted over this many days, or over the latest jobs if those reach further back.
 WINDOW_DAYS, WINDOW_JOBS = 30, 20_000
@@ -16,7 +16,7 @@ USERS_IN_WAVE, JOBS_IN_WAVE = 3, 10
 
 
 class Spending(Struct, frozen=True, gc=False, array_like=True):
-    """Jobs, and the harm that caps did them. The first three count only jobs whose memory is known."""
+    """Jobs, and the harm that caps did them. The first three count only jobs known to be killed or spared."""
 
     measured_jobs: int = 0
     core_seconds: int = 0
@@ -66,8 +66,8 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
     spending: Spending
     capped: bool = False
     state: str = ""
-    # If it was too brief for Slurm to measure: its memory limit, and whatever Slurm did read.
-    brief_mib: tuple[float, float] | None = None
+    # Only if it was too brief for Slurm to measure.
+    brief: BriefRun | None = None
 
 
 def is_killed(run: Run, memory_mib: float | None, lent: bool = False) -> bool:
@@ -84,11 +84,12 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
         (time_limit_s or 0) < (run.time_limit_s or 0),
         (memory_mib or 0) < (run.requested_memory_mib or 0),
     )
-    measured = bool(run.peak_memory_mib or run.out_of_memory or memory_capped)
-    killed = is_killed(run, memory_mib, lent)
-    brief = run.elapsed_s <= BRIEF_S and not run.peak_trusted and (killed or not run.out_of_memory)
-    # A run that completes with a loan shows only that its own request was enough.
-    limit_mib = run.requested_memory_mib if lent and not killed else memory_mib
+    killed, outgrew = is_killed(run, memory_mib, lent), is_killed(run, memory_mib)
+    if memory_capped and (memory_mib or 0) < (run.applied_memory_mib or run.requested_memory_mib or 0):
+        # The limit was never tried, so only a trusted peak within it shows that it would have done no harm.
+        measured = killed or (run.peak_trusted and not outgrew)
+    else:
+        measured = bool(run.peak_memory_mib or run.out_of_memory or memory_capped)
     return Ending(
         token=token,
         job_id=run.job_id,
@@ -104,12 +105,12 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
             killed=int(killed),
             core_seconds_lost=killed * run.cpus * run.elapsed_s,
             extended=int(time_capped and run.elapsed_s > (time_limit_s or 0)),
-            borrowed=int(lent and is_killed(run, memory_mib)),
+            borrowed=int(lent and outgrew),
             evicted=int(lent and killed),
         ),
         capped=time_capped or memory_capped,
         state=run.state,
-        brief_mib=(limit_mib, run.peak_memory_mib or 0) if brief and limit_mib else None,
+        brief=brief_run_of(run, lent),
     )
 
 
@@ -181,9 +182,8 @@ class Outcomes(Struct, tag=True):
             self.need_unknown_until[family] = ending.time + ending.spending.run_seconds
         else:
             self.need_unknown_until.pop(family, None)
-        if ending.brief_mib:
-            runs = self.brief_runs.setdefault(family, BriefRuns())
-            runs.add(ending.time, *ending.brief_mib, killed=killed, completed=ending.state == "COMPLETED")
+        if ending.brief:
+            self.brief_runs.setdefault(family, BriefRuns()).add(ending.time, ending.brief)
         elif not killed:
             self.brief_runs.pop(family, None)
 

@@ -52,7 +52,7 @@ class Reason(StrEnum):
 
     NO_MODEL = "no_model", "no model has been trained for this resource"
     LITTLE_HISTORY = "little_history", "its owner has too few finished jobs"
-    UNMEASURED = "unmeasured", "accounting has no trustworthy peak for its family, and its runs are not brief"
+    UNMEASURED = "unmeasured", "accounting has no trustworthy peak for its family, and no lower limit can be tried"
     RETRY = "retry", "it asks for more than an attempt that may just have failed"
     BURST = "burst", "enough capped jobs of its family or its owner are still to be seen to hold"
     TOO_MUCH_AT_STAKE = (

@@ -34,7 +34,8 @@ def table_of(rows: Iterable[Sequence[Any]], more_columns: Mapping[str, str]) -> 
     return pd.concat(chunks, ignore_index=True)
 
 
-def with_outcomes(jobs: pd.DataFrame) -> pd.DataFrame:
+def with_outcomes(jobs: pd.DataFrame, untried: "pd.Series[bool] | bool") -> pd.DataFrame:
+    """`untried` marks the jobs that did not really run under their limits, as in shadow mode or a replay."""
     asked, given = jobs.requested_memory_mib.fillna(0), jobs.given_mib.fillna(0)
     peak, out_of_memory = jobs.peak_memory_mib.fillna(0), jobs.killed_at_mib.notna()
     jobs["failed"] = out_of_memory | jobs.timed_out | jobs.pop("state").isin(FAILURE_STATES)
@@ -42,6 +43,8 @@ def with_outcomes(jobs: pd.DataFrame) -> pd.DataFrame:
     jobs["memory_capped"], jobs["memory_raised"] = given < asked, given > asked
     jobs["outgrew_cap"] = jobs.memory_capped & (out_of_memory | (peak > given))
     jobs["killed"] = jobs.pop("evicted").where(jobs.lent, jobs.outgrew_cap)
+    # A reading that cannot be trusted is only a lower bound.
+    jobs["harm_unknown"] = jobs.memory_capped & untried & ~(jobs.peak_trusted | out_of_memory | jobs.killed)
     jobs["time_capped"] = jobs.given_s.fillna(0) < jobs.time_limit_s
     jobs["extended"] = jobs.time_capped & (jobs.elapsed_s > jobs.given_s.fillna(0))
     jobs["core_hours"] = jobs.elapsed_s / HOUR * jobs.cpus
@@ -54,5 +57,5 @@ def with_outcomes(jobs: pd.DataFrame) -> pd.DataFrame:
     # A killed run is lost whole, and the job runs again as asked. Of the jobs that needed more than their limit and
     # lived, a borrower wastes nothing, and a raise that fell short is wasted.
     wasted = np.select([jobs.killed, need <= given], [given + unused, given - need], (given - asked).clip(lower=0))
-    jobs["waste"] = wasted * gib_hours_per_mib
+    jobs["waste"] = (wasted * gib_hours_per_mib).mask(jobs.harm_unknown, jobs.waste_as_requested)
     return jobs

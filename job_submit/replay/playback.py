@@ -90,9 +90,12 @@ class _SimulatedSite:
         run = result.run
         self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
         accounted = run
-        if result.lent and is_killed(run, result.memory_mib) and self._seems_evicted(int(token)):
-            accounted = replace(run, applied_memory_mib=result.memory_mib, killed_at_mib=result.memory_mib)
-        self._engine.update(ending_of(accounted, token, result.memory_mib, result.time_limit_s, result.lent))
+        if result.lent and is_killed(run, result.memory_mib):
+            killed_at_mib = result.memory_mib if self._seems_evicted(int(token)) else run.killed_at_mib
+            accounted = replace(run, applied_memory_mib=result.memory_mib, killed_at_mib=killed_at_mib)
+        ending = ending_of(accounted, token, result.memory_mib, result.time_limit_s, result.lent)
+        # History cannot tell how a run that was not measured would have fared under a lower limit.
+        self._engine.update(replace(ending, brief=None))
         seen_at = self._traits_seen_at.pop(run.family, {}) | dict.fromkeys(_command_line_traits(run), run.end_time)
         if recent := {trait: at for trait, at in seen_at.items() if run.end_time <= at + TRAIT_LASTS_S}:
             self._traits_seen_at[run.family] = recent

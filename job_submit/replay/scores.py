@@ -36,15 +36,18 @@ class Fitted(Struct, frozen=True, gc=False):
 def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:
     limits = ("memory_mib", "time_limit_s", "lent", "evicted", "reason", "kill_chance")
     rows = map(attrgetter(*(f"run.{name}" for name in RUN_COLUMNS), *limits), jobs)
-    table = with_outcomes(table_of(rows, {"kill_chance": "float64"}))
+    table = with_outcomes(table_of(rows, {"kill_chance": "float64"}), untried=True)
     return table.assign(rerun=table.killed, planned=False, in_shadow=False, changed=False, in_control_group=False)
 
 
 class MemoryScore(Struct, frozen=True, kw_only=True):
     jobs: int
     killed_jobs: int
-    killed: float
-    core_hours_lost: float
+    # Jobs whose lower limit was never tried, and that have no trusted peak. They count neither as harmed nor as spared.
+    unknown_jobs: int = 0
+    # None if all jobs with a lower limit are such.
+    killed: float | None
+    core_hours_lost: float | None
     waste_cut: float
     gib_hours_saved: float
     capped: float
@@ -64,6 +67,10 @@ def share(part: float, whole: float) -> float:
     return float(part / whole) if whole else 0
 
 
+def is_harm_known(jobs: pd.DataFrame) -> bool:
+    return not jobs.harm_unknown.any() or bool((jobs.memory_capped & ~jobs.harm_unknown).any())
+
+
 def memory_score(jobs: pd.DataFrame) -> MemoryScore | None:
     measured, killed = jobs.measured, jobs.measured & jobs.killed
     if not measured.any():
@@ -71,11 +78,13 @@ def memory_score(jobs: pd.DataFrame) -> MemoryScore | None:
     # What a run that Slurm killed would have needed is unknown, so it cannot be counted as saved.
     short = measured & (jobs.peak_memory_mib > jobs.requested_memory_mib)
     saved = float((jobs.waste_as_requested - jobs.waste).sum())
+    judged, is_known = measured & ~jobs.harm_unknown, is_harm_known(jobs)
     return MemoryScore(
         jobs=int(measured.sum()),
         killed_jobs=int(killed.sum()),
-        killed=share(killed.sum(), measured.sum()),
-        core_hours_lost=share(jobs.core_hours[killed].sum(), jobs.core_hours[measured].sum()),
+        unknown_jobs=int(jobs.harm_unknown.sum()),
+        killed=share(killed.sum(), judged.sum()) if is_known else None,
+        core_hours_lost=share(jobs.core_hours[killed].sum(), jobs.core_hours[judged].sum()) if is_known else None,
         waste_cut=share(saved, jobs.waste_as_requested.sum()),
         gib_hours_saved=saved,
         capped=float(jobs.memory_capped[measured].mean()),

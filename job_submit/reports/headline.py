@@ -25,6 +25,8 @@ class Headline(Struct, frozen=True, kw_only=True):
     node_mib: float | None
     # Where some jobs were enforced and others not: what the others would have added to `gib_hours_freed`.
     gib_hours_in_shadow: float
+    # Jobs that may also have been rerun: their lower limit was never tried, and they have no trusted peak.
+    jobs_unknown: int = 0
 
 
 def headline_of(jobs: pd.DataFrame, waits: Waits, node_mib: float | None, replayed: bool) -> Headline:
@@ -47,6 +49,7 @@ def headline_of(jobs: pd.DataFrame, waits: Waits, node_mib: float | None, replay
         node_days_left=(unused - freed) / node_day if measured else None,
         node_mib=node_mib if measured else None,
         gib_hours_in_shadow=float(saved[~counted].sum()),
+        jobs_unknown=int(jobs.harm_unknown[counted].sum()),
     )
 
 
@@ -70,6 +73,9 @@ def figures(headline: Headline) -> list[Figure]:
         for what, done in (("Memory", "freed"), ("Jobs", "rerun"), ("Waste", "left"))
     )
     reruns = Figure(rerun, f"{headline.jobs_rerun:,}", f"That is {headline.share_rerun:.2%} of all jobs.")
+    if headline.jobs_unknown:
+        unknown = f"It is unknown for {headline.jobs_unknown:,} more, which have no trustworthy peak."
+        reruns = Figure(rerun, f"at least {reruns.value}", f"{reruns.detail} {unknown}")
     if headline.waste_cut is None:
         why = "No job has both a memory request and a measured peak."
         return [Figure(freed, "unknown", why), _waits(headline), reruns, Figure(left, "unknown", why)]

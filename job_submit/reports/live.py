@@ -66,7 +66,7 @@ def read_jobs(
         jobs = table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | figures)
     if (would_borrow := jobs.lent & jobs.in_shadow).any():
         jobs["evicted"] |= would_borrow & jobs.index.isin(evicted_rows(jobs, node_mib))
-    jobs = with_outcomes(jobs)
+    jobs = with_outcomes(jobs, untried=jobs.in_shadow)
     # A job that was sized while it waited has the decision of its submission, which may have changed nothing.
     jobs["sized_late"] = jobs.memory_capped & ~(jobs.changed | jobs.in_shadow) & jobs.decided_at.notna()
     jobs["changed"] |= jobs.sized_late

@@ -93,9 +93,10 @@ def _over_time(title: str, values: "pd.Series[Any]", budget: float | None = None
 
 def harm_over_time(jobs: pd.DataFrame, settings: Settings) -> Iterator[Markup]:
     outran = "Jobs past their time cap or plan" if jobs.planned.any() else "Jobs extended"
+    judged = jobs.measured & ~jobs.harm_unknown
     for title, harmed, weights, budget in (
-        ("Jobs killed", jobs.killed, jobs.measured, settings.memory.max_killed),
-        ("Core-hours lost", jobs.killed, jobs.measured * jobs.core_hours, settings.memory.max_core_hours_lost),
+        ("Jobs killed", jobs.killed, judged, settings.memory.max_killed),
+        ("Core-hours lost", jobs.killed, judged * jobs.core_hours, settings.memory.max_core_hours_lost),
         (outran, jobs.extended, pd.Series(1, jobs.index), settings.time.max_extended),
     ):
         if weights.any():
@@ -112,7 +113,7 @@ def savings_over_time(jobs: pd.DataFrame) -> Iterator[Markup]:
 
 
 def risk_calibration(jobs: pd.DataFrame) -> Iterator[Markup]:
-    capped = jobs.loc[jobs.measured & jobs.memory_capped, ["kill_chance", "outgrew_cap"]].dropna()
+    capped = jobs.loc[jobs.measured & jobs.memory_capped & ~jobs.harm_unknown, ["kill_chance", "outgrew_cap"]].dropna()
     if len(capped):
         groups = np.array_split(capped.sort_values("kill_chance", kind="stable").to_numpy(float), min(5, len(capped)))
         axes = new_axes("Share that needed more than a lowered limit", xlabel="jobs, from the safest to the riskiest")
@@ -126,9 +127,11 @@ def risk_calibration(jobs: pd.DataFrame) -> Iterator[Markup]:
 def budget_curve(points: Sequence[BudgetPoint], chosen: BudgetPoint) -> Iterator[Markup]:
     axes = new_axes("A point for each budget", xlabel="jobs killed or evicted", ylabel="waste cut")
     for lend, colour, label in ((False, GREY, "hard caps"), (True, BLUE, "lending")):
-        places = [(point.score_with(lend).killed, point.score_with(lend).waste_cut) for point in points]
+        places = [(point.score_with(lend).killed or 0, point.score_with(lend).waste_cut) for point in points]
         axes.plot(*zip(*places, strict=True), "o-", color=colour, label=label)
-    axes.plot(chosen.score.killed, chosen.score.waste_cut, "o", color=RED, label=f"max_killed = {chosen.max_killed:g}")
+    axes.plot(
+        chosen.score.killed or 0, chosen.score.waste_cut, "o", color=RED, label=f"max_killed = {chosen.max_killed:g}"
+    )
     axes.xaxis.set_major_formatter(_percent)
     axes.margins(0.08, 0.2)
     yield svg_of(axes)

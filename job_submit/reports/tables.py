@@ -54,8 +54,14 @@ def _frame(records: Mapping[Any, object]) -> pd.DataFrame:
 
 
 def harm_table(summary: Summary, settings: Settings) -> Table:
-    rows = []
+    rows: list[tuple[str, float | None, float]] = []
+    note = ""
     if memory := summary.memory.get(OURS):
+        if memory.unknown_jobs:
+            note = (
+                f"{memory.unknown_jobs:,} jobs that would have had less memory have no trustworthy peak. Whether they "
+                "would have been killed is unknown, so they count neither here nor in the savings."
+            )
         rows += [
             (f"Jobs killed and rerun ({memory.killed_jobs:,})", memory.killed, settings.memory.max_killed),
             ("Core-hours lost to those kills", memory.core_hours_lost, settings.memory.max_core_hours_lost),
@@ -63,8 +69,13 @@ def harm_table(summary: Summary, settings: Settings) -> Table:
     if time := summary.time.get(OURS):
         or_plan = " or outran their plan" if summary.changes["planned_time"]["jobs"] else ""
         rows.append((f"Jobs that needed an extension{or_plan}", time.extended, settings.time.max_extended))
-    cells = [(name, f"{share:.2%}", f"{most:.2%}", "over" if share > most else "within") for name, share, most in rows]
-    return Table("Harm", ("", "share", "budget", ""), cells)
+    cells = [
+        (name, "unknown", f"{most:.2%}", "")
+        if share is None
+        else (name, f"{share:.2%}", f"{most:.2%}", "over" if share > most else "within")
+        for name, share, most in rows
+    ]
+    return Table("Harm", ("", "share", "budget", ""), cells, note)
 
 
 def victims_table(summary: Summary) -> Table:
@@ -159,16 +170,18 @@ def _worst(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:
 def score_tables(scores: Summary | Comparison) -> list[Table]:
     memory = _frame(scores.memory)
     if scores.memory:
-        memory["short_jobs_saved"] = memory.short_jobs_saved.where(memory.short_jobs > 0)
-    of_memory = {
+        memory["short_jobs_saved"] = memory.short_jobs_saved.map("{:.1%}".format).where(memory.short_jobs > 0, "")
+    of_memory: dict[str, tuple[str, str]] = {
         "killed": ("killed", ".2%"),
         "core-hours lost": ("core_hours_lost", ".1%"),
         "waste cut": ("waste_cut", ".1%"),
         "GiB-hours saved": ("gib_hours_saved", ",.0f"),
         "capped": ("capped", ".1%"),
         "raised": ("raised", ".1%"),
-        "short jobs saved": ("short_jobs_saved", ".1%"),
+        "short jobs saved": ("short_jobs_saved", ""),
     }
+    if any(score.unknown_jobs for score in scores.memory.values()):
+        of_memory["jobs with unknown harm"] = ("unknown_jobs", ",.0f")
     of_time = {"extended": ("extended", ".1%"), "accuracy": ("accuracy", ".3f"), "capped": ("capped", ".1%")}
     of_queue = {
         "mean wait (min)": ("mean_wait_min", ",.1f"),
@@ -178,7 +191,7 @@ def score_tables(scores: Summary | Comparison) -> list[Table]:
         "memory allocated": ("memory_allocated", ".1%"),
     }
     return [
-        _table("Memory", "rule", memory, of_memory),
+        _table("Memory", "rule", memory, of_memory, "unknown"),
         _table("Time", "rule", _frame(scores.time), of_time),
         _table("Simulated queue", "rule", _frame(scores.queue), of_queue),
     ]
@@ -194,7 +207,8 @@ def budget_table(points: Sequence[BudgetPoint]) -> Table:
         "loans: core-hours lost": ("core_hours_lost_lent", ".1%"),
         "loans: waste cut": ("waste_cut_lent", ".1%"),
     }
-    return _table("Savings against kills", "max_killed", sides[0].join(sides[1].add_suffix("_lent")), columns)
+    both = sides[0].join(sides[1].add_suffix("_lent"))
+    return _table("Savings against kills", "max_killed", both, columns, "unknown")
 
 
 def reasons_table(summary: Summary) -> Table:

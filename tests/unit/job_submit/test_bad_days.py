@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from msgspec.structs import replace
 
 from feature_store.units import DAY, HOUR
@@ -81,8 +82,9 @@ def test_a_flood_of_arrays_that_need_far_more_is_not_capped_all_at_once():
     assert score(others).capped > 0.9
 
 
-def test_a_workflow_of_jobs_too_short_to_measure_is_learned_from_the_limits_that_were_enough():
-    runs = steady_runs(1500, 10, 10, 20)
-    jobs = played(replace(each, peak_trusted=False) for each in runs)
-    assert score(jobs).waste_cut > 0.5
-    assert score(jobs).killed <= 2 * BUDGET
+@pytest.mark.parametrize("reading_mib", [None, 3.0])
+def test_a_replay_claims_nothing_for_jobs_too_short_to_measure(reading_mib):
+    runs = steady_runs(600, 4, 10, 20)
+    jobs = played(replace(each, peak_trusted=False, peak_memory_mib=reading_mib) for each in runs)
+    assert {each.memory_mib for each in jobs} == {65536}
+    assert jobs[-1].time_limit_s < DAY

@@ -10,7 +10,7 @@ from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
 from job_submit.config.loading import parse_config
 from job_submit.policy.attempts import ATTEMPTS_KEPT, Attempts
-from job_submit.policy.brief_runs import BriefRuns
+from job_submit.policy.brief_runs import BriefRun, BriefRuns
 from job_submit.policy.budget import Terms
 from job_submit.policy.choice import Policy, Site
 from job_submit.policy.decide import EXEMPTIONS, WHOLE_JOB_EXEMPTIONS, decide
@@ -185,9 +185,9 @@ def test_a_brief_family_steps_down_from_the_limits_that_were_enough():
     for _ in range(5):
         caps.append(cap(runs))
         for _ in range(3):
-            runs.add(0, caps[-1] or 8000, 3, killed=False, completed=True)
+            runs.add(0, BriefRun(limit_mib=caps[-1] or 8000, reading_mib=3, killed=False, completed=True))
     assert caps == [None, 2000, 500, 256, 256]
-    runs.add(0, 256, 3, killed=True, completed=False)
+    runs.add(0, BriefRun(limit_mib=256, reading_mib=3, killed=True, completed=False))
     assert cap(runs) == 512
 
 
