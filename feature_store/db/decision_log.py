@@ -7,10 +7,12 @@ from pathlib import Path
 import sqlalchemy as sa
 from msgspec.structs import astuple, replace
 
+from feature_store.db.clusters import lock_state
+from feature_store.db.failed_runs import correct_failed_runs
 from feature_store.db.refusal import write_acceptable
 from feature_store.db.schema import decisions, events, policies
 from feature_store.db.store import Store, copy_of, rows_among, upsert
-from feature_store.journal.records import REBUILT, DecisionRecord, Event, LogRecord, PolicyRecord, Sighting
+from feature_store.journal.records import REBUILT, DecisionRecord, Event, EventKind, LogRecord, PolicyRecord, Sighting
 from feature_store.journal.segments import drain
 from feature_store.marker import Marker, find_marker, token_time
 from feature_store.original_request import marker_of, with_original_request
@@ -34,6 +36,9 @@ def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = Fa
 
 
 def write_records(connection: sa.Connection, records: Sequence[LogRecord]) -> None:
+    reruns = [record for record in records if isinstance(record, Event) and record.kind == EventKind.RERUN]
+    # Before any decision, as ingest does, so that one of the two sees both a rerun's event and its runs.
+    clusters = [lock_state(connection, name).cluster for name in sorted({event.cluster for event in reruns})]
     # Sorted, so that two writers lock rows in the same order.
     decided = {record.token: record for record in records if isinstance(record, DecisionRecord)}
     rows = [astuple(_compressed(decided[token])) for token in sorted(decided)]
@@ -42,6 +47,8 @@ def write_records(connection: sa.Connection, records: Sequence[LogRecord]) -> No
     for kind, table in ((Event, events), (PolicyRecord, policies)):
         rows = [astuple(record) for record in records if isinstance(record, kind)]
         upsert(connection, table, kind.__struct_fields__, rows)
+    for cluster in clusters:
+        correct_failed_runs(connection, cluster, (event.token for event in reruns))
 
 
 def _compressed(record: DecisionRecord) -> DecisionRecord:

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from feature_store.db.schema import decisions, events, policies, runs
-from feature_store.journal.records import EventKind
+from feature_store.journal.records import RERUN_EVENTS, EventKind
 from feature_store.records import CAPPED_BELOW, submission_id
 from feature_store.units import format_time
 
@@ -24,8 +24,8 @@ OUTCOME = sa.case(
     (decisions.c.follows.is_(None), decisions.c.outcome),
     else_=sa.select(_submissions.c.outcome).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
 )
-_RERUNS = sa.select(sa.func.count()).where(events.c.token == decisions.c.token, events.c.kind == EventKind.RESCUED)
-# Accounting shows a kill even where neither the epilog nor the guardian saw it.
+_RERUNS = sa.select(sa.func.count()).where(events.c.token == decisions.c.token, events.c.kind.in_(RERUN_EVENTS))
+# Accounting shows a kill even where neither the epilog nor the guardian saw it, or where only the rerun told.
 HARMED = decisions.c.token.in_(
     sa.union(
         sa.select(events.c.token).where(events.c.kind.in_([EventKind.RESCUED, EventKind.KILLED])),

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from feature_store.db.background_writes import write_in_background
 from feature_store.db.clusters import local_cluster, names_with_history, next_revision, write_state
 from feature_store.db.decision_log import link_runs
+from feature_store.db.failed_runs import correct_failed_runs
 from feature_store.db.feature_table import Progress, refresh_features
 from feature_store.db.refusal import write_acceptable
 from feature_store.db.report_links import link_reports
@@ -59,7 +60,9 @@ def _write(store: Store, batch: Sequence[Run], cluster_name: str | None, now: fl
         for name, runs in sorted(by_cluster.items()):
             cluster = name if name and name != cluster_name else local_cluster(connection, cluster_name)
             revision = next_revision(connection, cluster).revision
-            stored += write_runs(connection, link_runs(connection, cluster, runs), cluster, revision)
+            linked = link_runs(connection, cluster, runs)
+            stored += write_runs(connection, linked, cluster, revision)
+            correct_failed_runs(connection, cluster, (run.token for run in linked))
             write_state(connection, cluster, ingested_at=now)
     return stored
 

@@ -17,8 +17,8 @@ AFTER_KILL, AFTER_OVERUSE = log(1.5), log(1.05)
 OVERUSE_FROM = 1.02
 FILLED_FROM = 0.95
 
-# Flags. The pairs have one for each resource.
-FAILED, MEASURED, CAPPED = 1, 64, 128
+# Flags. The pairs have one for each resource. Stored entries may also have 128, which is not used.
+FAILED, MEASURED = 1, 64
 OVERUSED, PROVEN_SHORT, RAISE_FAILED = (2, 4), (8, 16), (0, 32)
 # The end time, an identity and the flags, then the use, request and need of each resource.
 # Big-endian, so that entries sort by end time as bytes.
@@ -31,7 +31,7 @@ USE_AT = (3, 6)
 def entry_of(run: Run) -> bytes:
     memory_flags, *memory = _memory(run)
     time_flags, *time = _time(run)
-    flags = FAILED * run.failed | CAPPED * run.memory_capped | memory_flags | time_flags
+    flags = FAILED * run.failed | memory_flags | time_flags
     return ENTRY.pack(run.end_time, crc32(f"{run.job_id} {run.submit_time}".encode()), flags, *memory, *time)
 
 

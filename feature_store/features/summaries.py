@@ -7,12 +7,11 @@ from math import inf, isnan, nan
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from feature_store.features.entries import CAPPED, ENTRY, FAILED, OVERUSED, PROVEN_SHORT, RAISE_FAILED
+from feature_store.features.entries import ENTRY, FAILED, OVERUSED, PROVEN_SHORT, RAISE_FAILED
 from feature_store.features.windows import HEADER, PEAKS_IN_PERIOD, WINDOW_RUNS
-from feature_store.resource import RESOURCES, TIME, Resource
+from feature_store.resource import RESOURCES, Resource
 
 LATEST_RUNS = 4
-FAILURES_TO_BLAME_CAPS = 3
 
 
 class Summary(Struct, gc=False):
@@ -47,13 +46,12 @@ class Summary(Struct, gc=False):
     overused: float = 0
     proven_short: float = 0
     raise_failed: float = 0
-    # Runs with a memory cap fail much more often than those without.
-    caps_failing: float = 0
     # Newest first, padded with infinity.
     uses: Sequence[float] = (inf,) * WINDOW_RUNS
 
 
-_STORED = struct.Struct(f"<16fI6f{WINDOW_RUNS}f")
+# Stored summaries have four bytes that are not used.
+_STORED = struct.Struct(f"<16fI5f4x{WINDOW_RUNS}f")
 
 
 def _packed(summary: Summary) -> bytes:
@@ -86,21 +84,10 @@ def summarise(window: bytes) -> bytes:
             overused=len([each for each in flags if each & OVERUSED[resource]]),
             proven_short=len([each for each in flags[:LATEST_RUNS] if each & PROVEN_SHORT[resource]]),
             raise_failed=any([each & RAISE_FAILED[resource] for each in flags]),  # noqa: C419
-            caps_failing=_caps_are_failing(flags),
         )
         _add_uses(summary, resource, uses, requests, peaks)
         stored += _packed(summary)
     return stored
-
-
-def _caps_are_failing(flags: Sequence[int]) -> bool:
-    # A run that reached its own time limit says nothing against a cap on its memory.
-    flags = [each for each in flags if not each & (OVERUSED[TIME] | RAISE_FAILED[TIME])]
-    capped = [each & FAILED for each in flags if each & CAPPED]
-    if sum(capped) < FAILURES_TO_BLAME_CAPS:
-        return False
-    uncapped = [each & FAILED for each in flags if not each & CAPPED]
-    return sum(capped) / len(capped) > sum(uncapped) / max(1, len(uncapped)) + 0.5
 
 
 def _add_uses(

@@ -72,6 +72,7 @@ class EventKind(StrEnum):
     RERUN = "rerun"
     # Killed under a cap and not rerun, such as a --no-requeue job that a rule allowed to be capped.
     KILLED = "killed"
+    # No longer written, but stores and journals hold it.
     FAILING = "failing"
     LEFT_AS_SET = "left_as_set"
 
@@ -96,5 +97,5 @@ class PolicyRecord(Struct, frozen=True, tag="policy"):
 
 
 LogRecord = DecisionRecord | Sighting | Event | PolicyRecord
-HARM_EVENTS = (EventKind.RESCUED, EventKind.KILLED, EventKind.FAILING)
+RERUN_EVENTS = (EventKind.RESCUED, EventKind.RERUN)
 REBUILT = "rebuilt_from_marker"

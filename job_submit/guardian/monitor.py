@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -24,11 +23,10 @@ from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import Remedy
 from job_submit.guardian.rescue import rescue, start_without_delay
 from job_submit.policy.in_flight import Queued, QueueListing
-from job_submit.policy.outcomes import FailureStreaks
 from job_submit.policy.reasons import Reason
 from job_submit.state.directory import read_published
 from job_submit.state.problem_log import log
-from job_submit.state.status import Heartbeat, harm_times, note_harm
+from job_submit.state.status import Heartbeat, harm_times
 
 # Pending jobs are restored a little before their own request would reach a reservation.
 MAINTENANCE_MARGIN_S = 30 * MINUTE
@@ -68,7 +66,6 @@ class QueueMonitor:
         # The time limits that a job may have unless a person has changed it.
         self._expected: dict[str, tuple[int | None, ...]] = {}
         self._ended: set[tuple[str, int]] = set()
-        self._failures = FailureStreaks()
 
     @property
     def settings(self) -> Guardian:
@@ -184,19 +181,10 @@ class QueueMonitor:
         for job in sorted(ended, key=lambda job: int(job.raw_id)):
             if job.job_id not in caps:
                 continue
-            if cap := caps[job.job_id]:
-                # The epilog did not get to it. Its dependents have moved on, but the job itself can be saved.
-                if rescue(job, cap, self._state, limits, self._left_as_set, self._journal):
-                    log.warning("rescued job %s late; check that slurmfit-epilog is installed", job.job_id)
-                    start_without_delay(job, wait_s=2)
-            elif (remedies.has_our_memory_limit(job) or remedies.has_our_time_limit(job)) and self._failures.add(
-                job.marker.family, job.state == "FAILED"
-            ):
-                with suppress(OSError):
-                    note_harm(self._state, job.marker.family)
-                record(
-                    self._journal, job.event(EventKind.FAILING, "capped jobs of its family keep failing", time.time())
-                )
+            # The epilog did not get to it. Its dependents have moved on, but the job itself can be saved.
+            if (cap := caps[job.job_id]) and rescue(job, cap, self._state, limits, self._left_as_set, self._journal):
+                log.warning("rescued job %s late; check that slurmfit-epilog is installed", job.job_id)
+                start_without_delay(job, wait_s=2)
             self._ended.add((job.job_id, job.restarts))
 
     def harmed_families(self) -> set[int]:

@@ -185,7 +185,7 @@ def _cap_barred(
     # A retry with more memory keeps its time as well. With a loan, it has all that it asked for.
     if not lend and any(policy.outgrown[each] or forecast.past[each].retry for each in {MEMORY, resource}):
         return Reason.RETRY
-    if policy.backed_off or (resource is MEMORY and forecast.caps_failing and not lend):
+    if policy.backed_off:
         return Reason.BACKED_OFF
     if resource is MEMORY and forecast.past[MEMORY].last_end < policy.wave_at:
         return Reason.WAVE_OF_KILLS

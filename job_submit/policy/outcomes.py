@@ -1,9 +1,8 @@
 """How jobs ended, and what follows from that: the risk budget's spending, and which families are left alone."""
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import astuple
 
-from feature_store.features.summaries import FAILURES_TO_BLAME_CAPS
 from feature_store.records import Run
 from feature_store.units import DAY
 from job_submit.config.settings import JobSettings
@@ -65,7 +64,6 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
     time: float
     spending: Spending
     capped: bool = False
-    state: str = ""
     # Only if it was too brief for Slurm to measure.
     brief: BriefRun | None = None
 
@@ -109,22 +107,8 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
             evicted=int(lent and killed),
         ),
         capped=time_capped or memory_capped,
-        state=run.state,
         brief=brief_run_of(run, lent),
     )
-
-
-class FailureStreaks(Struct):
-    """Notices when a family's capped jobs fail one after another, as when a program sizes itself from the cap."""
-
-    by_family: dict[int, int] = {}
-
-    def add(self, family: int, failed: bool) -> bool:
-        """Returns whether the caps are now to blame."""
-        streak = self.by_family.pop(family, 0) + 1
-        if failed and streak < FAILURES_TO_BLAME_CAPS:
-            self.by_family[family] = streak
-        return failed and streak >= FAILURES_TO_BLAME_CAPS
 
 
 class Outcomes(Struct, tag=True):
@@ -145,7 +129,6 @@ class Outcomes(Struct, tag=True):
     # A kill shows only that its cap was too low. This is when its rerun can have shown the real need.
     need_unknown_until: dict[int, float] = {}
     brief_runs: dict[int, BriefRuns] = {}
-    failures: FailureStreaks = field(default_factory=FailureStreaks)
 
     def has_kill_of(self, ending: Ending) -> bool:
         return f"{ending.token} {ending.job_id}" in self.killed_at
@@ -156,10 +139,9 @@ class Outcomes(Struct, tag=True):
             return
         if ending.spending.killed:
             self.killed_at[f"{ending.token} {ending.job_id}"] = ending.time
+            self.note_harm(ending.family, ending.time)
         if ending.capped or ending.spending.killed:
             self._watch_for_wave(ending)
-        if ending.spending.killed or (ending.capped and self.failures.add(ending.family, ending.state == "FAILED")):
-            self.note_harm(ending.family, ending.time)
         day = int(ending.time // DAY)
         is_new_day, by_user = day not in self.spent_by_day, self.spent_by_day.setdefault(day, {})
         by_user[ending.user] = by_user.get(ending.user, Spending()).plus(ending.spending)

@@ -10,12 +10,13 @@ import msgspec
 import sqlalchemy as sa
 
 from feature_store.db.clusters import local_cluster
+from feature_store.db.decided_runs import KILLED_BY_CAP
 from feature_store.db.decision_queries import events_of, find_decision, late_decisions, policy_history
 from feature_store.db.run_table import latest_runs, read_runs
 from feature_store.db.schema import runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
-from feature_store.journal.records import EventKind
+from feature_store.journal.records import RERUN_EVENTS, EventKind
 from feature_store.records import Run
 from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.units import format_mib, format_seconds, format_time
@@ -70,6 +71,7 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
     is_array = not task and (row.tasks > 1 or any("_" in run.job_id for run in own))
     # An array can have thousands of these, which the opening counts.
     listed = [event for event in events if not (is_array and event.kind == EventKind.SIZED)]
+    failed = {event.job_id for event in events if event.kind == EventKind.RERUN}
     story = Explanation(
         job_id=reference if task else row.job_id,
         token=row.token,
@@ -87,14 +89,15 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
         time_limit=stories[TIME],
         similar=[_run_story(run) for run in similar or latest_runs(connection, *earlier, limit=SIMILAR_RUNS)],
         events=[f"{format_time(each.time)[:19]} job {each.job_id} {each.kind}: {each.detail}" for each in listed],
-        runs=[_run_story(run) for run in own],
-        reruns=sum(event.kind == EventKind.RESCUED for event in events),
+        runs=[_run_story(run, run.job_id in failed) for run in own],
+        reruns=sum(event.kind in RERUN_EVENTS for event in events),
         lent=row.lent,
         planned_time_s=row.planned_time_s,
         late=_late_sizes(connection, late, len({event.job_id for event in sized}), peak_mib) if late else None,
         energy=_frequency_story(row) if row.energy_mode else None,
     )
-    story.summary = what_happened(story, events, own, is_array)
+    killed = sa.select(runs.c.job_id).where(runs.c.token == row.token, KILLED_BY_CAP, *task)
+    story.summary = what_happened(story, events, own, is_array, set(connection.scalars(killed)))
     return story
 
 
@@ -146,8 +149,9 @@ def _count_added_cpus(memory: ResourceStory, run: Run) -> None:
         memory.asked = round(run.requested_memory_mib)
 
 
-def _run_story(run: Run) -> RunStory:
-    state = "OUT_OF_MEMORY" if run.out_of_memory else run.state
+def _run_story(run: Run, only_failed: bool = False) -> RunStory:
+    """A run that only failed under its cap may count as a kill, but Slurm did not find it out of memory."""
+    state = "OUT_OF_MEMORY" if run.out_of_memory and not (only_failed and run.killed_by_cap) else run.state
     return RunStory(
         job_id=run.job_id,
         name=run.name,

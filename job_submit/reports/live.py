@@ -25,6 +25,7 @@ DEFAULT_SPAN_S = 90 * DAY
 # Unpacking a forecast is slow, so predicted risk is read for only so many of the latest caps.
 FORECASTS_READ = 50_000
 
+_SUBMIT_TIME_AT = list(RUN_COLUMNS).index("submit_time")
 _ENFORCED = decisions.c.mode == "enforce"
 _SETS_FREQUENCY = decisions.c.energy_mode == "enforce"
 _FREQUENCY_CONTROL = _SETS_FREQUENCY & (decisions.c.energy_reason == Reason.CONTROL.value)
@@ -56,7 +57,13 @@ def read_jobs(
         sa.case(((MEMORY_SHARE < 1) & (runs.c.end_time >= since), decisions.c.evidence)),
         MEMORY_SHARE,
         *runs.c[tuple(RUN_COLUMNS)],
-        *(MEMORY_MIB, TIME_LIMIT_S, LENT, KILLED_BY_CAP, sa.func.coalesce(decisions.c.reason, UNDECIDED)),
+        *(
+            MEMORY_MIB,
+            TIME_LIMIT_S,
+            LENT,
+            KILLED_BY_CAP.label("killed"),
+            sa.func.coalesce(decisions.c.reason, UNDECIDED),
+        ),
         *_FLAGS.values(),
         *(runs.c.energy_j, decisions.c.expected_saving, decisions.c.time),
     ).order_by(*runs.primary_key)
@@ -84,7 +91,10 @@ def stored_limits(connection: sa.Connection, cluster: str) -> SiteLimits | None:
 def _jobs(rows: Iterable[sa.Row[*tuple[Any, ...]]]) -> Iterator[tuple[Any, ...]]:
     # The cost of a rerun is charged to the run that was killed. Without a token, runs are not known to be one job's.
     for _, same_job in groupby(rows, lambda row: row[:2] if row[1] else object()):
-        first, *reruns = same_job
-        evidence, share = first[2:4]
+        own = list(same_job)
+        # An earlier run may have been preempted, and the job has waited since the first was submitted.
+        charged = next((row for row in own[1:] if row.killed), own[0])
+        evidence, share, *figures = charged[2:]
+        figures[_SUBMIT_TIME_AT] = own[0].submit_time
         curve = unpack_evidence(evidence)[0][MEMORY] if evidence else None
-        yield *first[4:], curve and curve.chance_above(share), (reruns[-1] if reruns else first).start_time
+        yield *figures, curve and curve.chance_above(share), own[-1].start_time

@@ -1,6 +1,6 @@
 """The sentences with which `explain` opens: what was changed, what followed, and what that cost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,9 +15,11 @@ from job_submit.reports.stories import Explanation
 Events = Sequence[sa.Row[Any]]
 
 
-def what_happened(story: Explanation, events: Events, runs: Sequence[Run], is_array: bool) -> list[str]:
-    """`runs` are oldest first."""
-    harm = list(_harm(events, runs, is_array))
+def what_happened(
+    story: Explanation, events: Events, runs: Sequence[Run], is_array: bool, killed: Set[str]
+) -> list[str]:
+    """`runs` are the first few, oldest first. `killed` has the ids of all that count as killed by a cap."""
+    harm = list(_harm(events, runs, is_array, killed))
     return [*_changes(story), *harm, *_ending(story, events, runs, is_array, bool(harm))]
 
 
@@ -82,8 +84,9 @@ def _how_stopped(events: Events) -> str:
     return " or ".join(sorted({cause(event.detail) for event in events}))
 
 
-def _harm(events: Events, runs: Sequence[Run], is_array: bool) -> Iterator[str]:
-    rescued, lost = ([each for each in events if each.kind == kind] for kind in (EventKind.RESCUED, EventKind.KILLED))
+def _harm(events: Events, runs: Sequence[Run], is_array: bool, killed: Set[str]) -> Iterator[str]:
+    kinds = (EventKind.RESCUED, EventKind.KILLED, EventKind.RERUN)
+    rescued, lost, failed = ([each for each in events if each.kind == kind] for kind in kinds)
     after = f" after {format_seconds(runs[0].elapsed_s)}" if runs and not is_array else ""
 
     def victims(harmed: Events) -> str:
@@ -95,7 +98,17 @@ def _harm(events: Events, runs: Sequence[Run], is_array: bool) -> Iterator[str]:
     if lost:
         stopped = f"{victims(lost)} {_how_stopped(lost)}{after}"
         yield f"{stopped} and not rerun, which cost {_cost(lost)}: {lost[-1].detail.rpartition('; ')[2]}."
-    if not (rescued or lost) and any(run.killed_by_cap for run in runs):
+    if failed:
+        stopped = f"{victims(failed)} rerun with the original request, having failed under the memory cap{after}"
+        yield f"{stopped}, which cost {_cost(failed)}."
+        blamed = len(killed & {event.job_id for event in failed})
+        if is_array:
+            yield f"That counts as a kill where the rerun has completed, which it has for {_count(blamed, 'task')}."
+        else:
+            yield (
+                "That counts as a kill by the cap." if blamed else "That counts as a kill only if the rerun completes."
+            )
+    if killed and not (rescued or lost or failed):
         yield "It ran out of memory with less than its request booked, and no rescue is on record."
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from feature_store.features.families import keys_of
 from feature_store.records import Submission
-from feature_store.resource import MEMORY, TIME
+from feature_store.resource import TIME
 from feature_store.units import DAY, MINUTE
 from trainer.features.inputs import CURRENT, Floats
 from trainer.features.job import Group, Job, jobs_of
@@ -49,7 +49,6 @@ class Forecast(Struct, frozen=True, gc=False, kw_only=True):
     curves: list[Curve | None]
     past: list[PastRuns]
     inputs: Floats
-    caps_failing: bool
     # The key of this exact name, and when its last known run ended; 0 if there is none.
     name_key: int = 0
     name_ended_at: float
@@ -85,7 +84,6 @@ class Forecaster:
             curves=self.model.curves_of_job(inputs) if self.model else [None, None],
             past=[_past_runs(job) for job in jobs],
             inputs=inputs,
-            caps_failing=jobs[MEMORY].groups[Group.FAMILY].caps_failing > 0,
             name_ended_at=jobs[TIME].groups[Group.EXACT_NAME].last_end,
             bases=[job.basis or Basis(Method.MODEL, int(job.groups[Group.FAMILY].count)) for job in jobs],
         )

@@ -52,6 +52,7 @@ RECORDS = [
     *decided(8, **CAPPED, outcome="OUT_OF_MEMORY"),
     *decided(9, **CAPPED),
     event("9", EventKind.EXTENDED, "time limit 00:13:00"),
+    event("9", EventKind.FAILING, "capped jobs of its family keep failing"),
 ]
 RUNS = [
     run(1, token=token(1), **KILLED),
@@ -93,6 +94,7 @@ def test_explain_opens_with_what_happened(connection):
         lines = list(explanation_lines(explain(connection, "demo", reference)))
         assert expected in " ".join(lines[: lines.index("")])
     assert explain(connection, "demo", "4").late.memory.given == 407
+    assert any("failing: capped jobs of its family" in line for line in explain(connection, "demo", "9").events)
 
 
 def test_the_log_counts_each_rerun_once_and_finds_the_harmed(connection):

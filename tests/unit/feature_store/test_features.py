@@ -99,9 +99,3 @@ def test_a_larger_request_after_a_failure_is_a_retry():
     assert forecast_after(failed, run(requested_memory_mib=16384.0)).past[MEMORY].retry
     assert not forecast_after(failed).past[MEMORY].retry
     assert not forecast_after([run(1)], run(requested_memory_mib=16384.0)).past[MEMORY].retry
-
-
-def test_caps_are_blamed_only_for_failures_that_came_with_them():
-    capped = [run(n, state="FAILED", applied_memory_mib=300.0) for n in range(10, 13)]
-    assert forecast_after([*map(run, range(1, 9)), *capped]).caps_failing
-    assert not forecast_after([*(run(n, state="FAILED") for n in range(1, 9)), *capped]).caps_failing

@@ -54,7 +54,7 @@ def curve(top, needs=0.1):
 def forecast(**changes):
     parts = {"memory": curve([1.25, 1.6, 2]), "time": curve([]), "memory_past": PAST, "time_past": PAST} | changes
     curves, past = [parts.pop("memory"), parts.pop("time")], [parts.pop("memory_past"), parts.pop("time_past")]
-    return Forecast(curves=curves, past=past, inputs=None, caps_failing=False, **{"name_ended_at": 0} | parts)
+    return Forecast(curves=curves, past=past, inputs=None, **{"name_ended_at": 0} | parts)
 
 
 def decided(

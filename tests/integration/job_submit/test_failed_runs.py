@@ -1,0 +1,157 @@
+"""A job that fails under a memory cap for no known cause, and is rerun as asked."""
+
+from itertools import permutations
+
+import pytest
+from msgspec.structs import replace
+
+from feature_store.db.clusters import read_state
+from feature_store.db.decision_log import write_records
+from feature_store.db.decision_queries import HARMED, read_log
+from feature_store.db.feature_table import summaries_of
+from feature_store.db.ingest import refresh_all_features, store_runs
+from feature_store.db.run_table import read_runs
+from feature_store.db.schema import runs
+from feature_store.features.families import keys_of
+from feature_store.journal.records import DecisionRecord, Event, EventKind
+from feature_store.marker import Change, Marker
+from feature_store.original_request import with_original_request
+from job_submit.config.loading import parse_config
+from job_submit.policy.outcomes import Outcomes
+from job_submit.reports.explanation import explain
+from job_submit.reports.live import read_jobs
+from job_submit.reports.summary import summarise
+from job_submit.server.history_queries import accounted_endings
+from tests.support.runs import START, run
+
+CAUSE = "failed under its memory cap; rerun with memory 8G"
+# As accounting shows the first run.
+FAILURES = {
+    "an exit code": {"state": "FAILED", "requested_memory_mib": 400.0},
+    "a failed step": {"state": "COMPLETED", "requested_memory_mib": 400.0},
+    "a time-out": {"state": "TIMEOUT", "timed_out": True, "requested_memory_mib": 400.0},
+    "22.05": {"state": "REQUEUED"},
+}
+
+
+class Job:
+    """Each has its own user. It asks for 8G and two hours, is capped to 400M and 5 minutes, and first runs for 10."""
+
+    def __init__(self, store, number, first, rerun_state="COMPLETED", kind=EventKind.RERUN, late=False):
+        self.store, self.id, self.user = store, str(number), f"user{number}"
+        plain = run(number, user=self.user, submit_time=START, elapsed_s=600)
+        self.token = f"{number:018x}"
+        limits = {"late_mib": 8192} if late else {"memory_mib": Change(8192, 400), "minutes": Change(120, 5)}
+        marker = Marker(self.token, plain.family, **limits)
+        rerun = run(number, user=self.user, submit_time=START + 601, peak_memory_mib=300.0, state=rerun_state)
+        self.first, self.rerun = (with_original_request(each, marker) for each in (replace(plain, **first), rerun))
+        asked = {"requested_memory_mib": 8192, "requested_time_limit_s": 7200, "time_limit_s": 7200, "mode": "enforce"}
+        decided = DecisionRecord(self.token, "demo", START - 9, self.user, memory_mib=400, marker=str(marker), **asked)
+        sized = replace(decided, token="f" + self.token[1:], follows=self.token, time=START - 5)
+        self.write(*([replace(decided, memory_mib=8192), sized] if late else [decided]))
+        self.event = Event(self.token, self.id, kind, CAUSE, "demo", START + 601, self.user, plain.family, 600)
+
+    def write(self, *records):
+        with self.store.transaction() as connection:
+            write_records(connection, records)
+
+    def receive(self, *parts):
+        for part in parts:
+            if isinstance(part, Event):
+                self.write(part)
+            else:
+                store_runs(self.store, [part], "demo", START)
+            refresh_all_features(self.store)
+        return self
+
+    def receive_all(self):
+        return self.receive(self.event, self.first, self.rerun)
+
+    def as_counted(self):
+        """By the features, the budget, the report and the log."""
+        outcomes, own = Outcomes(), runs.c.user == self.user
+        with self.store.transaction() as connection:
+            for ending in accounted_endings(connection, own):
+                outcomes.add(ending)
+            report = summarise("demo", read_jobs(connection, [own]), parse_config({}).settings, None)
+            return {
+                "features": summaries_of(connection, "demo", keys_of(self.first.submission)),
+                "spent": outcomes.spent,
+                "report": (report.memory, report.changes, report.headline.jobs_rerun),
+                "harmed": [entry["reruns"] for entry in read_log(connection, HARMED) if entry["token"] == self.token],
+            }
+
+    def story(self):
+        with self.store.transaction() as connection:
+            return explain(connection, "demo", self.id)
+
+
+def killed(store):
+    first = {"state": "OUT_OF_MEMORY", "requested_memory_mib": 400.0, "killed_at_mib": 400.0, "peak_trusted": False}
+    return Job(store, 99, first, kind=EventKind.RESCUED).receive_all().as_counted()
+
+
+@pytest.mark.parametrize("first", FAILURES.values(), ids=FAILURES)
+def test_once_the_rerun_completes_the_first_run_counts_as_a_kill_in_any_order(store, first):
+    expected = killed(store)
+    assert (expected["spent"].killed, expected["spent"].core_seconds_lost, expected["harmed"]) == (1, 600, [1])
+    for number, order in enumerate(permutations(("event", "first", "rerun")), start=1):
+        job = Job(store, number, first)
+        *earlier, last = (getattr(job, part) for part in order)
+        with store.transaction() as connection:
+            harmed = len(list(read_log(connection, HARMED)))
+        job.receive(*earlier)
+        with store.transaction() as connection:
+            assert len(list(read_log(connection, HARMED))) == harmed
+        assert job.receive(last).as_counted() == expected, order
+
+
+def test_the_correction_is_made_once_and_outlives_a_fuller_copy(store):
+    job = Job(store, 1, FAILURES["an exit code"]).receive_all()
+    with store.transaction() as connection:
+        generation = read_state(connection, "demo").features_generation
+    job.receive_all()
+    with store.transaction() as connection:
+        assert read_state(connection, "demo").features_generation == generation
+    job.receive(replace(job.first, cpu_time_s=5))
+    with store.transaction() as connection:
+        first, _ = read_runs(connection)
+    assert (first.cpu_time_s, first.killed_by_cap, first.memory_needed_mib) == (5, True, 400)
+
+
+@pytest.mark.parametrize("first", ["an exit code", "22.05"])
+@pytest.mark.parametrize("rerun_state", ["FAILED", "CANCELLED"])
+def test_a_rerun_that_fails_too_is_no_harm_but_is_explained(store, first, rerun_state):
+    job = Job(store, 1, FAILURES[first], rerun_state).receive_all()
+    counted, story = job.as_counted(), job.story()
+    assert (counted["spent"].killed, counted["report"][-1], counted["harmed"], story.reruns) == (0, 0, [], 1)
+    assert " ".join(story.summary[1:]) == (
+        "It was rerun with the original request, having failed under the memory cap after 00:10:00, which cost "
+        "10 core-minutes. That counts as a kill only if the rerun completes. "
+        f"The rerun ended {rerun_state} after 00:01:00, and used 300M."
+    )
+
+
+def test_explain_blames_the_cap_and_keeps_slurms_state(store):
+    story = Job(store, 1, FAILURES["an exit code"]).receive_all().story()
+    assert story.summary[2] == "That counts as a kill by the cap."
+    assert [each.state for each in story.runs] == ["FAILED", "COMPLETED"]
+
+
+def test_a_late_size_that_accounting_lost_comes_from_its_decision(store):
+    Job(store, 1, FAILURES["22.05"], late=True).receive_all()
+    with store.transaction() as connection:
+        assert [(each.killed_by_cap, each.killed_at_mib) for each in read_runs(connection)] == [
+            (True, 400),
+            (False, None),
+        ]
+
+
+def test_runs_that_were_preempted_are_passed_over(store):
+    job = Job(store, 1, FAILURES["an exit code"])
+    before = replace(job.first, submit_time=START - 5, start_time=START - 5, end_time=START - 1, state="PREEMPTED")
+    last = replace(job.rerun, submit_time=START + 900, start_time=START + 900, end_time=START + 960)
+    job.receive(before, job.first, replace(job.rerun, state="PREEMPTED"), last, job.event)
+    with store.transaction() as connection:
+        assert [each.killed_by_cap for each in read_runs(connection)] == [False, True, False, False]
+    assert job.as_counted()["report"][-1] == 1
