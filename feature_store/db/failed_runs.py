@@ -66,9 +66,7 @@ def _late_size_mib(connection: sa.Connection, run: Run) -> float:
 
 
 def _write(connection: sa.Connection, run: Run) -> None:
-    state = next_revision(connection, run.cluster)
+    revision = next_revision(connection, run.cluster).revision
     is_run = (column == getattr(run, column.name) for column in runs.primary_key)
-    # The features are built afresh only if they already hold the run as it was.
-    corrected = runs.c.corrected | (runs.c.revision <= state.features_revision)
     values = {name: getattr(run, name) for name in _CORRECTED}
-    connection.execute(sa.update(runs).where(*is_run).values(revision=state.revision, corrected=corrected, **values))
+    connection.execute(sa.update(runs).where(*is_run).values(revision=revision, corrected=True, **values))

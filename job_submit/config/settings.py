@@ -127,9 +127,7 @@ class Hook(Section, frozen=True):
 
 class Guardian(Section, frozen=True):
     interval: Annotated[Seconds, _doc("Time between looks at the queue, at most a minute.")] = Seconds(10)
-    backoff: Annotated[Seconds, _doc("How long a family is left alone after a kill or a run of failures.")] = Seconds(
-        HOUR
-    )
+    backoff: Annotated[Seconds, _doc("How long a family is left alone after a kill or a rerun.")] = Seconds(HOUR)
 
 
 class Ingest(Section, frozen=True):

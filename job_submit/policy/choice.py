@@ -49,6 +49,8 @@ class Policy(Struct, frozen=True, gc=False, kw_only=True):
     wave_at: float = 0
     # Only if Slurm has measured none of the family's runs, because all were brief.
     brief_runs: BriefRuns | None = None
+    # Per node, a hard cap that killed one of the family's jobs although no peak showed the need.
+    too_low_mib: float = 0
     in_control_group: bool = False
 
 

@@ -81,6 +81,7 @@ class Engine:
             wave_at=outcomes.wave_at,
             # The features count a kill as a measured run.
             brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
+            too_low_mib=outcomes.too_low_mib(job.family),
             in_control_group=in_control_group,
         )
 

@@ -7,6 +7,7 @@ from feature_store.marker import late_size
 from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.policy import pricing
+from job_submit.policy.brief_runs import MARGIN
 from job_submit.policy.budget import Terms
 from job_submit.policy.choice import ROUNDING, Choice, Policy
 from job_submit.policy.reasons import Reason
@@ -33,15 +34,15 @@ def memory_cap(
     settings, terms, time = policy.settings, policy.terms, forecast.curves[TIME]
     node_mib = asked * request.units_per_node
     least_mib = max(
-        settings.memory.floor, allowance.min_mib_per_job / request.nodes, node_mib * (1 - settings.memory.max_cut)
+        settings.memory.floor,
+        allowance.min_mib_per_job / request.nodes,
+        node_mib * (1 - settings.memory.max_cut),
+        0 if lend else MARGIN * policy.too_low_mib,
     )
-    run_s = (request.time_limit_s or UNLIMITED_S) * (pricing.expected_share(time) if time else 1)
     if policy.brief_runs:
         options = _brief_options(node_mib, least_mib, policy)
     else:
-        # In multiples of the job's own request: the run that is lost, and the two prices.
-        kill_cost = 1 + ((terms.kill or 0) / run_s + terms.core_second * request.cpus) / (node_mib * request.nodes)
-        options = _forecast_options(node_mib, least_mib, kill_cost, lend, forecast)
+        options = _forecast_options(node_mib, least_mib, kill_cost(request, node_mib, time, terms), lend, forecast)
 
     jobs_at_stake = terms.jobs_at_stake * (LOAN_STAKE if lend else 1)
     reason = Reason.OVER_BUDGET if terms.overspent else Reason.FITS
@@ -67,6 +68,19 @@ def memory_cap(
     return Choice(reason)
 
 
+def kill_cost(request: Request, node_mib: float, time: Curve | None, terms: Terms) -> float:
+    """In multiples of the job's own request: the run that is lost, and the two prices."""
+    run_s = (request.time_limit_s or UNLIMITED_S) * (pricing.expected_share(time) if time else 1)
+    return 1 + ((terms.kill or 0) / run_s + terms.core_second * request.cpus) / (node_mib * request.nodes)
+
+
+def priced_share(curve: Curve, lowest: float, cost: float, lend: bool) -> float:
+    """The share of the request to book or to cap at, given the cost of a kill."""
+    if lend:
+        return pricing.best_booking(curve, lowest, 1 + cost / EVICTED_AT)
+    return pricing.best_memory_cap(curve, lowest, cost)
+
+
 def _can_afford_loss(request: Request, time: Curve | None, terms: Terms) -> bool:
     run_s = (request.time_limit_s or UNLIMITED_S) * (pricing.share_covering(time, LONG_RUN) if time else 1)
     return request.cpus * run_s <= SHARE_AT_STAKE * terms.core_seconds_at_stake
@@ -85,15 +99,12 @@ def _tasks_allowed(request: Request, room: float, in_flight: int) -> int:
 _Options = list[tuple[float, float, float]]
 
 
-def _forecast_options(node_mib: float, least_mib: float, kill_cost: float, lend: bool, forecast: Forecast) -> _Options:
+def _forecast_options(node_mib: float, least_mib: float, cost: float, lend: bool, forecast: Forecast) -> _Options:
     curve, past, lowest = forecast.curves[MEMORY], forecast.past[MEMORY], least_mib / node_mib
     assert curve
-    if lend:
-        # A miss does not end a loan, so every run of the family is evidence for it.
-        options = [(pricing.best_booking(curve, lowest, 1 + kill_cost / EVICTED_AT), past.family_runs, 1.0)]
-    else:
-        share = pricing.best_memory_cap(curve, lowest, kill_cost)
-        options = [(share, past.family_runs if share >= past.family_max else 0, 1.0)]
+    share = priced_share(curve, lowest, cost, lend)
+    # A miss does not end a loan, so every run of the family is evidence for it.
+    options = [(share, past.family_runs if lend or share >= past.family_max else 0, 1.0)]
     # Prices pass over a short job, however safe its cap, and over every job after an overspend.
     steady = max(STEADY_MARGIN * past.steady_max, lowest)
     if steady < options[0][0] and curve.chance_above(steady) <= STEADY_CHANCE:

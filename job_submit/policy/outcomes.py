@@ -64,6 +64,9 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
     time: float
     spending: Spending
     capped: bool = False
+    # The hard cap that really killed it, if one did, and whatever Slurm read of its memory.
+    killed_at_mib: float = 0
+    peak_mib: float = 0
     # Only if it was too brief for Slurm to measure.
     brief: BriefRun | None = None
 
@@ -107,6 +110,8 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
             evicted=int(lent and killed),
         ),
         capped=time_capped or memory_capped,
+        killed_at_mib=(run.killed_at_mib or 0) if run.killed_by_cap and not lent else 0,
+        peak_mib=run.peak_memory_mib or 0,
         brief=brief_run_of(run, lent),
     )
 
@@ -121,6 +126,8 @@ class Outcomes(Struct, tag=True):
     spent_by_day: dict[int, dict[str, Spending]] = {}
     # By token and job id. A kill is heard of from the epilog, from accounting, and again as its rerun.
     killed_at: dict[str, float] = {}
+    # The same, until the rerun has ended: the hard cap that killed the job.
+    killed_at_mib: dict[str, float] = {}
     # For each of the latest capped jobs to end, its owner if it was killed. And when those last made a wave of kills.
     latest_victims: list[str | None] = []
     wave_at: float = 0
@@ -129,6 +136,9 @@ class Outcomes(Struct, tag=True):
     # A kill shows only that its cap was too low. This is when its rerun can have shown the real need.
     need_unknown_until: dict[int, float] = {}
     brief_runs: dict[int, BriefRuns] = {}
+    # When a cap last killed a job whose rerun then peaked within it, and the highest such cap. Peaks do not show what
+    # such a family needs, as when a program takes a share of its limit for its heap.
+    too_low: dict[int, tuple[float, float]] = {}
 
     def has_kill_of(self, ending: Ending) -> bool:
         return f"{ending.token} {ending.job_id}" in self.killed_at
@@ -149,6 +159,9 @@ class Outcomes(Struct, tag=True):
         if is_new_day:
             self._drop_days_before(day - WINDOW_DAYS)
 
+    def too_low_mib(self, family: int) -> float:
+        return self.too_low.get(family, (0, 0))[1]
+
     def note_harm(self, family: int, time: float) -> None:
         self.harmed_at[family] = max(time, self.harmed_at.get(family, 0))
 
@@ -164,6 +177,11 @@ class Outcomes(Struct, tag=True):
             self.need_unknown_until[family] = ending.time + ending.spending.run_seconds
         else:
             self.need_unknown_until.pop(family, None)
+        job = f"{ending.token} {ending.job_id}"
+        if ending.killed_at_mib:
+            self.killed_at_mib[job] = ending.killed_at_mib
+        elif not killed and (cap_mib := self.killed_at_mib.pop(job, 0)) and ending.peak_mib <= cap_mib:
+            self.too_low[family] = (ending.time, max(cap_mib, self.too_low_mib(family)))
         if ending.brief:
             self.brief_runs.setdefault(family, BriefRuns()).add(ending.time, ending.brief)
         elif not killed:
@@ -184,6 +202,8 @@ class Outcomes(Struct, tag=True):
                 self._count(user, spending, -1)
         start = min(self.spent_by_day) * DAY
         self.killed_at = {job: time for job, time in self.killed_at.items() if time >= start}
+        self.killed_at_mib = {job: mib for job, mib in self.killed_at_mib.items() if job in self.killed_at}
+        self.too_low = {family: known for family, known in self.too_low.items() if known[0] >= start}
         self.harmed_at = {family: time for family, time in self.harmed_at.items() if time >= start}
         self.need_unknown_until = {family: time for family, time in self.need_unknown_until.items() if time >= start}
         self.brief_runs = {family: runs for family, runs in self.brief_runs.items() if runs.last_end >= start}

@@ -1,5 +1,6 @@
 """A job that fails under a memory cap for no known cause, and is rerun as asked."""
 
+import time
 from itertools import permutations
 
 import pytest
@@ -14,7 +15,8 @@ from feature_store.db.run_table import read_runs
 from feature_store.db.schema import runs
 from feature_store.features.families import keys_of
 from feature_store.journal.records import DecisionRecord, Event, EventKind
-from feature_store.marker import Change, Marker
+from feature_store.journal.segments import Journal
+from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
 from job_submit.config.loading import parse_config
 from job_submit.policy.outcomes import Outcomes
@@ -22,7 +24,9 @@ from job_submit.reports.explanation import explain
 from job_submit.reports.live import read_jobs
 from job_submit.reports.summary import summarise
 from job_submit.server.history_queries import accounted_endings
+from job_submit.state.directory import read_published
 from tests.support.runs import START, run
+from tests.support.waiting import until
 
 CAUSE = "failed under its memory cap; rerun with memory 8G"
 # As accounting shows the first run.
@@ -77,6 +81,7 @@ class Job:
             return {
                 "features": summaries_of(connection, "demo", keys_of(self.first.submission)),
                 "spent": outcomes.spent,
+                "too_low": outcomes.too_low_mib(self.first.family),
                 "report": (report.memory, report.changes, report.headline.jobs_rerun),
                 "harmed": [entry["reruns"] for entry in read_log(connection, HARMED) if entry["token"] == self.token],
             }
@@ -95,6 +100,7 @@ def killed(store):
 def test_once_the_rerun_completes_the_first_run_counts_as_a_kill_in_any_order(store, first):
     expected = killed(store)
     assert (expected["spent"].killed, expected["spent"].core_seconds_lost, expected["harmed"]) == (1, 600, [1])
+    assert expected["too_low"] == 400
     for number, order in enumerate(permutations(("event", "first", "rerun")), start=1):
         job = Job(store, number, first)
         *earlier, last = (getattr(job, part) for part in order)
@@ -155,3 +161,32 @@ def test_runs_that_were_preempted_are_passed_over(store):
     with store.transaction() as connection:
         assert [each.killed_by_cap for each in read_runs(connection)] == [False, True, False, False]
     assert job.as_counted()["report"][-1] == 1
+
+
+def test_a_server_does_not_cap_a_family_there_again_although_its_peaks_would_fit(site):
+    site.configure(cluster="demo", mode="enforce", require_guardian=False, time={"cap": False})
+    site.learn().pretend_slurm().serve()
+    marker, now = find_marker(site.ask()), int(time.time())
+    cap_mib, journal = marker.memory_cap.applied, Journal(site.state.journal)
+    # Long enough ago for the back-off to be over.
+    failed_at = now - 2 * site.config.settings.guardian.backoff
+    journal.append(Event(marker.token, "9001", EventKind.RERUN, CAUSE, "", failed_at, "user1", marker.family, 240))
+    journal.close()
+    header = "JobID|User|JobName|State|Submit|Start|ElapsedRaw|Timelimit|NCPUS|NNodes|NTasks|ReqMem|MaxRSS|AdminComment"
+
+    def rows(job_id, state, start, mib, comment=""):
+        common = f"{state}|{start}|{start}|60|02:00:00|4|1|1"
+        return [f"{job_id}|user1|align|{common}|{mib}M||{comment}", f"{job_id}.batch||batch|{common}||200M|"]
+
+    site.run("ingest", site.write("first.psv", [header, *rows(9001, "FAILED", failed_at - 60, cap_mib, marker)]))
+    # So many follow the rerun that the features no longer hold the kill.
+    later = [row for number in range(40) for row in rows(9100 + number, "COMPLETED", now - 3000 + 60 * number, 8192)]
+    site.run(
+        "ingest", site.write("rest.psv", [header, *rows(9001, "COMPLETED", failed_at + 120, 8192, marker), *later])
+    )
+    until(lambda: read_published(site.state.outcomes, Outcomes).spent.killed == 1)
+    told_at = time.time()
+    until(lambda: site.status().time > told_at)
+    assert 2 * cap_mib <= find_marker(site.ask()).memory_cap.applied
+    assert [(entry["job_id"], entry["reruns"]) for entry in site.json("log", "--harmed")] == [("9001", 1)]
+    assert site.json("report")[0]["memory"]["slurmfit"]["killed_jobs"] == 1

@@ -93,6 +93,12 @@ def test_a_request_per_cpu_stays_per_cpu_and_the_floor_is_per_node():
     assert limits(request={"memory_mib": 2000, "per_cpu": True}, memory={"floor": "1G"})[0] == 256
 
 
+def test_a_cap_stays_well_above_one_that_killed_although_the_peaks_fitted():
+    assert [limits(family={"too_low_mib": mib})[0] for mib in (800, 4000)] == [1600, None]
+    loan = {"memory": {"lend": True}, "allowance": Allowance(nodes_lend=True)}
+    assert limits(family={"too_low_mib": 800}, **loan) == limits(**loan) == (800, 720)
+
+
 def test_caps_round_up_to_size_classes():
     assert limits(family={"size_classes_mib": (500, 1000, 4000)})[0] == 1000
 
