@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS ?= 6
 # Jobs run as ordinary users, so neither the workflow managers nor their Python can be in a private home.
 WORKFLOW_TOOLS ?= /var/tmp/slurmfit-workflows
 WORKFLOW_PYTHON ?= /usr/bin/python3
@@ -21,7 +22,7 @@ demo: install
 # Compiling first spares each of their commands that work, where PYTHONDONTWRITEBYTECODE is set.
 test: install
 	$(BIN)/python -m compileall -q feature_store trainer job_submit
-	$(BIN)/pytest --numprocesses 6 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 # Unpacks the newer releases of Slurm that the tests run on, beside Debian 12's own 22.05, and a guest kernel.
 slurm: workflows

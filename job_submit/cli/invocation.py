@@ -60,10 +60,12 @@ class Invocation:
 
     @property
     def is_admin(self) -> bool:
-        """Whether this user can read the state directory, and so the store. Others go through the advice service."""
-        return (
-            self.config.path is None or os.access(self.config.settings.state_dir, os.R_OK | os.X_OK) or not os.geteuid()
-        )
+        """Whether this user can read the state directory, or create it. Others go through the advice service."""
+        if self.config.path is None or not os.geteuid():
+            return True
+        root = self.config.state.root
+        nearest = next(path for path in (root, *root.parents) if os.access(path, os.F_OK))
+        return os.access(nearest, os.X_OK | (os.R_OK if nearest == root else os.W_OK))
 
     def catch_up(self) -> None:
         """Bring in what is still in the journal, so that a decision shows at once. Not every reader may."""
