@@ -7,7 +7,9 @@ WANTED = (
     "JobID Cluster User Account Partition QOS State Submit Start End ElapsedRaw Timelimit NNodes NCPUS ReqCPUS "
     "NTasks ReqMem ReqTRES AllocTRES MaxRSS TRESUsageInTot TotalCPU NodeList AdminComment Comment JobName"
 ).split()
-EXPORT_COMMAND = f"sacct -a -D -P --noconvert -S now-90days -o {','.join(WANTED)}"
+# Without SubmitLine, which holds whatever secrets users typed. sacct does not escape its delimiter, so with the usual
+# one a piece of a comment could pass for the job's name, and be stored.
+EXPORT_COMMAND = f"sacct -a -D -P --noconvert --delimiter=$'\\x1f' -S now-90days -o {','.join(WANTED)}"
 
 # Spreadsheets turn step 12.0 into 12 or 12,0. A fixed-width export ends a cut value with +.
 JOB_ID = re.compile(r"\d{1,10}(?:_(?:\d{1,10}|\[[^\]]*\]?)|\+\d{1,4})?(?:[.,][\w+]{0,20}|_?\+)?", re.ASCII)
@@ -16,6 +18,8 @@ FREE_TEXT = frozenset(
     "jobname comment admincomment systemcomment submitline workdir constraints container extra "
     "stdin stdout stderr wckey".split()
 )
+# These may hold secrets. None is stored or shown, even in part.
+PRIVATE_TEXT = FREE_TEXT - {"jobname"}
 
 _TIME = r"[\d:/ T.+Z-]*|Unknown|None|[\w ,./-]{6,40}\d:\d\d[\w :+-]{0,16}"
 _TRES = r"(?:[\w/:.-]+=[^,=]*(?:,[\w/:.-]+=[^,=]*)*)?"

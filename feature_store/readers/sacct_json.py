@@ -7,6 +7,7 @@ import ijson
 
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import PER_CPU_FLAG, Job, requested_mhz
+from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.gpus import gpus_in
 from feature_store.readers.peaks import Step
@@ -41,10 +42,10 @@ def read_sacct_json(stream: TextIO, counts: ReadCounts) -> Iterator[Job]:
                 yield _job(record, f"job {count}")
             except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
                 counts.skip("not a job as sacct --json prints it", f"job {count}")
-    except (ijson.JSONError, EOFError) as error:
+    except (ijson.JSONError, EOFError):
         if not count:
-            cause = str(error).splitlines()[0]
-            raise SlurmfitError(f"it is not valid JSON ({cause}). Export it again with sacct --json.") from None
+            # The parser's own message can quote the text nearby, which may be a command line or a script.
+            raise SlurmfitError(f"it is not valid JSON. Export it again with: {EXPORT_COMMAND}") from None
         counts.skip("the JSON is cut short or broken", f"after job {count}")
 
 

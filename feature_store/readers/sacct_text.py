@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import Job
 from feature_store.readers.cells import CellReader, UnreadableCell
+from feature_store.readers.columns import PRIVATE_TEXT
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.layout import Layout
 from feature_store.readers.peaks import LIFELONG_STEPS
@@ -70,8 +71,8 @@ def read_jobs(
         except UnreadableCell as error:
             if error.doubt and not sound:
                 raise SlurmfitError(f"line {number} has {error.text!r}, {error.doubt}") from None
-            # Where a row was split wrongly, the cell may be a piece of its submit line.
-            shown = repr(error.text) if sound or "submitline" not in layout.columns else "not shown"
+            # Where a row was split wrongly, the cell may be a piece of its submit line or its comment.
+            shown = repr(error.text) if sound or PRIVATE_TEXT.isdisjoint(layout.columns) else "not shown"
             counts.skip(f"unreadable {error.kind}", f"line {number} ({shown})")
             if job:
                 job.lost_a_step = True

@@ -4,6 +4,8 @@ import csv
 import gzip
 import io
 import re
+import subprocess
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -11,7 +13,8 @@ from hypothesis import strategies as st
 
 from feature_store.errors import SlurmfitError
 from feature_store.readers import accounting, chunks
-from feature_store.readers.rows import MAX_LINE_LENGTH
+from feature_store.readers.columns import EXPORT_COMMAND
+from feature_store.readers.rows import MAX_LINE_LENGTH, MAX_LINES_IN_ROW
 from feature_store.units import format_mib, format_seconds, parse_mib, parse_seconds
 from tests.support.exports import SACCT, read
 
@@ -129,7 +132,41 @@ def test_no_piece_of_a_submit_line_is_kept_or_shown(last, script):
     rows += [[f"{n}", "ada", "COMPLETED", TIMES[0], TIMES[3], *(texts[name] for name in last)] for n in (1, 2)]
     runs, counts = read(text_of(rows))
     assert "hunter2" not in f"{runs} {counts.skipped_lines()}"
-    assert [run.uses_signal for run in runs] == [True, True] or counts.skipped
+    jobs, lines_skipped = [("1", "fit", True), ("2", "fit", True)], 0
+    if script.count("\n") > MAX_LINES_IN_ROW:
+        # Such a row is whole only if its other cells are on its first line.
+        jobs, lines_skipped = (jobs, 200) if last[-1] == "SubmitLine" else ([], 602)
+    assert [(run.job_id, run.name, run.uses_signal) for run in runs] == jobs
+    assert counts.skipped == Counter({"not a whole row": lines_skipped})
+
+
+@pytest.mark.parametrize("column", ["SubmitLine", "Comment", "AdminComment", "WorkDir"])
+def test_no_message_quotes_a_cell_that_may_be_a_piece_of_private_text(column):
+    header = f"JobID|User|State|Submit|Elapsed|{column}|ReqMem\n"
+    torn = f"1|ada|COMPLETED|{TIMES[0]}|{TIMES[3]}|/a|hunter2\n"
+    with pytest.raises(SlurmfitError, match=r"line 2 has the unreadable size \(not shown\)"):
+        read(header + torn)
+    counts = read(header + torn + torn.replace("hunter2", "4G")).counts
+    assert counts.skipped_lines() == ["skipped 1, unreadable size: line 2 (not shown)"]
+
+
+@pytest.mark.parametrize("padding", range(3))
+def test_broken_json_is_not_quoted(padding):
+    with pytest.raises(SlurmfitError, match="not valid JSON") as error:
+        read('{"jobs": [{"submit_line": "' + "€" * 30 + "x" * padding + ' hunter2" oops')
+    assert "hunter2" not in str(error.value)
+
+
+def test_the_recommended_export_has_no_command_lines_and_keeps_comments_out_of_names():
+    assert f"{EXPORT_COMMAND} > history.psv" in (SACCT.parents[2] / "docs/accounting.md").read_text()
+    echoed = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {EXPORT_COMMAND}"], text=True).split("\n")
+    columns = echoed[echoed.index("-o") + 1].split(",")
+    assert not {"SubmitLine", "WorkDir"} & set(columns)
+    (delimiter,) = [word.removeprefix("--delimiter=") for word in echoed if word.startswith("--delimiter=")]
+    cells = dict(zip(COLUMNS, ROWS[1], strict=True)) | {"Comment": "a|hunter2", "AdminComment": "b|hunter2"}
+    (run,) = read(text_of([columns, [cells.get(name, "") for name in columns]], delimiter)).runs
+    assert run.name == "fit"
+    assert "hunter2" not in str(run)
 
 
 def test_a_bad_row_is_reported_and_shifts_no_other():
@@ -214,14 +251,39 @@ def test_any_name_in_any_column_order_comes_back_whole(names, order):
     )
 
 
-@given(st.integers(0, len(CLEAN)), st.text(max_size=20))
-def test_damage_anywhere_gives_runs_or_a_message(position, junk):
+def check_damage(position, junk):
+    line = CLEAN.count("\n", 0, position) + 1
+    others = [run for index, run in enumerate(read(CLEAN).runs) if index != (line - 2) // 3]
     try:
         runs = read((CLEAN[:position] + junk + CLEAN[position:]).encode(errors="replace")).runs
     except SlurmfitError as error:
-        assert str(error).startswith("export: ")
+        # Only a value with two meanings stops the import.
+        assert re.match(rf"export: line {line} has '[\d.]+G', whose point may mark thousands", str(error))
     else:
-        assert sum(run in read(CLEAN).runs for run in runs) >= 1 or position < len(text_of([COLUMNS]))
+        assert [run for run in runs if run in others] == others
+        # With a delimiter inside its id, a step's row reads as one more job's.
+        assert len(runs) <= 3 + ("|" in junk)
+
+
+@pytest.mark.parametrize("junk", ["x", "7", "|", '"', "\n", "\0"])
+def test_one_stray_character_anywhere_below_the_header_changes_no_other_job(junk):
+    for position in range(len(text_of([COLUMNS])), len(CLEAN) + 1):
+        check_damage(position, junk)
+
+
+@given(st.integers(len(text_of([COLUMNS])), len(CLEAN)), st.text(max_size=20))
+def test_any_damage_to_a_row_changes_no_other_job(position, junk):
+    check_damage(position, junk)
+
+
+@given(st.integers(0, len(text_of([COLUMNS])) - 1), st.text(st.characters(exclude_characters="|\r\n"), max_size=20))
+def test_a_damaged_header_gives_every_job_or_a_message_with_the_fix(position, junk):
+    try:
+        runs = read((CLEAN[:position] + junk + CLEAN[position:]).encode(errors="replace")).runs
+    except SlurmfitError as error:
+        assert re.match(r"export: .*\. (Export|Save) ", str(error))
+    else:
+        assert [(run.job_id, run.user) for run in runs] == [("1", "ada"), ("2", "ada"), ("3", "ada")]
 
 
 @given(st.integers(0, 10**8), st.integers(1, 10**8))
