@@ -15,9 +15,18 @@ import msgspec
 from msgspec import inspect
 
 from feature_store.errors import SlurmfitError
-from feature_store.units import MINUTE, format_mib, format_seconds, parse_mib, parse_seconds
+from feature_store.units import DAY, MINUTE, format_mib, format_seconds, parse_mib, parse_seconds
 from job_submit.config.rules import Rule, RuleSet
-from job_submit.config.settings import SITE_WIDE_KEYS, JobSettings, Match, Mib, SampleSeconds, Seconds, Settings
+from job_submit.config.settings import (
+    SITE_WIDE_KEYS,
+    JobSettings,
+    Match,
+    Mib,
+    Retention,
+    SampleSeconds,
+    Seconds,
+    Settings,
+)
 from job_submit.state.directory import StateDir
 from trainer.advice.complexity import parse_complexity
 
@@ -37,6 +46,8 @@ class _File(Settings, frozen=True):
 
 _FILE_INFO = inspect.type_info(_File)
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# "400 days", or sbatch's "400-0" and "400-12:00:00". Its other forms pass for years and months, or for hours.
+_RETENTION = re.compile(r"(\d{1,5})(?:\s*D(?:AYS?)?|-0{1,2}(?::00)?|-(\d{1,2}:\d\d:\d\d))")
 
 
 class ConfigError(SlurmfitError):
@@ -143,6 +154,8 @@ def as_written(value: Any) -> Any:
         return {field.encode_name: as_written(getattr(value, field.name)) for field in msgspec.structs.fields(value)}
     if isinstance(value, Mib):
         return format_mib(value)
+    if isinstance(value, Retention) and not value % DAY:
+        return f"{value // DAY} days"
     return format_seconds(value) if isinstance(value, Seconds) else value
 
 
@@ -184,7 +197,17 @@ def _job_checked(settings: J) -> J:
     return settings
 
 
+def _retention(value: Any) -> Retention:
+    match = _RETENTION.fullmatch(str(value))
+    if not match or not int(match[1]):
+        days = value if re.fullmatch(r"[1-9]\d{0,4}", str(value)) else 400
+        raise ValueError(f'this deletes data, so it needs one or more days and their unit. Write it like "{days} days"')
+    return Retention(int(match[1]) * DAY + parse_seconds(match[2] or "0"))
+
+
 def _decode(kind: type[int], value: Any) -> Any:
+    if kind is Retention:
+        return _retention(value)
     # Like sbatch, take a bare number for MiB or minutes.
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("write it in quotes, like " + ('"256M"' if kind is Mib else '"00:05:00"'))

@@ -24,6 +24,10 @@ class SampleSeconds(Seconds):
     """Here a bare number is seconds, as in Slurm's JobAcctGatherFrequency."""
 
 
+class Retention(Seconds):
+    """How long data is kept. Written with its days spelt out, such as "400 days", since a misreading deletes data."""
+
+
 def _doc(text: str, ge: float | None = None, le: float | None = None) -> Meta:
     return Meta(description=text, ge=ge, le=le)
 
@@ -132,7 +136,12 @@ class Guardian(Section, frozen=True):
 
 class Ingest(Section, frozen=True):
     stale_after: Annotated[Seconds, _doc("Capping stops when ingest has not run for this long.")] = Seconds(DAY)
-    retention: Annotated[Seconds | None, _doc('Remove runs and decisions older than this, such as "400-0".')] = None
+    retention: Annotated[
+        Retention | None, _doc('Remove runs, decisions and reports older than this, such as "400 days".')
+    ] = None
+    report_retention: Annotated[
+        Retention, _doc("Remove agents' reports, and so timelines, older than this. Runs keep their figures.")
+    ] = Retention(30 * DAY)
     sample_interval: Annotated[
         Seconds | None, _doc("How often Slurm sampled memory. Unset: JobAcctGatherFrequency, or else 30 s.")
     ] = None

@@ -67,6 +67,7 @@ def reference() -> str:
         "The file is TOML: `--config FILE`, or else `/etc/slurmfit/slurmfit.toml` if it exists.",
         "An unknown key is an error.",
         "Sizes and durations are spelt as for sbatch (`4G`, `1-12:00:00`); a bare number is MiB or minutes.",
+        'A retention deletes data, so it takes no bare number and must name its days: `"400 days"` or `"400-0"`.',
         "Relative paths start from the file's directory. A `[[rule]]` can override the keys marked so.",
     ]
     for section, keys in _sections():

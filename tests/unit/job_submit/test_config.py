@@ -146,3 +146,17 @@ def test_the_manual_is_up_to_date_and_its_examples_are_valid():
 @pytest.mark.parametrize("written", [5, "5", " 5", "0:05", "00:00:05"])
 def test_the_agents_interval_is_in_seconds_however_it_is_written(written):
     assert parse_config({"agent": {"interval": written}}).settings.agent.interval == 5
+
+
+@pytest.mark.parametrize("key", ["retention", "report_retention"])
+@pytest.mark.parametrize(
+    "written", [400, "400", " 400", 400.0, "400:00", "400:00:00", "1-6", "2025-01", "0-0", "0 days", "13 months", True]
+)
+def test_a_setting_that_deletes_data_takes_only_days_that_are_named(key, written):
+    with pytest.raises(ConfigError, match=rf'ingest.{key} = .* deletes data.* Write it like "400 days"'):
+        parse_config({"ingest": {key: written}})
+
+
+@pytest.mark.parametrize("written", ["400 days", "400d", " 400 Days ", "400-0", "400-00:00", "400-00:00:00"])
+def test_every_spelling_of_a_retention(written):
+    assert parse_config({"ingest": {"retention": written}}).settings.ingest.retention == 400 * 86400
