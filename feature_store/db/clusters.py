@@ -26,6 +26,7 @@ class ClusterState(Struct, frozen=True):
     paused_at: float | None = None
     pause_switches: str | None = None
     frequency_plans: str | None = None
+    model_held: bool = False
 
 
 def read_state(connection: sa.Connection, cluster: str) -> ClusterState:

@@ -9,6 +9,7 @@ from msgspec.structs import astuple, replace
 
 from feature_store.db.clusters import lock_state
 from feature_store.db.failed_runs import correct_failed_runs
+from feature_store.db.forgotten import Forgotten, lock_forgotten
 from feature_store.db.refusal import write_acceptable
 from feature_store.db.schema import decisions, events, policies
 from feature_store.db.store import Store, copy_of, rows_among, upsert
@@ -32,10 +33,31 @@ def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = Fa
         with store.transaction() as connection:
             write_records(connection, [each if each.cluster else replace(each, cluster=cluster) for each in records])
 
-    drain(directory, lambda records: write_acceptable(records, write), peek)
+    def deliver(records: Sequence[LogRecord]) -> dict[int, str]:
+        if not (refused := write_acceptable(records, write)):
+            return refused
+        with store.transaction() as connection:
+            forgotten = lock_forgotten(connection)
+        return {index: cause for index, cause in refused.items() if not _is_forgotten(records[index], forgotten)}
+
+    drain(directory, deliver, peek)
+
+
+def _is_forgotten(record: LogRecord, forgotten: Forgotten) -> bool:
+    match record:
+        case DecisionRecord():
+            return forgotten.covers(record.user, record.time, record.follows)
+        case Event():
+            return forgotten.covers(record.user, record.time, record.token)
+        case Sighting():
+            marker = find_marker(record.marker)
+            return forgotten.covers(record.user, token_time(marker.token) if marker else 0)
+    return False
 
 
 def write_records(connection: sa.Connection, records: Sequence[LogRecord]) -> None:
+    forgotten = lock_forgotten(connection)
+    records = [record for record in records if not _is_forgotten(record, forgotten)]
     reruns = [record for record in records if isinstance(record, Event) and record.kind == EventKind.RERUN]
     # Before any decision, as ingest does, so that one of the two sees both a rerun's event and its runs.
     clusters = [lock_state(connection, name).cluster for name in sorted({event.cluster for event in reruns})]

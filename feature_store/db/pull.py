@@ -48,7 +48,7 @@ def pull(
         end, rows_before = min(start + window_s, now), counts.rows
         first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%S}" for time in (start, end))
         window = ["-S", first, "-E", last, f"--state={_STATES}"]
-        stored += store_runs(store, _read(window, cluster, columns, counts, sample_interval_s), cluster, now)
+        stored += store_runs(store, _read(window, cluster, columns, counts, sample_interval_s), cluster, now, counts)
         if continuous:
             with store.transaction() as connection:
                 write_state(connection, cluster, pulled_through=max(end, state.pulled_through or 0))

@@ -19,7 +19,7 @@ def link_reports(connection: sa.Connection, cluster: str) -> None:
         return
     folded_through = lock_state(connection, cluster).features_revision
     touched = _link_new_reports(connection, cluster)
-    # A fuller copy from accounting has overwritten what the agents gave.
+    # A fuller copy from accounting can change what the reports show of a run.
     has_report = sa.exists().where(*(_report[name] == _run[name] for name in ("cluster", "job_id", "submit_time")))
     overwritten = sa.select(*_run["job_id", "submit_time"]).where(
         _run.cluster == cluster, _run.revision > folded_through, _run.corrected, has_report

@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec.structs import astuple
 
+from feature_store.agent_figures import AGENT_FIELDS
 from feature_store.db.schema import runs
 from feature_store.db.store import copy_of, insert_new, rows_among, upsert
 from feature_store.records import Run, detail_of
@@ -31,9 +32,19 @@ def write_runs(connection: sa.Connection, batch: Iterable[Run], cluster: str, re
         runs,
         _WRITTEN,
         [row for (job_id, _), row in best.items() if job_id in known],
-        update=lambda new: copy_of(_WRITTEN[3:])(new) | {"corrected": True},
+        update=lambda new: copy_of(_WRITTEN[3:])(new) | _agent_figures_kept(new) | {"corrected": True},
         where=lambda new: new.detail > runs.c.detail,
     )
+
+
+def _agent_figures_kept(new: Any) -> dict[str, Any]:
+    """The reports may have expired, so a fuller copy from accounting must not overwrite what they gave."""
+    old = runs.c
+    # Agents that saw all of the run as it was known may have seen only part of a wider or longer one.
+    stand = old.peak_from_agent & ~new.peak_from_agent & (new.nodes == old.nodes) & (new.elapsed_s <= old.elapsed_s)
+    kept: dict[str, Any] = {name: old[name] for name in AGENT_FIELDS}
+    kept |= {"peak_trusted": new.killed_at_mib.is_(None), "energy_j": sa.func.coalesce(new.energy_j, old.energy_j)}
+    return {name: sa.case((stand, value), else_=new[name]) for name, value in kept.items()}
 
 
 def read_runs(

@@ -39,6 +39,8 @@ clusters = Table(
     Column("pause_switches", Text),
     # As JSON, the families that a lower CPU frequency suits.
     Column("frequency_plans", Text),
+    # An admin went back to this model, so scheduled training leaves it.
+    Column("model_held", Boolean, nullable=False, server_default=false()),
 )
 
 runs = Table(
@@ -117,6 +119,9 @@ node_reports = Table(
     # Of its run, once accounting has that.
     Column("job_id", Text),
     Column("submit_time", BigInteger),
+    # False for those that were stored before reports had a retention of their own.
+    Column("expires", Boolean, nullable=False, server_default=false()),
+    Index("node_reports_by_expiry", "cluster", "expires", "end_time"),
     Index("node_reports_by_run", "cluster", "job_id"),
     Index("node_reports_by_end", "cluster", "end_time"),
 )
@@ -227,6 +232,14 @@ digests = Table(
     Column("cluster", Text, primary_key=True),
     Column("user", Text, primary_key=True),
     Column("sent_at", Double, nullable=False),
+)
+
+forgotten_users = Table(
+    "forgotten_users",
+    metadata,
+    Column("name_digest", Text, primary_key=True),
+    # Nothing is stored of the user's jobs that were submitted up to this time.
+    Column("through", BigInteger, nullable=False),
 )
 
 policies = Table(

@@ -14,6 +14,8 @@ class ReadCounts:
     rows: int = 0
     runs: int = 0
     measured: int = 0
+    # Runs that the store left out, because their owners were forgotten.
+    forgotten: int = 0
     # Headers below the first that name other columns.
     new_headers: int = 0
     skipped: Counter[str] = field(default_factory=Counter)

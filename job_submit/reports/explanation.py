@@ -25,7 +25,6 @@ from job_submit.reports.stories import Explanation as Explanation
 from job_submit.reports.stories import FrequencyStory, LateSizes, ResourceStory, RunStory
 from job_submit.reports.what_happened import what_happened
 from job_submit.server.evidence import unpack_bases, unpack_evidence
-from trainer.features import first_format
 from trainer.features.size_model import Basis, Method
 from trainer.model.curve import USUAL_USE
 from trainer.model.model import Model
@@ -173,7 +172,6 @@ def _add_forecast(story: ResourceStory, resource: Resource, packed: bytes, model
         story.method, story.method_runs = bases[resource]
     share, usual = story.given / story.asked, nan
     if model and resource in model.classifiers:
-        row = first_format.with_margins(row) if model.stored.format == 1 and len(row) == first_format.WIDTH else row
         usual = float(model.features.value(row, USUAL_USE))
         strongest = sorted(model.contributions(row, resource, share).items(), key=lambda effect: -abs(effect[1]))
         story.drivers = [

@@ -171,6 +171,8 @@ def _examine(connection: sa.Connection, by_part: dict[str, list[Run]]) -> tuple[
 def _why_no_timeline(connection: sa.Connection, run: Run, reported: bool) -> str:
     if reported:
         return "The run ended before the agent could take a sample."
+    if run.peak_from_agent:
+        return "The store no longer has the agent's report. It keeps each for `ingest.report_retention`."
     reports = schema.node_reports.c
     of_cluster = reports.cluster == run.cluster
     raw_id = run.raw_job_id or (int(run.job_id) if run.job_id.isdecimal() else 0)

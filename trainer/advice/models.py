@@ -13,7 +13,7 @@ from trainer.advice.features import cpu_share
 from trainer.model.baseline import sigmoid
 from trainer.model.trees import Trees, boost
 
-# From format 2 the trees name their features.
+# The trees name their features, so adding a feature needs no new format.
 FORMAT = 2
 TREES = 150
 MIN_RUNS = 10
@@ -31,20 +31,6 @@ _GUESSES = [
     [f"{what}_cpus_busy.{group}" for group in groups]
     for what, groups in (("median", _WIDE_FIRST), ("median", _WIDE_FIRST[3:]), ("last", _WIDE_FIRST))
 ]
-_FIRST_FORMAT_NAMES = [
-    *"share_of_time_limit_used share_aborted mean_cpus mean_duration mean_time_limit wait_over_time_limit".split(),
-    *"congestion cpus memory memory_per_cpu time_limit time_of_day".split(),
-    *(
-        f"{feature}.{group}"
-        for group in "user family name family_and_request cpus request family_and_cpus".split()
-        for feature in (
-            "runs last_cpu_share median_cpu_share last_cpus_busy median_cpus_busy fewest_cpus_busy most_cpus_busy "
-            "longest_runs_cpus_busy range_of_cpus last_failed share_failed idle_time last_duration"
-        ).split()
-    ),
-    "guess",
-    "one_cpu",
-]
 
 
 def _with_guess(table: pd.DataFrame, sources: list[str]) -> pd.DataFrame:
@@ -58,23 +44,23 @@ def _with_guess(table: pd.DataFrame, sources: list[str]) -> pd.DataFrame:
     )
 
 
+def _scores(trees: Trees, table: pd.DataFrame) -> NDArray[Any]:
+    return trees.scores(table[list(trees.feature_names)].to_numpy())
+
+
 class Adviser:
     def __init__(self, format: int, cpu_trees: str, failure_trees: str) -> None:
         """`cpu_trees` is a JSON list with the trees for each guess, and is empty if CPU use was not measured."""
         self.stored = {"format": format, "cpu_trees": cpu_trees, "failure_trees": failure_trees}
         self._cpu, self._failure = [Trees(text) for text in json.loads(cpu_trees)], Trees(failure_trees)
 
-    def _scores(self, trees: Trees, table: pd.DataFrame) -> NDArray[Any]:
-        names = _FIRST_FORMAT_NAMES[: len(trees.feature_names)] if self.stored["format"] == 1 else trees.feature_names
-        return trees.scores(table[list(names)].to_numpy())
-
     def cpu_shares(self, table: pd.DataFrame) -> NDArray[Any] | None:
         guessed = (_with_guess(table, sources) for sources in _GUESSES)
-        corrected = [each.guess + self._scores(trees, each) for trees, each in zip(self._cpu, guessed, strict=False)]
+        corrected = [each.guess + _scores(trees, each) for trees, each in zip(self._cpu, guessed, strict=False)]
         return np.median(corrected, axis=0).clip(0.01, 1) if corrected else None
 
     def failure_chances(self, table: pd.DataFrame) -> NDArray[Any]:
-        return sigmoid(self._scores(self._failure, table))
+        return sigmoid(_scores(self._failure, table))
 
 
 def fit_adviser(runs: Sequence[Run], table: pd.DataFrame) -> Adviser:

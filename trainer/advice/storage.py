@@ -8,7 +8,7 @@ from trainer.advice.models import FORMAT, Adviser
 
 
 def load_adviser(connection: sa.Connection, cluster: str) -> Adviser | None:
-    ours = (advisers.c.cluster == cluster, advisers.c.format <= FORMAT)
+    ours = (advisers.c.cluster == cluster, advisers.c.format == FORMAT)
     row = connection.execute(sa.select(*advisers.c["format", "cpu_trees", "failure_trees"]).where(*ours)).first()
     return Adviser(**row._asdict()) if row else None
 

@@ -79,7 +79,7 @@ class Forecaster:
         return replace(self._kept[situation], name_key=keys[Group.EXACT_NAME])
 
     def _forecast(self, jobs: list[Job]) -> Forecast:
-        inputs = self.model.inputs(jobs) if self.model else CURRENT.inputs(jobs)
+        inputs = (self.model.features if self.model else CURRENT).inputs(jobs)
         return Forecast(
             curves=self.model.curves_of_job(inputs) if self.model else [None, None],
             past=[_past_runs(job) for job in jobs],

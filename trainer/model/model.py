@@ -5,18 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from feature_store.errors import SlurmfitError
 from feature_store.resource import RESOURCES, Resource
-from trainer.features import first_format
 from trainer.features.inputs import CURRENT, LIMITS, Floats, feature_set
-from trainer.features.job import Job
 from trainer.model.baseline import sigmoid, term_columns, terms_of
 from trainer.model.curve import Curve
 from trainer.model.trees import Trees
 
-# From format 2 the trees name their features, so adding a feature needs no new format.
+# The trees name their features, so adding a feature needs no new format.
 FORMAT = 2
 # Bounds the memory that scoring takes.
 _JOBS_AT_ONCE = 500
@@ -49,6 +46,10 @@ class Classifier(NamedTuple):
 class Model:
     def __init__(self, stored: StoredModel) -> None:
         self.stored = stored
+        if stored.format < FORMAT:
+            raise SlurmfitError(
+                f"model {stored.version} has an old format. The hourly training replaces it, as does `slurmfit train`."
+            )
         try:
             self._load(stored)
         except ValueError as error:
@@ -66,18 +67,12 @@ class Model:
             if trees
         }
         names = next((each.trees.feature_names for each in self.classifiers.values()), CURRENT.names)
-        self.features = feature_set(first_format.NAMES if stored.format == 1 else names)
+        self.features = feature_set(names)
         for trees, weights in self.classifiers.values():
             if len(trees.feature_names) != len(self.features.names):
                 raise ValueError("it was trained on other features")
             if len(weights) != len(term_columns(self.features)) + 1 or not np.isfinite(weights).all():
                 raise ValueError("its coefficients are damaged")
-
-    def inputs(self, jobs: list[Job]) -> Floats:
-        if self.stored.format == 1:
-            # These models always saw the request.
-            jobs = [replace(job, is_settled=False) for job in jobs]
-        return self.features.inputs(jobs)
 
     def curves_of_job(self, inputs: Floats) -> list[Curve | None]:
         """One for each resource. Both are worked out together, because on the submit path each NumPy call counts."""

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from msgspec.structs import asdict, replace
 
-from feature_store.db.clusters import read_state, write_state
+from feature_store.db.clusters import lock_state, read_state, write_state
 from feature_store.db.run_table import read_runs
 from feature_store.db.schema import models, runs
 from feature_store.db.store import Store
@@ -23,14 +23,23 @@ HISTORY_RUNS = 300_000
 VERSIONS_WITH_HELD_OUT = 20
 
 
+class ModelHeld(SlurmfitError):
+    def __init__(self, version: int | None) -> None:
+        super().__init__(f"model {version} is held by a rollback. Run `slurmfit train` by hand to end the hold.")
+
+
 def train_cluster(
     store: Store, cluster: str, now: float, only_if_due: bool = False, formulas_of: FormulasOf = no_formulas
 ) -> Selection | None:
+    """Raises ModelHeld if a rollback came meanwhile, or with `only_if_due` at any time since the last training."""
     ours = runs.c.cluster == cluster
     with store.transaction() as connection:
         total = connection.scalar(sa.select(sa.func.count()).where(ours)) or 0
-        current = _current(connection, cluster)
+        before = read_state(connection, cluster)
+        current = _current(connection, cluster, before.model)
         if only_if_due and current:
+            if before.model_held:
+                raise ModelHeld(before.model)
             tried_through = int(current.held_out["known_at"].max(initial=0))
             newer = connection.scalar(sa.select(sa.func.count()).where(ours, runs.c.end_time > tried_through)) or 0
             if not is_due(total, total - newer):
@@ -42,16 +51,20 @@ def train_cluster(
     advised = [run for run in history if run.end_time >= examples_from]
     adviser = fit_adviser(advised, feature_table(situations(history, examples_from)))
     with store.transaction() as connection:
+        # The lock also makes two trainings take different numbers.
+        state = lock_state(connection, cluster)
+        if state.model_held and (state.model, state.model_held) != (before.model, before.model_held):
+            raise ModelHeld(state.model)
+        write_state(connection, cluster, model_held=False)
         save_adviser(connection, cluster, adviser)
         return _publish(connection, cluster, selection, now)
 
 
-def _current(connection: sa.Connection, cluster: str) -> TestedModel | None:
-    version = read_state(connection, cluster).model
+def _current(connection: sa.Connection, cluster: str, version: int | None) -> TestedModel | None:
     try:
         return load_tested_model(connection, cluster, version) if version else None
     except SlurmfitError:
-        # Training is the way out of a damaged model.
+        # Training is the way out of a model that is damaged, or in an old format.
         return None
 
 
@@ -61,8 +74,6 @@ def _publish(connection: sa.Connection, cluster: str, selection: Selection, now:
     if not selection.published:
         connection.execute(sa.update(models).where(is_version(cluster, model.stored.version)).values(checked))
         return selection
-    # Locks the cluster's row, so that two trainings take different numbers.
-    write_state(connection, cluster, model=None)
     version = (connection.scalar(sa.select(sa.func.max(models.c.version)).where(models.c.cluster == cluster)) or 0) + 1
     model.stored = replace(model.stored, version=version)
     values = {"cluster": cluster, "created_at": int(now), "score": selection.score, "withdrawn": False}

@@ -16,7 +16,7 @@ from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
 from feature_store.features.windows import WINDOW_RUNS
 from trainer.features.size_model import size_models_key
-from trainer.model.model import Model, StoredModel
+from trainer.model.model import FORMAT, Model, StoredModel
 from trainer.training.family_sizes import KEPT_RUNS, FamilySizes, FormulasOf
 from trainer.training.held_out import TestedModel, held_out_from_bytes
 
@@ -52,17 +52,17 @@ def list_models(connection: sa.Connection, cluster: str | None) -> Sequence[sa.R
 
 
 def roll_back(connection: sa.Connection, cluster: str, version: int | None) -> int:
-    """Go back to a version, or to the latest earlier one that was not itself withdrawn."""
-    current = read_state(connection, cluster).model
+    """Go back to a version, or to the latest earlier one that was not itself withdrawn, and hold it."""
+    current = lock_state(connection, cluster).model
     if version is None:
         earlier = (models.c.cluster == cluster) & (models.c.version < (current or 0)) & ~models.c.withdrawn
-        version = connection.scalar(sa.select(sa.func.max(models.c.version)).where(earlier))
+        version = connection.scalar(sa.select(sa.func.max(models.c.version)).where(earlier, models.c.format == FORMAT))
     if version is None:
         raise SlurmfitError(f"cluster {cluster} has no earlier model. Run `slurmfit train`, or `slurmfit pause`.")
     load_tested_model(connection, cluster, version)
     for number, withdrawn in ((current or 0, True), (version, False)):
         connection.execute(sa.update(models).where(is_version(cluster, number)).values(withdrawn=withdrawn))
-    write_state(connection, cluster, model=version)
+    write_state(connection, cluster, model=version, model_held=True)
     return version
 
 

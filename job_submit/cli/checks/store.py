@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from feature_store.db import schema
-from feature_store.db.clusters import local_cluster, read_state
+from feature_store.db.clusters import ClusterState, local_cluster, read_state
 from feature_store.db.run_table import latest_runs
 from feature_store.db.store import REVISION
 from feature_store.journal.set_aside import count_set_aside
@@ -37,18 +37,22 @@ def check_store(invocation: Invocation, slurm_name: str | None, now: float) -> I
             found = f"{sum(run.peak_trusted for run in recent)} of the last {len(recent)} runs have a trusted peak"
             fix = "Ingest step rows too (no sacct -X), and see memory measurement."
             yield finding("peaks", any(run.peak_trusted for run in recent), found, found, fix, WARNING)
-        yield _model(connection, cluster, state.model, now)
+        yield _model(connection, state, now)
     path = invocation.config.state.set_aside
     if count := count_set_aside(path):
         fix = f"Other records are not held up. Read the causes with `cut -f2 {path}`, then delete that file."
         yield Finding("set aside", WARNING, f"the store refused {count:,} of the records", fix)
 
 
-def _model(connection: sa.Connection, cluster: str, version: int | None, now: float) -> Finding:
+def _model(connection: sa.Connection, state: ClusterState, now: float) -> Finding:
+    cluster, version = state.cluster, state.model
     fix = "Run `slurmfit train`, and enable slurmfit-train.timer."
     if version is None:
         return Finding("model", PROBLEM, f"cluster {cluster} has no model", fix)
     load_tested_model(connection, cluster, version)
+    if state.model_held:
+        fix = "Once the cause is mended, run `slurmfit train` by hand."
+        return Finding("model", WARNING, f"version {version} is held by a rollback, so hourly training is off", fix)
     age_s = now - (checked_at(connection, cluster, version) or 0)
     found = f"version {version}, last trained or checked {format_seconds(age_s)} ago"
     return finding("model", age_s < OLD_MODEL_S, found, found, fix, WARNING)

@@ -1,3 +1,5 @@
+import time
+
 import click
 
 from job_submit.cli.invocation import Invocation, pass_invocation
@@ -8,10 +10,11 @@ from job_submit.reports.output import say
 @click.argument("user")
 @pass_invocation
 def command(invocation: Invocation, user: str) -> None:
-    """Remove one user's runs, features and decisions from the store, on every cluster."""
-    from feature_store.db.erasure import remove_user
+    """Remove one user's jobs so far from the store, on every cluster, and keep them from coming back."""
+    from feature_store.db.erasure import forget_user
 
     invocation.catch_up()
-    with invocation.store.transaction() as connection:
-        runs, decisions = remove_user(connection, user)
+    # It names users, and a server that is stopped would leave it as it is. A server writes it again from the store.
+    invocation.config.state.outcomes.unlink(missing_ok=True)
+    runs, decisions = forget_user(invocation.store, user, time.time())
     say(f"removed {runs:,} runs and {decisions:,} decisions of {user}")

@@ -17,7 +17,7 @@ from job_submit.reports.output import progress_bar, say
 @pass_invocation
 def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None, since: float | None) -> None:
     """Read sacct exports into the store; with no file, what is new in sacct."""
-    from feature_store.db.erasure import remove_expired
+    from feature_store.db.erasure import remove_expired, remove_expired_reports
     from feature_store.db.ingest import refresh_all_features, store_runs
     from feature_store.db.pull import pull
     from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
@@ -40,14 +40,15 @@ def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None
         total += stored
         say(
             f"{name}: read {counts.rows:,} rows, {counts.runs:,} runs; stored {stored:,}; "
-            f"{counts.runs - stored:,} already known; skipped {counts.skipped.total():,}"
+            f"{counts.runs - stored - counts.forgotten:,} already known; skipped {counts.skipped.total():,}"
+            + (f"; left out {counts.forgotten:,} of forgotten users" if counts.forgotten else "")
         )
         warn_of_gaps(name, counts, expect_peaks)
 
     try:
         for path in files:
             file = ExportFile(path, columns, interval_s)
-            stored = store_runs(store, file.runs(), cluster, now)
+            stored = store_runs(store, file.runs(), cluster, now, file.counts)
             report(str(path), file.counts, stored, not file.swf_header)
         if not files and cluster:
             counts = ReadCounts()
@@ -59,6 +60,8 @@ def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None
         raise
     with progress_bar("Updating features", total or None) as advance:
         refresh_all_features(store, advance)
+    with store.transaction() as connection:
+        remove_expired_reports(connection, settings.ingest.report_retention, now, cluster)
     if settings.ingest.retention:
         with store.transaction() as connection:
             if removed := remove_expired(connection, settings.ingest.retention, now, cluster):

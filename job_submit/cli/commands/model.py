@@ -22,8 +22,9 @@ def list_(invocation: Invocation, style: str | None) -> None:
         records = [
             row._asdict()
             | {"created_at": format_time(row.created_at), "trained_through": format_time(row.trained_through)}
-            | {"current": row.version == read_state(connection, row.cluster).model}
+            | {"current": row.version == state.model, "held": row.version == state.model and state.model_held}
             for row in list_models(connection, invocation.config.settings.cluster)
+            for state in [read_state(connection, row.cluster)]
         ]
     table = {
         "Cluster": lambda model: model["cluster"],
@@ -31,7 +32,7 @@ def list_(invocation: Invocation, style: str | None) -> None:
         "Created": lambda model: model["created_at"][:19],
         "Runs": lambda model: model["runs"],
         "Score": lambda model: f"{model['score']:.4f}",
-        "Status": lambda model: "current" if model["current"] else "withdrawn" if model["withdrawn"] else "",
+        "Status": lambda model: ", ".join(word for word in ("current", "held", "withdrawn") if model[word]),
     }
     if not print_records(style, records, table):
         warn("there is no model yet. Run `slurmfit train`.")
@@ -47,4 +48,4 @@ def rollback(invocation: Invocation, version: int | None) -> None:
     cluster = invocation.cluster
     with invocation.store.transaction() as connection:
         version = roll_back(connection, cluster, version)
-    say(f"{cluster}: model {version} is current")
+    say(f"{cluster}: model {version} is current, and is held until you run `slurmfit train` by hand")

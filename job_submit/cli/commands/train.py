@@ -10,7 +10,7 @@ from job_submit.reports.output import say, warn
 
 
 @click.command()
-@click.option("--if-due", is_flag=True, help="Only once history has grown by a tenth, or by 10,000 runs.")
+@click.option("--if-due", is_flag=True, help="Only once history has grown by a tenth or 10,000 runs. Keeps a rollback.")
 @pass_invocation
 def command(invocation: Invocation, if_due: bool) -> None:
     """Train a model, and publish it unless it scores worse than the current one."""
@@ -36,9 +36,12 @@ def command(invocation: Invocation, if_due: bool) -> None:
 
 
 def _train(invocation: Invocation, cluster: str, if_due: bool) -> None:
-    from trainer.training.from_store import train_cluster
+    from trainer.training.from_store import ModelHeld, train_cluster
 
-    selection = train_cluster(invocation.store, cluster, time.time(), if_due, formulas_in(invocation.config))
+    try:
+        selection = train_cluster(invocation.store, cluster, time.time(), if_due, formulas_in(invocation.config))
+    except ModelHeld as held:
+        return say(f"{cluster}: {held}")
     if selection is None:
         return say(f"{cluster}: too few new runs; training is not due")
     stored = selection.chosen.model.stored

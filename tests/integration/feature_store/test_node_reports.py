@@ -1,12 +1,15 @@
 """Agents' reports in the store, on SQLite and on Postgres."""
 
+import time
+
 import sqlalchemy as sa
 from msgspec.structs import replace
 
 from feature_store.db import schema
-from feature_store.db.erasure import remove_expired, remove_user
+from feature_store.db.erasure import remove_expired, remove_expired_reports, remove_user
 from feature_store.db.node_reports import write_reports
 from feature_store.node_report import Series, Track
+from feature_store.readers.parquet import write_parquet
 from feature_store.units import DAY
 from tests.integration.feature_store.test_store import add, clean_pass, contents
 from tests.support.agents import report_of
@@ -76,3 +79,44 @@ def test_reports_follow_retention_and_forget_even_without_a_run(store):
         assert connection.scalars(kept).all() == [100, 101, 102]
         remove_user(connection, "user1")
         assert connection.scalars(kept).all() == [102]
+
+
+def reported_jobs(store):
+    with store.transaction() as connection:
+        return connection.scalars(sa.select(schema.node_reports.c.raw_job_id).order_by("raw_job_id")).all()
+
+
+def expire(store, now):
+    with store.transaction() as connection:
+        remove_expired_reports(connection, 30 * DAY, now, "north")
+
+
+def test_by_default_ingest_removes_old_reports_and_their_runs_keep_the_figures(store, database_url, site):
+    old, recent = (missed(days, submit_time=int(time.time()) - days * DAY) for days in (31, 29))
+    send(store, report_of(old), report_of(recent))
+    site.configure(database=database_url, cluster="north")
+    write_parquet([old, recent], site.directory / "runs.parquet")
+    site.run("ingest", "runs.parquet")
+    assert reported_jobs(store) == [29]
+    assert contents(store) == clean_pass([measured(recent), measured(old)])
+    assert "ingest.report_retention" in site.run("report", "-j", "31").stdout
+
+
+def test_a_fuller_copy_of_a_run_keeps_what_an_expired_report_gave(store):
+    same, wider, power = missed(1), missed(2), {Series.POWER: Track(highs=[100], mean=100, known_s=60)}
+    send(store, report_of(same, tracks=power), report_of(wider))
+    add(store, [same, wider])
+    expire(store, START + 40 * DAY)
+    assert reported_jobs(store) == []
+    same, wider = replace(same, cpu_time_s=50), replace(wider, cpu_time_s=50, nodes=2)
+    assert add(store, [same, wider]) == 2
+    assert contents(store) == clean_pass([measured(same, energy_j=6000), wider])
+
+
+def test_a_runs_reports_expire_together_and_one_without_a_run_waits_for_it(store):
+    long, running = missed(1, nodes=2, elapsed_s=20 * DAY), missed(2)
+    send(store, report_of(long), report_of(long, node="n2", end_time=long.start_time + 60), report_of(running))
+    add(store, [long])
+    for days, left in ((40, [1, 1, 2]), (60, [2]), (100, [])):
+        expire(store, START + days * DAY)
+        assert reported_jobs(store) == left

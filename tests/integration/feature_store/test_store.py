@@ -25,8 +25,10 @@ from feature_store.original_request import with_original_request
 from job_submit.policy.outcomes import Outcomes
 from job_submit.server.history_queries import accounted_endings, reported_kills
 from tests.support.runs import START, generated_runs, run
-from trainer.training.from_store import train_cluster
+from trainer.training import from_store
+from trainer.training.from_store import ModelHeld, train_cluster
 from trainer.training.registry import list_models, load_tested_model, roll_back
+from trainer.training.selection import train
 
 RUNS = generated_runs(700)
 RUNS[::2] = [replace(each, size_hints=f"n={each.elapsed_s}") for each in RUNS[::2]]
@@ -196,6 +198,42 @@ def test_models_are_versioned_as_text_and_can_be_rolled_back(store):
         assert [row.withdrawn for row in list_models(connection, "north")] == [False, True]
         with pytest.raises(SlurmfitError, match="no earlier model"):
             roll_back(connection, "north", None)
+
+
+def current_model(store):
+    with store.transaction() as connection:
+        state = read_state(connection, "north")
+    return state.model, state.model_held
+
+
+def go_back(store):
+    with store.transaction() as connection:
+        roll_back(connection, "north", None)
+
+
+def test_a_rollback_outlasts_scheduled_training_and_ends_with_one_by_hand(store):
+    add(store, RUNS[:200])
+    for _ in range(2):
+        train_cluster(store, "north", START)
+    go_back(store)
+    add(store, RUNS[200:500])
+    with pytest.raises(ModelHeld, match="model 1 is held"):
+        train_cluster(store, "north", START, only_if_due=True)
+    assert current_model(store) == (1, True)
+    train_cluster(store, "north", START)
+    assert current_model(store) == (3, False)
+    add(store, RUNS[500:])
+    assert train_cluster(store, "north", START, only_if_due=True)
+
+
+def test_a_rollback_outlasts_a_training_that_was_under_way(store, monkeypatch):
+    add(store, RUNS[:200])
+    for _ in range(2):
+        train_cluster(store, "north", START)
+    monkeypatch.setattr(from_store, "train", lambda *arguments: go_back(store) or train(*arguments))
+    with pytest.raises(ModelHeld):
+        train_cluster(store, "north", START)
+    assert current_model(store) == (1, True)
 
 
 def test_a_store_that_cannot_be_used_says_why():
