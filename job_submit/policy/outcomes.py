@@ -64,6 +64,8 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
     time: float
     spending: Spending
     capped: bool = False
+    # It failed under a hard memory cap, so it is rerun, whether or not the cap is to blame.
+    is_rerun: bool = False
     # The hard cap that really killed it, if one did, and whatever Slurm read of its memory.
     killed_at_mib: float = 0
     peak_mib: float = 0
@@ -110,6 +112,7 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
             evicted=int(lent and killed),
         ),
         capped=time_capped or memory_capped,
+        is_rerun=memory_capped and not lent and run.failed,
         killed_at_mib=(run.killed_at_mib or 0) if run.killed_by_cap and not lent else 0,
         peak_mib=run.peak_memory_mib or 0,
         brief=brief_run_of(run, lent),
@@ -149,6 +152,7 @@ class Outcomes(Struct, tag=True):
             return
         if ending.spending.killed:
             self.killed_at[f"{ending.token} {ending.job_id}"] = ending.time
+        if ending.spending.killed or ending.is_rerun:
             self.note_harm(ending.family, ending.time)
         if ending.capped or ending.spending.killed:
             self._watch_for_wave(ending)

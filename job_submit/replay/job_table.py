@@ -43,6 +43,7 @@ def with_outcomes(jobs: pd.DataFrame, untried: "pd.Series[bool] | bool") -> pd.D
     jobs["memory_capped"], jobs["memory_raised"] = given < asked, given > asked
     jobs["outgrew_cap"] = jobs.memory_capped & (out_of_memory | (peak > given))
     jobs["killed"] = jobs.pop("evicted").where(jobs.lent, jobs.outgrew_cap)
+    jobs["failed_twice"] = jobs.memory_capped & untried & jobs.failed & ~(jobs.lent | jobs.killed)
     # A reading that cannot be trusted is only a lower bound.
     jobs["harm_unknown"] = jobs.memory_capped & untried & ~(jobs.peak_trusted | out_of_memory | jobs.killed)
     jobs["time_capped"] = jobs.given_s.fillna(0) < jobs.time_limit_s

@@ -12,6 +12,7 @@ from job_submit.config.rules import overlaid
 from job_submit.config.settings import Memory, Settings
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
+from job_submit.replay.ways import WITH_HARD_CAPS, WITH_LOANS
 
 KILL_BUDGETS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
 
@@ -35,7 +36,7 @@ class BudgetPoint(Struct, frozen=True, kw_only=True):
 def budget_range(config: Config, also: float | None) -> list[Config]:
     """For each budget, the current one first: the configuration with it, then the same with memory.lend reversed.
 
-    The budget of core-hours keeps its proportion to that of kills.
+    Hard caps are played as if every job may be rerun. The budget of core-hours keeps its proportion to that of kills.
     """
     current = config.settings.memory
     basis = current if current.max_killed else Memory()
@@ -47,8 +48,9 @@ def budget_range(config: Config, also: float | None) -> list[Config]:
         }
         for killed in others
     ]
-    changes = [budget | {"lend": lend} for budget in ({}, *budgets) for lend in (current.lend, not current.lend)]
-    return [parse_config(overlaid(config.values, {"memory": change}), config.path) for change in changes]
+    sides = (WITH_LOANS, WITH_HARD_CAPS) if current.lend else (WITH_HARD_CAPS, WITH_LOANS)
+    changes = [overlaid(side, {"memory": budget}) for budget in ({}, *budgets) for side in sides]
+    return [parse_config(overlaid(config.values, change), config.path) for change in changes]
 
 
 def budget_points(configs: Sequence[Config], results: Sequence[Sequence[Fitted]]) -> list[BudgetPoint]:

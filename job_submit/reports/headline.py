@@ -27,6 +27,10 @@ class Headline(Struct, frozen=True, kw_only=True):
     gib_hours_in_shadow: float
     # Jobs that may also have been rerun: their lower limit was never tried, and they have no trusted peak.
     jobs_unknown: int = 0
+    # Jobs that a hard cap reran as well, but that failed for reasons of their own.
+    jobs_failed_twice: int = 0
+    # Jobs with a loan or a hard memory cap.
+    jobs_lowered: int = 0
 
 
 def headline_of(jobs: pd.DataFrame, waits: Waits, node_mib: float | None, replayed: bool) -> Headline:
@@ -49,6 +53,8 @@ def headline_of(jobs: pd.DataFrame, waits: Waits, node_mib: float | None, replay
         node_days_left=(unused - freed) / node_day if measured else None,
         node_mib=node_mib if measured else None,
         gib_hours_in_shadow=float(saved[~counted].sum()),
+        jobs_lowered=int(jobs.memory_capped[counted].sum()),
+        jobs_failed_twice=int(jobs.failed_twice[counted].sum()),
         jobs_unknown=int(jobs.harm_unknown[counted].sum()),
     )
 
@@ -72,10 +78,13 @@ def figures(headline: Headline) -> list[Figure]:
         f"{what} {'' if real else 'that would be '}{done}"
         for what, done in (("Memory", "freed"), ("Jobs", "rerun"), ("Waste", "left"))
     )
-    reruns = Figure(rerun, f"{headline.jobs_rerun:,}", f"That is {headline.share_rerun:.2%} of all jobs.")
+    of_reruns = f"That is {headline.share_rerun:.2%} of all jobs."
+    if headline.jobs_failed_twice:
+        failed = "failed" if real else "would fail"
+        of_reruns += f" Another {headline.jobs_failed_twice:,} {failed} twice, with a hard cap and then without."
     if headline.jobs_unknown:
-        unknown = f"It is unknown for {headline.jobs_unknown:,} more, which have no trustworthy peak."
-        reruns = Figure(rerun, f"at least {reruns.value}", f"{reruns.detail} {unknown}")
+        of_reruns += f" It is unknown for {headline.jobs_unknown:,} more, which have no trustworthy peak."
+    reruns = Figure(rerun, f"{'at least ' * bool(headline.jobs_unknown)}{headline.jobs_rerun:,}", of_reruns)
     if headline.waste_cut is None:
         why = "No job has both a memory request and a measured peak."
         return [Figure(freed, "unknown", why), _waits(headline), reruns, Figure(left, "unknown", why)]
@@ -83,6 +92,10 @@ def figures(headline: Headline) -> list[Figure]:
         f"That is {amount(headline.node_days_freed)} node-days at {format_mib(headline.node_mib)} a node, "
         f"and {headline.waste_cut:.0%} of what requests wasted."
     )
+    if not headline.jobs_lowered:
+        of_freed = f"{'No job had' if real else 'With these settings, no job would have'} a loan or a hard memory cap."
+        if (headline.gib_hours_freed or 0) < 0:
+            of_freed += " This is the cost of raises."
     if headline.gib_hours_in_shadow:
         of_freed += f" Jobs in shadow mode would have added {amount(headline.gib_hours_in_shadow)} GiB-hours."
     of_left = f"That is {amount(headline.node_days_left)} node-days of memory booked and not used."

@@ -12,6 +12,7 @@ from feature_store.db.clusters import read_limits
 from feature_store.db.decided_runs import DECIDED_RUNS, KILLED_BY_CAP, LENT, MEMORY_MIB, MEMORY_SHARE, TIME_LIMIT_S
 from feature_store.db.decision_queries import CHANGES_JOB
 from feature_store.db.schema import decisions, runs
+from feature_store.records import FAILURE_STATES
 from feature_store.resource import MEMORY
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY
@@ -69,7 +70,7 @@ def read_jobs(
     ).order_by(*runs.primary_key)
     with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
         figures = dict.fromkeys(("energy_j", "expected_saving", "decided_at", "kill_chance"), "float64")
-        figures["last_start_time"] = "int64"
+        figures |= {"last_start_time": "int64", "rerun_failed": "bool"}
         jobs = table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | figures)
     if (would_borrow := jobs.lent & jobs.in_shadow).any():
         jobs["evicted"] |= would_borrow & jobs.index.isin(evicted_rows(jobs, node_mib))
@@ -80,6 +81,7 @@ def read_jobs(
     # A time cap ends a job only if no guardian extended it.
     out_of_time = jobs.time_capped & ~jobs.planned & jobs.timed_out & (jobs.last_start_time > jobs.start_time)
     jobs["rerun"] = jobs.killed | out_of_time
+    jobs["failed_twice"] |= jobs.pop("rerun_failed") & jobs.memory_capped & ~(jobs.lent | jobs.rerun)
     return jobs
 
 
@@ -97,4 +99,5 @@ def _jobs(rows: Iterable[sa.Row[*tuple[Any, ...]]]) -> Iterator[tuple[Any, ...]]
         evidence, share, *figures = charged[2:]
         figures[_SUBMIT_TIME_AT] = own[0].submit_time
         curve = unpack_evidence(evidence)[0][MEMORY] if evidence else None
-        yield *figures, curve and curve.chance_above(share), own[-1].start_time
+        rerun_failed = len(own) > 1 and own[-1].state in FAILURE_STATES
+        yield *figures, curve and curve.chance_above(share), own[-1].start_time, rerun_failed

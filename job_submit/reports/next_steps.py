@@ -18,13 +18,17 @@ class NextStep(NamedTuple):
 
 _WIDER_BUDGET = "raise it; slurmfit tune shows the gain"
 _BY_REASON: dict[str, tuple[str | None, str]] = {
-    Reason.CAPPED: ("memory.lend", "set it to true, since a loan needs less margin than a cap"),
+    Reason.CAPPED: ("memory.lend", "set it to true and install the node plugin, since a loan needs less margin"),
     Reason.LENT: ("memory.max_killed", _WIDER_BUDGET),
     Reason.FITS: ("memory.max_killed", _WIDER_BUDGET),
     Reason.OVER_BUDGET: ("memory.max_killed", _WIDER_BUDGET),
     Reason.TOO_MUCH_AT_STAKE: ("memory.max_core_hours_lost", _WIDER_BUDGET),
     Reason.RAISED: ("memory.max_raise", "lower it, though more jobs will run out of memory"),
-    Reason.NOT_RERUNNABLE: ("memory.lend", "set it to true, or set assume_rerunnable for jobs that may run twice"),
+    Reason.NOT_RERUNNABLE: (
+        "memory.lend",
+        "set it to true and install the node plugin; or use --requeue or assume_rerunnable",
+    ),
+    Reason.NO_REQUEUE: ("exempt.no_requeue", "set it to false in a rule, which allows loans but never a hard cap"),
     Reason.BURST: ("burst", "raise it"),
     Reason.BACKED_OFF: ("guardian.backoff", "shorten it"),
     Reason.WAVE_OF_KILLS: (None, "nothing: each family is capped again once one of its runs has ended"),
@@ -42,7 +46,7 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.REBUILT_FROM_MARKER: (None, "run slurmfit doctor, since these decisions did not reach the store"),
     Reason.MEMORY_PER_GPU: (None, "ask the owners to lower --mem-per-gpu"),
     Reason.OPT_OUT: ("exempt.opt_out", "set it to false, or ask the owners to opt in"),
-    Reason.UNMEASURED: ("ingest.sample_interval", "shorten it, along with Slurm's JobAcctGatherFrequency"),
+    Reason.UNMEASURED: ("ingest.sample_interval", "shorten it, with Slurm's JobAcctGatherFrequency, or run the agent"),
     Reason.STALE_INGEST: (None, "enable slurmfit-ingest.timer"),
     Reason.NO_MODEL: (None, "run slurmfit train, once there is history"),
     Reason.NO_GUARDIAN: (None, "start slurmfit-guard.service"),
@@ -84,9 +88,11 @@ def next_step(reason: str, resource: Resource = MEMORY, lending: bool = False) -
         return NextStep(*_BY_TIME_REASON[reason])
     if lending and reason == Reason.CAPPED:
         return NextStep("memory.max_killed", "raise it, and see that slurmfit doctor finds every node able to lend")
+    if lending and reason == Reason.NOT_RERUNNABLE:
+        return NextStep("assume_rerunnable", "set it for jobs that may safely run twice, or let their nodes lend")
     if step := _BY_REASON.get(reason) or _BY_TIME_REASON.get(reason):
         return NextStep(*step)
     if reason in Exempt.__struct_fields__:
-        return NextStep(f"exempt.{reason}", "set it to false in a rule for the jobs that can bear a kill")
+        return NextStep(f"exempt.{reason}", "set it to false in a rule for jobs that can have a loan or be rerun")
     words = {each.value: each.words for each in Reason}
     return NextStep(None, f"nothing: {words.get(reason, 'the reason is from another release')}")

@@ -23,6 +23,7 @@ def jobs_document(title: str, clusters: Sequence[tuple[Summary, pd.DataFrame]], 
     for summary, jobs in clusters:
         first, last = (format_time(time)[:10] for time in (jobs.submit_time.min(), jobs.end_time.max()))
         sections = [
+            Section(tables.ways_table(summary)),
             Section(Table("Savings over time"), plots.savings_over_time(jobs)),
             Section(tables.harm_table(summary, settings), plots.harm_over_time(jobs, settings)),
             *map(Section, (tables.victims_table(summary), tables.changes_table(summary))),

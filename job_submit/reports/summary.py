@@ -13,6 +13,7 @@ from job_submit.config.settings import Settings
 from job_submit.replay import simple_rules
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
+from job_submit.replay.ways import Gains, Way, ways_of
 from job_submit.reports.breakdowns import Breakdown, changes_by_kind, unused_time_by_reason, usage_by, waste_by_reason
 from job_submit.reports.energy import EnergySaved, energy_saved
 from job_submit.reports.headline import Headline, headline_of
@@ -23,7 +24,7 @@ OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
     "Accounting does not show scripts, --no-requeue, --exclusive, reservations or which jobs were "
     "interactive. Live, those jobs and the control group are left alone, and ingest lags by minutes, so savings "
-    "will be lower."
+    "will be lower. No job here counts as having --requeue."
 )
 SHADOW_CAVEAT = "{:,} of these jobs were decided in shadow mode, and count as if enforced in the tables."
 
@@ -40,6 +41,8 @@ class Summary(Struct, kw_only=True):
     reasons: dict[str, int]
     caveat: str
     headline: Headline
+    # Empty in a job's report.
+    ways: dict[str, Way] = {}
     changes: Breakdown
     by_reason: Breakdown
     by_time_reason: Breakdown
@@ -56,7 +59,12 @@ def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None
 
 
 def summarise(
-    cluster: str, jobs: pd.DataFrame, settings: Settings, limits: SiteLimits | None, simulated: Waits | None = None
+    cluster: str,
+    jobs: pd.DataFrame,
+    settings: Settings,
+    limits: SiteLimits | None,
+    gains: Gains | None = None,
+    simulated: Waits | None = None,
 ) -> Summary:
     """Without simple rules or a queue. `simulated` is given for a replay."""
     memory, time, shadow = memory_score(jobs), time_score(jobs), jobs.in_shadow.sum()
@@ -77,6 +85,7 @@ def summarise(
         headline=headline_of(
             jobs, simulated or against_control_group(jobs), node_size_mib(settings, limits), bool(simulated)
         ),
+        ways=ways_of(gains, jobs) if gains else {},
         changes=changes_by_kind(jobs),
         by_reason=waste_by_reason(jobs, settings.memory.lend),
         by_time_reason=unused_time_by_reason(jobs),
@@ -89,12 +98,14 @@ def summarise(
     )
 
 
-def summarise_replay(cluster: str, ours: Sequence[Fitted], settings: Settings, logged_cpus: int | None) -> Summary:
+def summarise_replay(
+    cluster: str, ours: Sequence[Fitted], settings: Settings, logged_cpus: int | None, gains: Gains | None = None
+) -> Summary:
     runs, jobs = [job.run for job in ours], job_table(ours)
     size, requested = simulated_cluster(jobs, settings.replay, logged_cpus), simple_rules.as_requested(runs)
     queue = {name: score for name, side in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(side, size))}
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
-    summary = summarise(cluster, jobs, settings, None, waits)
+    summary = summarise(cluster, jobs, settings, None, gains, waits)
     summary.queue, summary.caveat = queue, CAVEAT
     for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():
         theirs = job_table(simple_rules.play(rule, runs, settings) if rule else requested)

@@ -8,8 +8,10 @@ from msgspec import to_builtins
 
 from feature_store.units import format_mib, format_seconds
 from job_submit.config.settings import Settings
+from job_submit.replay import ways
 from job_submit.replay.tuning import BudgetPoint, Comparison
 from job_submit.reports.headline import amount
+from job_submit.reports.output import percent
 from job_submit.reports.sbatch_lines import MARGIN, sbatch_lines
 from job_submit.reports.summary import OURS, Summary
 from job_submit.reports.waits import FEWEST
@@ -51,6 +53,34 @@ def _table(title: str, label: str, frame: pd.DataFrame, columns: Columns, missin
 
 def _frame(records: Mapping[Any, object]) -> pd.DataFrame:
     return pd.DataFrame.from_dict(to_builtins(records), orient="index")
+
+
+def ways_table(summary: Summary) -> Table:
+    title = "What each way of lowering a request would free"
+    if not summary.ways:
+        return Table(title)
+    rows = [
+        (
+            name.replace("_", " "),
+            "unknown" if way.frees is None else f"{amount(way.frees)} {way.unit}",
+            percent(way.share_freed, 0),
+            percent(way.share_killed, 2),
+            f"{way.jobs_now:,}",
+            way.needs,
+        )
+        for name, way in summary.ways.items()
+    ]
+    note = (
+        "Time is freed in the scheduler's plans. Loans and hard caps free the same memory, so they do not add up. "
+        "A hard cap reruns every job that fails under it."
+    )
+    if (count := summary.ways[ways.TIME].estimated_from) is not None:
+        note += (
+            f" This is an estimate, from the forecasts for the latest {count:,} jobs."
+            if count
+            else " None of these jobs has a stored forecast to estimate from, but slurmfit replay needs none."
+        )
+    return Table(title, ("way", "would free", "of the waste", "jobs killed", "jobs with it now", "needs"), rows, note)
 
 
 def harm_table(summary: Summary, settings: Settings) -> Table:
@@ -207,8 +237,9 @@ def budget_table(points: Sequence[BudgetPoint]) -> Table:
         "loans: core-hours lost": ("core_hours_lost_lent", ".1%"),
         "loans: waste cut": ("waste_cut_lent", ".1%"),
     }
+    note = f"Hard caps need {ways.NEEDS[ways.HARD_CAP]}. Loans need {ways.NEEDS[ways.LOAN]}."
     both = sides[0].join(sides[1].add_suffix("_lent"))
-    return _table("Savings against kills", "max_killed", both, columns, "unknown")
+    return _table("Savings against kills", "max_killed", both, columns, "unknown", note)
 
 
 def reasons_table(summary: Summary) -> Table:

@@ -31,6 +31,7 @@ def print_summary(summary: Summary, settings: Settings) -> None:
     for figure in figures(summary.headline):
         say(f"{figure.label}: {figure.value}")
         _print_wrapped(figure.detail, "  ")
+    print_tables([tables.ways_table(summary)])
     print_tables([tables.harm_table(summary, settings), tables.victims_table(summary), tables.changes_table(summary)])
     print_tables([tables.energy_table(summary)])
     print_tables([*tables.waste_tables(summary), *tables.score_tables(summary), tables.reasons_table(summary)])

@@ -1,4 +1,4 @@
-"""Says what is paused, and how many recent jobs were changed."""
+"""Says what is paused, how many recent jobs were changed, and what each way of lowering a request would free."""
 
 import shlex
 from collections import Counter
@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 
 from feature_store.db.clusters import read_state
 from feature_store.db.decision_queries import count_by_reason
+from feature_store.db.schema import runs
 from feature_store.errors import SlurmfitError
 from feature_store.units import DAY, format_time
 from job_submit.cli.checks.findings import OK, WARNING, Finding
@@ -67,3 +68,27 @@ def check_changes(invocation: Invocation, now: float) -> Iterator[Finding]:
         for reason, count in left_alone.most_common(REASONS_SHOWN)
     ]
     yield Finding("changed jobs", OK, found + (f". Left alone: {'; '.join(reasons)}" if reasons else ""))
+
+
+def check_ways(invocation: Invocation) -> Iterator[Finding]:
+    from job_submit.replay.ways import NEEDS, TIME
+    from job_submit.reports.estimates import estimate_gains
+    from job_submit.reports.live import stored_limits
+    from job_submit.reports.summary import node_size_mib
+
+    # A store that is down has a finding of its own.
+    with suppress(SlurmfitError):
+        config, cluster = invocation.config, invocation.cluster
+        with invocation.store.transaction() as connection:
+            node_mib = node_size_mib(config.settings, stored_limits(connection, cluster))
+            gains = estimate_gains(connection, [runs.c.cluster == cluster], config, node_mib)
+        for way, needs in NEEDS.items():
+            wasted = "time" if way == TIME else "memory"
+            if gain := gains.by_way.get(way):
+                found = (
+                    f"would free an estimated {gain.share_freed:.0%} of the {wasted} that the latest "
+                    f"{gains.estimated_from:,} jobs asked for and did not use"
+                )
+            else:
+                found = f"what it would free is unknown until jobs with a forecast and measured {wasted} have ended"
+            yield Finding(way.replace("_", " "), OK, f"{found}. It needs {needs}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from feature_store.errors import SlurmfitError
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits_reader import read_site_limits
-from job_submit.cli.checks.activity import check_changes, check_pauses
+from job_submit.cli.checks.activity import check_changes, check_pauses, check_ways
 from job_submit.cli.checks.daemons import check_daemons
 from job_submit.cli.checks.findings import OK, PROBLEM, Finding
 from job_submit.cli.checks.hook import check_hook
@@ -35,6 +35,7 @@ def findings(invocation: Invocation) -> Iterator[Finding]:
         "daemons": lambda: check_daemons(config, settings, now),
         "pause": lambda: check_pauses(invocation),
         "changed jobs": lambda: check_changes(invocation, now),
+        "ways": lambda: check_ways(invocation),
     }
     for name, checks in groups.items():
         try:

@@ -25,8 +25,8 @@ def command(
 ) -> None:
     """Show what the policy would have done to the jobs in sacct exports or SWF logs. Needs no store."""
     from job_submit.cli.history import load_history
-    from job_submit.replay.playback import replay
     from job_submit.replay.scores import job_table
+    from job_submit.replay.ways import replay_with_gains
     from job_submit.reports.summary import summarise_replay
     from job_submit.reports.text import print_summary
 
@@ -41,7 +41,7 @@ def command(
             path and stack.enter_context(path.open("w", encoding="utf-8")) for path in (decisions, html)
         )
         with progress_bar("Replaying", sum(len(history.runs) for history in histories)) as advance:
-            results = [replay(history.runs, [config], advance)[0] for history in histories]
+            results, gains = zip(*(replay_with_gains(each.runs, config, advance) for each in histories), strict=True)
         if csv_file:
             rows = (
                 (job.run.job_id, _plain(job.memory_mib), job.time_limit_s, job.reason)
@@ -51,8 +51,8 @@ def command(
             write_csv(csv_file, ("job_id", "memory_mib", "time_limit_s", "reason"), rows)
         with progress_bar("Playing the other rules and the queue", None):
             summaries = [
-                summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus)
-                for history, jobs in zip(histories, results, strict=True)
+                summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus, gained)
+                for history, jobs, gained in zip(histories, results, gains, strict=True)
             ]
         if html_file:
             from job_submit.reports.pages import jobs_page

@@ -102,6 +102,7 @@ def _show_jobs(
 ) -> None:
     from feature_store.db import schema
     from job_submit.reports import live
+    from job_submit.reports.estimates import estimate_gains
     from job_submit.reports.summary import node_size_mib, summarise
     from job_submit.reports.text import print_summary
 
@@ -120,7 +121,9 @@ def _show_jobs(
             live.stored_limits(connection, cluster),
             conditions(schema.runs, filters | {"cluster": cluster}),
         )
-        jobs = live.read_jobs(connection, selected, node_size_mib(settings, limits))
+        node_mib = node_size_mib(settings, limits)
+        jobs = live.read_jobs(connection, selected, node_mib)
+        gains = estimate_gains(connection, selected, invocation.config, node_mib)
     title = f"Report for {filters['user']}" if filters["user"] else "Report"
     if jobs.empty and (html or pdf):
         from job_submit.reports.pages import empty_document
@@ -130,7 +133,7 @@ def _show_jobs(
         return warn(NO_RUNS)
     if jobs.empty:
         raise SlurmfitError(NO_RUNS)
-    summary = summarise(cluster, jobs, settings, limits)
+    summary = summarise(cluster, jobs, settings, limits, gains)
     if html or pdf:
         from job_submit.reports.pages import jobs_document
 

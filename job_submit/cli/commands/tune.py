@@ -49,6 +49,8 @@ def command(
             return print_json(msgspec.to_builtins(comparison))
         print_tables(score_tables(comparison))
         say()
+        if comparison.memory and not any(score.capped for score in comparison.memory.values()):
+            say("Neither policy lowers any job's memory. Compare with memory.lend or assume_rerunnable set to true.")
         say(f"Users whose jobs would get other limits: {len(comparison.affected):,}")
         rows = (list(user.values()) for user in comparison.affected)
         return print_table(("user", "jobs", "killed now", "killed as proposed"), rows, "  ")
@@ -72,5 +74,5 @@ def command(
         table.header,
         ((*row[:-1], row[-1] + "  <" * (at is chosen)) for row, at in zip(table.rows, points, strict=True)),
     )
-    for line in ("", "For the marked row, which --choose moves:", "", *chosen.lines):
+    for line in ("", table.note, "", "For the marked row, which --choose moves:", "", *chosen.lines):
         say(line)

@@ -83,6 +83,7 @@ class Job:
                 "spent": outcomes.spent,
                 "too_low": outcomes.too_low_mib(self.first.family),
                 "report": (report.memory, report.changes, report.headline.jobs_rerun),
+                "failed twice": report.headline.jobs_failed_twice,
                 "harmed": [entry["reruns"] for entry in read_log(connection, HARMED) if entry["token"] == self.token],
             }
 
@@ -131,6 +132,7 @@ def test_a_rerun_that_fails_too_is_no_harm_but_is_explained(store, first, rerun_
     job = Job(store, 1, FAILURES[first], rerun_state).receive_all()
     counted, story = job.as_counted(), job.story()
     assert (counted["spent"].killed, counted["report"][-1], counted["harmed"], story.reruns) == (0, 0, [], 1)
+    assert counted["failed twice"] == (rerun_state == "FAILED")
     assert " ".join(story.summary[1:]) == (
         "It was rerun with the original request, having failed under the memory cap after 00:10:00, which cost "
         "10 core-minutes. That counts as a kill only if the rerun completes. "

@@ -18,6 +18,7 @@ from tests.support.waiting import needs
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
 SECTIONS = ("Harm", "Savings over time", "How wrong requests are", "Predicted against actual risk", "Largest wasters")
+SECTIONS += ("What each way of lowering a request would free",)
 SECTIONS += ("node-days", "Waste left, by reason", "idle CPUs, by account", "Idle GPUs")
 
 

@@ -11,8 +11,9 @@ from job_submit.replay import simple_rules
 from job_submit.replay.playback import replay
 from job_submit.replay.scores import Fitted, job_table, memory_score, time_score
 from job_submit.replay.simulator import Cluster, simulate
+from job_submit.replay.ways import replay_with_gains, ways_of
 from tests.support.exports import read
-from tests.support.runs import generated_runs, run
+from tests.support.runs import START, generated_runs, run
 from trainer.training.selection import train
 from trainer.training.timeline import examples_of
 
@@ -58,6 +59,41 @@ def test_the_budget_steers_the_harm():
     assert tight.killed <= 0.006 < loose.killed <= 0.05
     assert 0.1 < tight.waste_cut < loose.waste_cut
     assert time_score(results[1]).extended <= 0.025 < time_score(results[2]).extended <= 0.25
+
+
+def test_each_way_shows_what_it_would_free_while_the_decisions_stay_those_of_the_configuration():
+    runs, defaults = generated_runs(600, NOISY), parse_config({})
+    jobs, gains = replay_with_gains(runs, defaults)
+    assert jobs == replay(runs, [defaults])[0]
+    time, loan, cap = ways_of(gains, job_table(jobs)).values()
+    assert (time.jobs_now > 400, loan.jobs_now, cap.jobs_now, cap.estimated_from) == (True, 0, 0, None)
+    assert 0.5 < time.share_freed < 1
+    for way, config in ((loan, parse_config({"memory": {"lend": True}})), (cap, HARD_CAPS)):
+        alone = memory_score(job_table(replay(runs, [config])[0]))
+        # Played alone, it trains on a history that holds its own kills.
+        assert way.frees == pytest.approx(alone.gib_hours_saved, rel=0.25)
+        assert way.share_freed > 0.3
+
+
+def test_what_memory_would_be_freed_is_unknown_without_peaks():
+    runs = [replace(each, peak_memory_mib=None, peak_trusted=False) for each in generated_runs(300, NOISY)]
+    jobs, gains = replay_with_gains(runs, parse_config({"time": {"cap": False}}))
+    time, loan, cap = ways_of(gains, job_table(jobs)).values()
+    assert (time.frees > 0, time.jobs_now, loan.frees, cap.frees, cap.share_killed) == (True, 0, None, None, None)
+
+
+def test_a_job_that_fails_under_a_hard_cap_is_rerun_and_its_family_backs_off():
+    runs = [
+        run(number, submit_time=START + 1800 * number, state="COMPLETED" if number != 200 else "FAILED")
+        for number in range(204)
+    ]
+    capped, lent = replay(runs, [HARD_CAPS, parse_config({"memory": {"lend": True}})])
+    assert [job.reason for job in capped[200:]] == ["capped", "backed_off", "backed_off", "capped"]
+    assert [(job_table(jobs).failed_twice.sum(), job_table(jobs).killed.sum()) for jobs in (capped, lent)] == [
+        (1, 0),
+        (0, 0),
+    ]
+    assert all(job.lent for job in lent[200:])
 
 
 def test_a_model_is_published_only_if_it_is_no_worse():

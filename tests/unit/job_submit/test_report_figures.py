@@ -77,6 +77,10 @@ def test_every_setting_that_is_suggested_exists():
     assert {next_step(reason).setting for reason in Reason} - {None} <= set(
         by_whole_key(to_builtins(SETTINGS, enc_hook=int))
     )
+    assert [next_step(Reason.NOT_RERUNNABLE, lending=each).setting for each in (False, True)] == [
+        "memory.lend",
+        "assume_rerunnable",
+    ]
     assert "another release" in next_step("from_the_future").advice
 
 
@@ -93,6 +97,7 @@ def test_sampling_counts_only_runs_that_a_shorter_interval_could_help():
 def test_tune_scores_the_configurations_own_side_and_shows_both(lend):
     configs = budget_range(parse_config({"memory": {"lend": lend}}), None)
     points = budget_points(configs, [[Fitted(run(), 100, 7200, lent=each.settings.memory.lend)] for each in configs])
+    assert all(each.settings.assume_rerunnable != each.settings.memory.lend for each in configs)
     assert [point.max_killed for point in points] == [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02]
     assert {(point.lend, point.score.killed, point.other_score.killed) for point in points} == {(lend, not lend, lend)}
     table = budget_table(points)
