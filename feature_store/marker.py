@@ -4,7 +4,8 @@
 
 `m` gives the owner's memory request in MiB, its form (n per node, c per CPU) and what was applied. `t` gives
 the same for time, in minutes. That is enough to undo a change from the queue alone. `p` is like `t`, but the second
-figure is only what the scheduler plans with. `l` gives the request of a job whose memory may be sized while it waits.
+figure is only what the scheduler plans with. `l` gives the request of a job whose memory may be sized while it waits;
+the guardian then writes the `m` part.
 `lent` makes the `m` part a loan, and a node adds `over` when the job was killed at its owner's own request.
 `f` gives a lower CPU frequency in MHz, the owner's time limit, and the longest that so much work can then take. It is
 last, so that the nodes' plugin need not know it.
@@ -14,7 +15,6 @@ import random
 import re
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 _PATTERN = re.compile(
     r"slurmfit:(?P<token>[0-9a-f]{18}):(?P<family>[0-7][0-9a-f]{15})"
@@ -26,10 +26,9 @@ _PATTERN = re.compile(
     r"(?::f(?P<mhz>[1-9]\d{0,4})-(?P<f>[1-9]\d{0,6})-(?P<f_longest>[1-9]\d{0,6}))?",
     re.ASCII,
 )
-# An Operator cannot write AdminComment, so a late size is known by its last digit, which no round figure has.
-_LATE_DIGIT = 7
-# For the same reason, this in the job's Comment tells slurmfit-task-prolog that the `f` part no longer holds.
+# Notes in the job's Comment. The first tells slurmfit-task-prolog that the `f` part no longer holds.
 FREQUENCY_NOTE = "slurmfit restored the CPU frequency"
+RERUN_NOTE = "slurmfit reran this job"
 
 
 class Change(Struct, frozen=True, gc=False):
@@ -71,13 +70,6 @@ class Marker(Struct, frozen=True, gc=False):
             text += f":f{lower.mhz}-{lower.own_minutes}-{lower.longest_minutes}"
         return text
 
-    def at_booking(self, mib: int | None) -> "Marker":
-        """For a job that now has this memory, in the form of its request. A late size reads as a hard cap."""
-        is_late = self.late_mib and mib and mib == late_size(mib) < self.late_mib
-        if not (is_late and mib) or (self.memory_mib and mib == self.memory_mib.applied):
-            return self
-        return replace(self, memory_mib=Change(self.late_mib or 0, mib), lent=False, over=False)
-
     @property
     def memory_cap(self) -> Change | None:
         change = self.memory_mib
@@ -115,9 +107,9 @@ def find_marker(admin_comment: str) -> Marker | None:
     )
 
 
-def late_size(mib: int) -> int:
-    """The least size of at least so many MiB that a waiting job can be given."""
-    return mib + (_LATE_DIGIT - mib) % 10
+def with_marker(admin_comment: str, marker: Marker) -> str:
+    """In place of the one that is there."""
+    return _PATTERN.sub(str(marker), admin_comment, count=1)
 
 
 def new_token(now: float) -> str:

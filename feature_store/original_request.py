@@ -1,5 +1,7 @@
 """Puts the owner's request back on a run, since sacct shows only the rewritten one."""
 
+from math import isclose
+
 from msgspec.structs import replace
 
 from feature_store.marker import Change, Marker
@@ -12,11 +14,7 @@ def with_original_request(run: Run, marker: Marker) -> Run:
     rescued = run.state == "REQUEUED"
     run = replace(run, token=marker.token, family=marker.family)
     per_node = run.cpus / run.nodes if marker.per_cpu else 1
-    if marker.late_mib and rescued and run.out_of_memory and not marker.memory_mib:
-        # The late size is lost with the row's limits. It is known only to have been less than the request.
-        marker = replace(marker, memory_mib=Change(marker.late_mib, 1))
-    marker = marker.at_booking(round((run.requested_memory_mib or 0) / per_node))
-    if change := marker.memory_mib:
+    if (change := marker.memory_mib) and (rescued or not _has_owners_memory(run, change, per_node)):
         # Otherwise the row is right, also for a rerun or a job that was restored while it waited.
         applied_mib = (not rescued and run.requested_memory_mib) or change.applied * per_node
         requested_mib = change.requested * per_node or None
@@ -38,6 +36,13 @@ def with_original_request(run: Run, marker: Marker) -> Run:
         # The guardian may have made up for the lower frequency.
         run = replace(run, time_limit_s=run.time_limit_s and min(run.time_limit_s, lower.own_minutes * MINUTE))
     return run
+
+
+def _has_owners_memory(run: Run, change: Change, per_node: float) -> bool:
+    """Whether a person has since set another figure. sacct may round, and a request of 0 is the whole node."""
+    mib = run.requested_memory_mib
+    ours = (change.applied * per_node, change.requested * per_node)
+    return bool(mib and change.requested) and not any(isclose(mib or 0, each, rel_tol=0.01, abs_tol=6) for each in ours)
 
 
 def marker_of(run: Run) -> Marker:

@@ -13,7 +13,7 @@ chmod 755 "$root/usr/bin/slurmfit"
 slurmfit() { "$environment/bin/python" -P "$root/usr/bin/slurmfit" "$@"; }
 slurmfit config sample |
     sed -e 's|^#database =.*|database = "postgresql+psycopg:///slurmfit"|' -e 's|^#metrics_port =.*|metrics_port = 9817|' \
-        -e 's|^#mode =|mode =|' >"$root/etc/slurmfit/slurmfit.toml"
+        -e '0,/^#mode =/s//mode =/' >"$root/etc/slurmfit/slurmfit.toml"
 for pair in bash:bash-completion/completions/slurmfit zsh:zsh/vendor-completions/_slurmfit \
     fish:fish/vendor_completions.d/slurmfit.fish; do
     _SLURMFIT_COMPLETE=${pair%%:*}_source slurmfit | install -D -m 644 /dev/stdin "$root/usr/share/${pair#*:}"
@@ -24,7 +24,7 @@ install -D -m 644 "$project/deploy/packaging/sysusers.conf" "$root/usr/lib/sysus
 install -D -m 644 "$project/deploy/packaging/tmpfiles.conf" "$root/usr/lib/tmpfiles.d/slurmfit.conf"
 cp "$project"/deploy/monitoring/{alerts.yml,dashboard.json} "$project/job_submit/advice/predict_time.c" "$root/usr/share/slurmfit"
 cp "$project/job_submit/digest/digest.txt" "$root/usr/share/slurmfit"
-cp -r "$project/README.md" "$project/docs" "$root/usr/share/doc/slurmfit"
+cp -r "$project"/{README,CHANGELOG}.md "$project/docs" "$root/usr/share/doc/slurmfit"
 # A SPANK plugin works only with the Slurm release that it was built against.
 if echo '#include <slurm/spank.h>' | cc -E - >/dev/null 2>&1; then
     cc -O2 -shared -fPIC -o "$root/usr/lib/slurmfit/predict_time.so" "$project/job_submit/advice/predict_time.c"

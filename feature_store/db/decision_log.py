@@ -1,6 +1,7 @@
 """Writes the decision log. Every write can be repeated, and they can come in any order."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -132,18 +133,36 @@ def link_runs(connection: sa.Connection, cluster: str, batch: list[Run]) -> list
     by_job = _lookup(
         connection, cluster, decisions.c.job_id, {submission_id(run.job_id) for run in batch if not run.token}
     )
+    late = _late_markers(connection, cluster, [row.key for row in by_job.values() if ":l" in row.marker])
     linked, sightings = [], []
     for run in batch:
         known = by_token.get(run.token) if run.token else by_job.get(submission_id(run.job_id))
         marker = find_marker(known.marker) if known else None
         if not run.token and known and marker and _is_same_job(run, known.user, known.time):
-            run = with_original_request(run, marker)
+            run = with_original_request(run, _with_late_size(marker, run, late[marker.token]))
         if run.token:
             run = replace(run, size_hints=run.size_hints or (known.size_hints if known else None))
             sightings.append(_sighting(cluster, run, marker))
         linked.append(run)
     write_sightings(connection, sightings)
     return linked
+
+
+def _late_markers(connection: sa.Connection, cluster: str, job_ids: list[str]) -> defaultdict[str, list[Marker]]:
+    """By the token of the submission, those of the decisions that sized its waiting tasks."""
+    query = sa.select(*decisions.c["follows", "marker"]).where(decisions.c.cluster == cluster)
+    found = defaultdict[str, list[Marker]](list)
+    for follows, text in rows_among(connection, query, decisions.c.job_id, job_ids):
+        if follows and (marker := find_marker(text)):
+            found[follows].append(marker)
+    return found
+
+
+def _with_late_size(marker: Marker, run: Run, late: list[Marker]) -> Marker:
+    """The marker as the guardian left it on this task."""
+    mib = round((run.requested_memory_mib or 0) / (run.cpus / run.nodes if marker.per_cpu else 1))
+    sizes = [each.memory_mib for each in late if each.memory_mib and each.memory_mib.applied == mib]
+    return replace(marker, memory_mib=sizes[0]) if sizes else marker
 
 
 def _is_same_job(run: Run, user: str, decided_at: float) -> bool:

@@ -4,6 +4,7 @@ A writer keeps its segment locked. A record is safe from a killed process once `
 disk sync, because a record lost with the whole host is rebuilt from its job's marker.
 """
 
+import base64
 import fcntl
 import os
 import time
@@ -13,11 +14,13 @@ from itertools import islice
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import astuple, replace
 
-from feature_store.journal.records import LogRecord
+from feature_store.journal.records import Event, LogRecord
 from feature_store.journal.set_aside import FILE_NAME, set_aside
 
 RECORDS_AT_ONCE = 5000
+_LONGEST_NAME = 255
 _encode_into = msgspec.json.Encoder().encode_into
 _decode = msgspec.json.Decoder(LogRecord).decode
 # Gives the cause for each record that the store refused, by its position.
@@ -43,6 +46,15 @@ class Journal:
         self._has_records = True
         if os.write(descriptor, line) != len(line):
             raise OSError(28, "No space left on device")
+
+    def append_with_no_space(self, record: LogRecord) -> None:
+        """If the disk is full, an event becomes the name of an empty file. Raises OSError if that fails too."""
+        try:
+            self.append(record)
+        except OSError:
+            if not isinstance(record, Event):
+                raise
+            (self._directory / _name_for(record)).touch()
 
     @property
     def needs_segment(self) -> bool:
@@ -74,8 +86,20 @@ class Journal:
         return descriptor
 
 
+def _name_for(event: Event) -> str:
+    name = base64.urlsafe_b64encode(msgspec.msgpack.encode(astuple(event))).decode() + ".event"
+    is_too_long = len(name) > _LONGEST_NAME and event.detail
+    return _name_for(replace(event, detail=event.detail[:-1])) if is_too_long else name
+
+
+def _line_in_name(path: Path) -> bytes:
+    with suppress(ValueError, TypeError, msgspec.DecodeError):
+        return msgspec.json.encode(Event(*msgspec.msgpack.decode(base64.urlsafe_b64decode(path.stem))))
+    return os.fsencode(path.name)
+
+
 def segments(directory: Path) -> list[Path]:
-    return sorted(directory.glob("*.jsonl"))
+    return sorted([*directory.glob("*.jsonl"), *directory.glob("*.event")])
 
 
 def backlog_bytes(directory: Path) -> int:
@@ -100,7 +124,8 @@ def drain(directory: Path, deliver: Deliver, peek: bool = False) -> None:
             except BlockingIOError:
                 finished = False
             refused: dict[bytes, str] = {}
-            while (finished or peek) and (lines := list(islice(file, 2 * RECORDS_AT_ONCE))):
+            source = iter([_line_in_name(path)]) if path.suffix == ".event" else file
+            while (finished or peek) and (lines := list(islice(source, 2 * RECORDS_AT_ONCE))):
                 refused |= _deliver_lines(lines, deliver)
             if finished:
                 try:

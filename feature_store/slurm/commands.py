@@ -18,6 +18,7 @@ TIMEOUT_S = 30
 _IGNORED_VARIABLES = ("SACCT_", "SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
 # Slurm's words for ESLURM_ACCESS_DENIED and ESLURM_USER_ID_MISSING. The exit code is 1 for every failure.
 _DENIALS = ("Access/permission denied", "Invalid user id")
+_FINISHED = "Job has already finished"
 
 
 class SlurmError(SlurmfitError):
@@ -30,6 +31,10 @@ class SlurmTimeout(SlurmError):
 
 class SlurmDenied(SlurmError):
     """Slurm answered that this user may not do it."""
+
+
+class SlurmJobFinished(SlurmError):
+    """The job has ended, so it cannot be updated."""
 
 
 def unguessable_delimiter() -> str:
@@ -66,7 +71,8 @@ def _failure(command: str, message: str) -> SlurmError:
     cause = (message.strip().splitlines() or ["no message"])[-1].rstrip(".")
     if any(denial in message for denial in _DENIALS):
         return SlurmDenied(f"`{command}` failed: {cause}. Give this user AdminLevel=Operator with sacctmgr.")
-    return SlurmError(f"`{command}` failed: {cause}. Check Slurm's daemons and SLURM_CONF.")
+    kind = SlurmJobFinished if _FINISHED in message else SlurmError
+    return kind(f"`{command}` failed: {cause}. Check Slurm's daemons and SLURM_CONF.")
 
 
 @contextmanager
@@ -135,7 +141,13 @@ def queue(fields: Sequence[str], *options: str) -> list[list[str]]:
     delimiter = unguessable_delimiter()
     layout = ",".join(f"{field}:{delimiter}" for field in fields)
     text = run("squeue", "--noheader", "--all", "--array", "--states=all", *options, "-O", layout)
-    return [row.split(delimiter) for row in text.split(delimiter + "\n")[:-1]]
+    return rows_of(text, delimiter, len(fields))
+
+
+def rows_of(text: str, delimiter: str, width: int) -> list[list[str]]:
+    """Every cell ends in the delimiter. Rows are counted out, because a user's text may start with a newline."""
+    cells = iter(text.split(delimiter))
+    return [[first.removeprefix("\n"), *rest] for first, *rest in zip(*[cells] * width, strict=False)]
 
 
 def update_job(job_id: str, **values: object) -> None:

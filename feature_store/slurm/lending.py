@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _WORD = "slurmfit_node"
 _EVICTION_WORD = "slurmfit_evicted"
+EVICTED = "evicted from a full node"
 
 
 class Plugin(StrEnum):
@@ -52,6 +53,8 @@ def settings_against_lending(settings: dict[str, str]) -> list[str]:
     found = {
         "OverMemoryKill": "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
         "VSizeFactor": number_in(settings, "VSizeFactor", 0) > 0,
+        # It hides the eviction of a step from the epilog.
+        "enable_stepmgr": "enable_stepmgr" in settings.get("SlurmctldParameters", "").lower(),
     }
     return [name for name, is_set in found.items() if is_set]
 

@@ -1,5 +1,6 @@
 """A snapshot of the site's limits and defaults, and what they allow one job."""
 
+from collections.abc import Iterable
 from math import ceil, inf
 
 from msgspec import Struct
@@ -7,6 +8,9 @@ from msgspec.structs import replace
 
 from feature_store.slurm.billing import MEMORY_ALONE, Charge, TresLimits, Weights, room_under
 from feature_store.units import MINUTE
+
+# By start time, the partitions that lose nodes then.
+Reservations = dict[int, frozenset[str]]
 
 
 class Bounds(Struct, frozen=True, omit_defaults=True):
@@ -20,6 +24,7 @@ class Bounds(Struct, frozen=True, omit_defaults=True):
     min_mib_per_job: int | None = None
     # Slurm holds jobs whose limit would overdraw an allocation, and what is left of it is not known here.
     has_time_quota: bool = False
+    limits_running_minutes: bool = False
     billing: TresLimits | None = None
     # Only those on minutes of memory.
     memory: TresLimits | None = None
@@ -49,6 +54,7 @@ class Partition(Struct, frozen=True):
     qos: str = ""
     weights: Weights = Weights(per_cpu=1)
     nodes_lend: bool = False
+    host_list: str = ""
 
 
 class Association(Struct, frozen=True, omit_defaults=True):
@@ -89,6 +95,8 @@ class Allowance(Struct, frozen=True, gc=False):
     max_mib_per_cpu: float = inf
     min_mib_per_job: float = 0
     has_time_quota: bool = False
+    # Slurm would start jobs by their lowered time, and check nothing when they run on.
+    limits_running_minutes: bool = False
     # Slurm stops counting a job against such a limit once an Operator has changed its memory.
     has_memory_quota: bool = False
     # A shorter limit would let the job into a partition that its own request cannot use.
@@ -113,18 +121,28 @@ class Allowance(Struct, frozen=True, gc=False):
         return memory_mib <= self.max_mib(per_cpu) and memory_mib * (cpus if per_cpu else nodes) >= self.min_mib_per_job
 
 
+class RateLimit(Struct, frozen=True, kw_only=True):
+    """The rl_ words of SlurmctldParameters, with Slurm's defaults."""
+
+    bucket_size: int = 30
+    refill_rate: int = 2
+    refill_period: int = 1
+
+
 class SiteLimits(Struct, frozen=True):
     cluster: str
     taken_at: float
     partitions: dict[str, Partition]
     qos: dict[str, Bounds] = {}
     associations: dict[str, list[Association]] = {}
-    # When each reservation for maintenance starts.
-    maintenance: tuple[int, ...] = ()
+    reservations: Reservations = {}
     memory_scheduled: bool = True
     memory_enforced: bool = True
     requeue_by_default: bool = True
-    appends_output: bool = False
+    # What would have to change in Slurm's settings for hard memory caps.
+    against_caps: tuple[str, ...] = ()
+    slurm_user: str = "root"
+    rate_limit: RateLimit | None = None
     epilog_installed: bool = False
     # Backfill plans with a job's time_min, and never cuts its limit.
     time_min_is_soft: bool = False
@@ -243,10 +261,19 @@ class SiteLimits(Struct, frozen=True):
             max_mib_per_cpu=cpu_mib,
             min_mib_per_job=least_mib,
             has_time_quota=has_quota,
+            limits_running_minutes=any(bounds.limits_running_minutes for bounds, _ in applying),
             has_memory_quota=any(bounds.max_mib_per_job is not None or bounds.memory for bounds, _ in applying),
             nodes_lend=all(each.nodes_lend for each in partitions),
             time_by_partition=job.time_by_partition,
         )
+
+
+def time_to_next(known: Reservations, partitions: str, now: float, other_starts: Iterable[int] = ()) -> float:
+    """For a job in these partitions. A start that is not among the known ones is taken to concern every job."""
+    names = partitions.split(",")
+    starts = [start for start, affected in known.items() if not affected.isdisjoint(names)]
+    starts += [start for start in other_starts if start not in known]
+    return min((start - now for start in starts if start > now), default=inf)
 
 
 def _charge(weights: Weights, partition: Partition, job: Shape) -> Charge:

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.billing import TresLimits, Weights
+from feature_store.slurm.hard_caps import settings_against_caps
 from feature_store.slurm.lending import Plugin, plugin_on, settings_against_lending
-from feature_store.slurm.limits import Association, Bounds, NodeKind, Partition, SiteLimits
-from feature_store.units import parse_mib, parse_seconds, parse_time, parse_tres
+from feature_store.slurm.limits import Association, Bounds, NodeKind, Partition, RateLimit, SiteLimits
+from feature_store.slurm.reservations import read_reservations
+from feature_store.units import parse_mib, parse_seconds, parse_tres
 
 EPILOG_NAME, TASK_PROLOG_NAME = "slurmfit-epilog", "slurmfit-task-prolog"
 _LONGEST_WRAPPER_BYTES = 2**20
@@ -59,13 +61,15 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         },
         qos=_qos(settings, partitions, node_records, quotas_hold_jobs) if has_accounting else {},
         associations=_associations(cluster, quotas_hold_jobs) if has_accounting else {},
-        maintenance=maintenance_starts(now),
+        reservations=read_reservations(now, {each["PartitionName"]: each.get("Nodes", "") for each in partitions}),
         memory_scheduled="MEMORY" in settings.get("SelectTypeParameters", "").upper(),
         memory_enforced=settings.get("ConstrainRAMSpace") == "yes"
         or "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
         sample_interval_s=slurm.sample_interval_s(settings),
         requeue_by_default=settings.get("JobRequeue", "1").lower() in ("1", "yes"),
-        appends_output=settings.get("JobFileAppend", "0").lower() in ("1", "yes"),
+        against_caps=tuple(settings_against_caps(settings)),
+        slurm_user=slurm.slurm_user(settings),
+        rate_limit=_rate_limit(settings),
         time_min_is_soft=time_min_is_soft(settings),
         epilog_installed=any(
             _calls(EPILOG_NAME, path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")
@@ -87,13 +91,10 @@ def _release(settings: dict[str, str]) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", settings["SLURM_VERSION"])[:2]))
 
 
-def maintenance_starts(now: float) -> tuple[int, ...]:
-    starts = [
-        parse_time(record["StartTime"])
-        for record in slurm.show("reservation")
-        if {"MAINT", "ALL_NODES"} & set(record.get("Flags", "").split(","))
-    ]
-    return tuple(sorted(start for start in starts if start > now))
+def _rate_limit(settings: dict[str, str]) -> RateLimit | None:
+    parameters = settings.get("SlurmctldParameters", "").lower()
+    given = re.findall(rf"rl_({'|'.join(RateLimit.__struct_fields__)})=(\d+)", parameters)
+    return RateLimit(**{name: int(value) for name, value in given}) if "rl_enable" in parameters else None
 
 
 def _calls(script: str, pattern: str) -> bool:
@@ -149,6 +150,7 @@ def _partition(
         exclusive=record.get("OverSubscribe") == "EXCLUSIVE" or record.get("Exclusive") == "NODE",
         qos=record.get("QoS", "").replace("N/A", ""),
         weights=_weights(record, settings),
+        host_list=record.get("Nodes", ""),
         nodes_lend=bool(nodes)
         and record["PartitionName"] not in not_lending
         and not settings_against_lending(settings),
@@ -212,6 +214,7 @@ def _bounds(records: list[dict[str, str]], quotas_hold_jobs: bool) -> Bounds:
         max_mib_per_node=lowest("mem", "MaxTRESPerNode"),
         min_mib_per_job=lowest("mem", "MinTRES"),
         has_time_quota=counts_other_minutes or (has_allocation and quotas_hold_jobs),
+        limits_running_minutes=any(record.get(field) for record in records for field in _RUNNING_MINUTES),
         billing=billing if billing != TresLimits() else None,
         memory=memory if memory != TresLimits() else None,
     )

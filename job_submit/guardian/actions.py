@@ -27,29 +27,38 @@ TASKS_IN_CALL = 500
 EQUALLY_URGENT_S = 10
 
 
+class UpdateRefused(SlurmError):
+    """Slurm left a job as it was, though the job has neither started nor ended."""
+
+    def __init__(self, job_id: str, cause: SlurmError) -> None:
+        super().__init__(f"job {job_id}: {cause}")
+        self.job_id = job_id
+
+
 def record(journal: Journal, entry: LogRecord) -> None:
     """Helping a job never waits on the record of it."""
     try:
-        journal.append(entry)
+        journal.append_with_no_space(entry)
     except OSError as error:
         log.error("cannot write the journal (%s), so this goes unrecorded: %s", error.strerror, entry)
 
 
 def apply_remedies(
     remedies: Iterable[tuple[QueuedJob, Remedy]],
-    kind: EventKind,
+    kind: EventKind | None,
     why: str,
     journal: Journal,
     until: float = float("inf"),
 ) -> tuple[int, list[SlurmError]]:
-    """Returns how many jobs were changed, and what Slurm refused."""
-    done, refusals = 0, []
+    """Returns how many jobs were changed, and what Slurm refused. With no `kind`, the decision is the only record."""
+    done, refusals = 0, list[SlurmError]()
     doubtful: list[tuple[QueuedJob, Remedy, SlurmError]] = []
 
     def note_done(job: QueuedJob, remedy: Remedy) -> None:
         nonlocal done
         done += 1
-        record(journal, job.event(kind, f"{remedy}{why}", time.time()))
+        if kind:
+            record(journal, job.event(kind, f"{remedy}{why}", time.time()))
 
     for remedy, calls in _commands(remedies):
         if time.monotonic() > until:
@@ -69,6 +78,8 @@ def apply_remedies(
     for job, remedy, failure in doubtful:
         if job.job_id in current and remedy.shows_in(current[job.job_id]):
             note_done(job, remedy)
+        elif type(failure) is SlurmError and job.job_id in current and current[job.job_id].state == job.state:
+            refusals.append(UpdateRefused(job.job_id, failure))
         else:
             refusals.append(type(failure)(f"job {job.job_id}: {failure}"))
     return done, refusals
@@ -97,7 +108,7 @@ def _id_of(jobs: list[QueuedJob]) -> str:
 
 def _read_again(jobs: list[QueuedJob]) -> dict[str, QueuedJob]:
     with suppress(SlurmError):
-        markers = {submission_id(job.job_id): job.marker for job in jobs}
+        markers = {job.job_id: job.marker for job in jobs}
         return {job.job_id: job for job in read_queue(remembered=markers)}
     return {}
 

@@ -1,4 +1,4 @@
-"""Finds --signal and --deadline on queued jobs' command lines, which only accounting shows."""
+"""Finds --signal on queued jobs' command lines, which only accounting shows."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,14 +21,29 @@ ANSWER_WAIT_S = 1
 FAMILY_KEPT_S = DAY
 # A new job's row can arrive before its line. A job from slurmrestd may never have one.
 LINE_WAIT_S = 10 * MINUTE
+# slurmctld looks at time limits this often, and sends --signal at the last look before it is due.
+SIGNAL_EARLY_S = 30
 _FIELDS = ("JobID", "Submit", "JobName", "SubmitLine")
 
 
 class CommandLine(Struct, frozen=True, gc=False):
     # Rules can match on it.
     job_name: str
-    traits: tuple[str, ...]
-    signal_lead_s: int
+    signal_lead_s: int | None
+
+
+def signalled_early(job: QueuedJob, lead_s: int | None, within_s: int = 0) -> bool:
+    """Whether --signal can have come, and sooner than it would have without the cap."""
+    if lead_s is None or not (cap := job.marker.time_cap):
+        return False
+    return cap.applied * MINUTE - job.used_s - within_s <= lead_s + SIGNAL_EARLY_S < cap.requested * MINUTE
+
+
+def may_be_stopping(job: QueuedJob, lead_s: int, within_s: int) -> bool:
+    """Whether a running job can be acting on an early signal. One that outlives the signal's lead has carried on."""
+    cap_s = job.marker.time_cap.applied * MINUTE if job.marker.time_cap else 0
+    carried_on = job.used_s > max(cap_s, lead_s) + MINUTE
+    return job.active and not carried_on and signalled_early(job, lead_s, within_s)
 
 
 class CommandLines:
@@ -49,42 +64,36 @@ class CommandLines:
         unknown = [job for token, job in changed.items() if token not in self._by_token]
         if unknown and not self._query:
             unknown.sort(key=lambda job: (job.active, job.marker.token), reverse=True)
-            self._query = self._thread.submit(_read_command_lines, unknown[:JOBS_IN_QUERY])
+            self._query = self._thread.submit(read_command_lines, unknown[:JOBS_IN_QUERY])
         if self._query and wait([self._query], ANSWER_WAIT_S).done:
             answered, self._query = self._query, None
             self._by_token |= answered.result()
 
-    def with_traits(self, jobs: list[QueuedJob]) -> list[tuple[QueuedJob, CommandLine]]:
-        return [(job, line) for job in jobs if (line := self._by_token.get(job.marker.token)) and line.traits]
+    def with_signal(self, jobs: list[QueuedJob]) -> list[tuple[QueuedJob, CommandLine]]:
+        lines = [(job, self._by_token.get(job.marker.token)) for job in jobs]
+        return [(job, line) for job, line in lines if line and line.signal_lead_s is not None]
 
     def note_families(self, jobs: list[QueuedJob], now: float) -> None:
         self.traits_seen_at = {
             trait: {family: at for family, at in families.items() if now - at < FAMILY_KEPT_S}
             for trait, families in self.traits_seen_at.items()
         }
-        for job, line in self.with_traits(jobs):
-            for trait in line.traits:
-                self.traits_seen_at.setdefault(trait, {})[job.marker.family] = now
+        seen = [(Reason.SIGNAL, job) for job, _ in self.with_signal(jobs)]
+        for trait, job in seen + [(Reason.DEADLINE, job) for job in jobs if job.deadline]:
+            self.traits_seen_at.setdefault(trait.value, {})[job.marker.family] = now
 
 
-def _read_command_lines(jobs: list[QueuedJob]) -> dict[str, CommandLine]:
+def read_command_lines(jobs: list[QueuedJob], timeout_s: float = slurm.TIMEOUT_S) -> dict[str, CommandLine]:
     """By token. The lines can hold secrets, so they go no further than this."""
     tokens = {submission_id(job.job_id): job.marker.token for job in jobs}
     delimiter, found = slurm.unguessable_delimiter(), {}
     layout = ("--noheader", "--parsable", f"--delimiter={delimiter}", f"--format={','.join(_FIELDS)}")
-    text = slurm.run("sacct", "--allocations", *layout, f"--jobs={','.join(tokens)}")
-    for row in text.split(delimiter + "\n")[:-1]:
-        job_id, submitted, name, line = row.split(delimiter)
+    text = slurm.run("sacct", "--allocations", *layout, f"--jobs={','.join(tokens)}", timeout_s=timeout_s)
+    for job_id, submitted, name, line in slurm.rows_of(text, delimiter, len(_FIELDS)):
         token = tokens.get(submission_id(job_id))
         # While accounting lags, it may answer with an older job that had the same id.
         if not token or int(submitted) < token_time(token) - MINUTE:
             continue
         if line or time.time() > int(submitted) + LINE_WAIT_S:
-            facts = submit_facts(line)
-            present = {Reason.SIGNAL: facts.signal_lead_s is not None, Reason.DEADLINE: facts.has_deadline}
-            found[token] = CommandLine(
-                job_name=name,
-                traits=tuple(trait.value for trait in present if present[trait]),
-                signal_lead_s=facts.signal_lead_s or 0,
-            )
+            found[token] = CommandLine(job_name=name, signal_lead_s=submit_facts(line).signal_lead_s)
     return found

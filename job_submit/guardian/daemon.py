@@ -11,7 +11,9 @@ from feature_store.errors import SlurmfitError
 from feature_store.journal.segments import Journal
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmDenied, SlurmError
-from feature_store.slurm.limits_reader import maintenance_starts, time_min_is_soft
+from feature_store.slurm.limits import Reservations
+from feature_store.slurm.limits_reader import time_min_is_soft
+from feature_store.slurm.reservations import read_reservations
 from job_submit.config.loading import Config, load_config
 from job_submit.guardian.actions import restore_all
 from job_submit.guardian.early_ingest import EarlyIngest
@@ -21,8 +23,9 @@ from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import has_our_plan
 from job_submit.guardian.store_thread import StoreThread
 from job_submit.state.directory import publish
+from job_submit.state.harm import forget_harm, forget_refusals, list_near_limit
 from job_submit.state.problem_log import ProblemLog, log
-from job_submit.state.status import Heartbeat, forget_harm, refreshed_limits
+from job_submit.state.status import Heartbeat, refreshed_limits
 
 FIRST_ROUND_S = 6
 
@@ -34,7 +37,7 @@ class GuardianDaemon:
         self._problems = ProblemLog()
         self._journal = Journal(self._state.journal)
         self._late_sizing, self._early_ingest = LateSizing(config.settings.socket, self._journal), EarlyIngest(config)
-        self._maintenance: tuple[int, ...] = ()
+        self._reservations: Reservations = {}
         self._heartbeat = Heartbeat(time=0, fresh_until=0)
         self._powerless = False
 
@@ -61,7 +64,9 @@ class GuardianDaemon:
         self._stop(monitor, store_thread)
 
     def _reload(self, monitor: QueueMonitor) -> None:
-        self._reloading = self._powerless = False
+        self._reloading = self._powerless = self._late_sizing.denied = False
+        with self._problems.catching("reloading"):
+            forget_refusals(self._state)
         try:
             monitor.config = load_config(self._config.path)
         except SlurmfitError as error:
@@ -70,6 +75,8 @@ class GuardianDaemon:
     def _cycle(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
         seen_at = time.time()
         jobs, acting = monitor.look(), not store_thread.other_guardian_acts
+        with self._problems.catching("epilog's list"):
+            monitor.tell_epilog(jobs, seen_at)
         # The most urgent work comes first, and a fault in one part does not stop the next.
         if acting:
             self._problems.clear("standby")
@@ -83,20 +90,23 @@ class GuardianDaemon:
         monitor.command_lines.note_families(jobs, seen_at)
         if acting:
             with self._problems.catching("command lines"):
-                self._raise_first(monitor.heed_command_lines(jobs, store_thread.limits))
+                self._raise_first(monitor.heed_signals(jobs, store_thread.limits))
+            with self._problems.catching("deadlines"):
+                self._raise_first(monitor.heed_deadlines(jobs, store_thread.limits))
         with self._problems.catching("reservations"):
-            self._maintenance = maintenance_starts(seen_at)
+            partitions = store_thread.limits.partitions if store_thread.limits else {}
+            self._reservations = read_reservations(seen_at, {name: each.host_list for name, each in partitions.items()})
         if acting:
             with self._problems.catching("planned times"):
                 self._check_plans(jobs, monitor, store_thread)
-            with self._problems.catching("rescuing"):
-                monitor.review_ended(jobs, store_thread.limits)
+            with self._problems.catching("endings"):
+                monitor.note_missed_kills(jobs)
             with self._problems.catching("restoring"):
-                self._raise_first(monitor.restore_pending(jobs, store_thread.limits, self._maintenance))
+                self._raise_first(monitor.restore_pending(jobs, store_thread.limits, self._reservations))
             monitor.record_sightings(jobs)
             self._size_waiting_jobs(jobs, monitor, seen_at)
         self._journal.close()
-        self._heartbeat = monitor.heartbeat(jobs, seen_at, acting, self._maintenance)
+        self._heartbeat = monitor.heartbeat(seen_at, acting, store_thread.limits)
         # A guardian that may not change jobs protects none, so the server must not cap on its word.
         if self._powerless:
             self._heartbeat = replace(self._heartbeat, fresh_until=0)
@@ -125,15 +135,18 @@ class GuardianDaemon:
         # It shares a rate limit with the rescues, so it gets only what they leave of this cycle.
         until = time.monotonic() + seen_at + monitor.settings.interval - time.time()
         with self._problems.catching("sizing"):
-            self._raise_first(late.size([job for job in jobs if job.marker.family not in harmed], until))
+            late.size([job for job in jobs if job.marker.family not in harmed], until)
 
     def _stop(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
         with suppress(OSError):
             publish(self._state.heartbeat, replace(self._heartbeat, fresh_until=0))
+            list_near_limit(self._state, (), 0)
         self._journal.close()
         try:
             if not store_thread.other_guardian_acts:
                 restored, refusals = restore_all(self._state, "the guardian stopped", monitor.look())
+                if not refusals:
+                    self._state.near_limit.unlink(missing_ok=True)
                 log.info("stopping; restored %d jobs", restored)
                 self._raise_first(refusals)
         finally:

@@ -5,62 +5,58 @@ dependency on one of them means the same, and is judged by that task's last run.
 """
 
 import re
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Container
+from contextlib import suppress
 
+from feature_store.records import submission_id
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError
-from job_submit.guardian import kills
+from feature_store.units import HOUR
+from job_submit.guardian import endings
 from job_submit.guardian.queue import QueuedJob, read_queue
-from job_submit.state.problem_log import log
+from job_submit.state.problem_log import log, log_to_stderr
 
-STEPS_WAIT_S = 40
+# Accounting lags, and most of all after slurmdbd was down.
+ACCOUNTING_LAG_S = 30
+LONGEST_WAIT_S, LONGEST_PAUSE_S = HOUR, 10
 _JOBS_IN_COMMAND = 200
 
 
-def repair_dependents(task: QueuedJob, task_count: int, theirs: Container[str]) -> None:
-    """For the epilog of a task that succeeded: dependents wait until that is over. Only the last task's acts."""
-    array = task.job_id.partition("_")[0]
-    if slurm.run("squeue", "-h", "--all", f"--jobs={array}", "--states=PD,R,S", "-o", "%i"):
+def repair_dependents(task_id: str, task_count: int) -> None:
+    """For the epilog of an array's last task. The dependents wait until that is over."""
+    task = next((each for each in read_queue(f"--jobs={task_id}") if each.job_id == task_id), None)
+    if not task or task.reason != "None" or endings.is_requeued(task) or not endings.exited_with_0(task):
         return
-    runs = {
-        job_id: own
-        for job_id, every in kills.read_runs([array], "--allocations").items()
-        if (own := kills.runs_since_submission(every, task.marker))
-    }
-    rerun = [job_id for job_id, own in runs.items() if len(own) > 1]
-    # A task that was cancelled before it could start has no row.
-    if not rerun or sum(own[-1].state == "COMPLETED" for own in runs.values()) != task_count:
-        return
-    if _any_met_a_cap(rerun, task) and _all_stay_completed(array, theirs):
+    if _all_others_completed(task, task_count):
         _depend_on(task)
 
 
-def _any_met_a_cap(rerun: list[str], task: QueuedJob) -> bool:
-    """A task that failed by itself and was requeued would have counted against the array without slurmfit too."""
-    batches = (rerun[start : start + _JOBS_IN_COMMAND] for start in range(0, len(rerun), _JOBS_IN_COMMAND))
-    return any(
-        run.met_a_cap(task.marker) for batch in batches for own in kills.read_runs(batch).values() for run in own[:-1]
-    )
-
-
-def _all_stay_completed(array: str, theirs: Container[str]) -> bool:
-    """Tasks that ended together with this one may be about to be requeued by their own epilogs."""
-    deadline = time.monotonic() + STEPS_WAIT_S
-    while True:
-        tasks = [task for task in read_queue(f"--jobs={array}") if task.state != "COMPLETED"]
-        if any(task.state != "COMPLETING" for task in tasks):
-            return False
-        runs, undecided = kills.read_runs(task.job_id for task in tasks) if tasks else {}, False
-        for task in tasks:
-            own = kills.ended_runs(task, runs)
-            if len(own) <= task.restarts or kills.cap_that_killed(task, theirs, own[-1]):
+def _all_others_completed(task: QueuedJob, task_count: int) -> bool:
+    """Asks accounting only about tasks that the controller has forgotten, and waits for it while it is down."""
+    array, started = submission_id(task.job_id), time.monotonic()
+    unanswered_at = started
+    while (now := time.monotonic()) < started + LONGEST_WAIT_S:
+        answered = False
+        with suppress(SlurmError):
+            queued = {row[0]: row[1] for row in slurm.queue(["JobArrayID", "State"], f"--jobs={array}")}
+            states = queued | {task.job_id: "COMPLETED"}
+            # Tasks that ended together with this one may be about to be requeued by their own epilogs.
+            if not set(states.values()) <= {"COMPLETED", "COMPLETING"}:
                 return False
-            undecided |= kills.may_yet_show_a_kill(task, own[-1])
-        if not undecided or time.monotonic() > deadline:
-            return True
-        time.sleep(1)
+            if "COMPLETING" not in states.values():
+                accounted = endings.accounted_states(array, task.marker) if len(states) < task_count else {}
+                if list((accounted | states).values()).count("COMPLETED") == task_count:
+                    return True
+                answered = True
+        # A task that was cancelled before it could start has no row at all.
+        if answered and now > unanswered_at + ACCOUNTING_LAG_S:
+            return False
+        unanswered_at = unanswered_at if answered else time.monotonic()
+        time.sleep(min(LONGEST_PAUSE_S, 0.5 + (now - started) / 4))
+    log.error("gave up waiting to learn how the tasks of array %s ended; check slurmdbd", array)
+    return False
 
 
 def _depend_on(task: QueuedJob) -> None:
@@ -94,5 +90,12 @@ def repaired_dependency(dependency: str, task_id: str) -> str | None:
     if repairs.keys().isdisjoint(terms) or (live != terms and not any_of):
         return None
     live = [repairs.get(term) or term.removesuffix("(unfulfilled)") for term in live]
-    # Other tasks can still be in their nodes' epilogs.
-    return "?".join(live) if any_of else ",".join([*live, f"afterany:{array}"])
+    return ("?" if any_of else ",").join(live)
+
+
+if __name__ == "__main__":
+    log_to_stderr()
+    try:
+        repair_dependents(sys.argv[1], int(sys.argv[2]))
+    except SlurmError as error:
+        log.error("could not see to the dependents of %s: %s", sys.argv[1], error)

@@ -4,17 +4,18 @@ import random
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
+from feature_store.errors import SlurmfitError
 from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
-from feature_store.marker import find_marker
+from feature_store.marker import Change, find_marker, with_marker
 from feature_store.records import submission_id
 from feature_store.slurm import commands as slurm
-from feature_store.slurm.commands import SlurmError
+from feature_store.slurm.commands import SlurmDenied
 from job_submit.guardian.actions import apply_remedies, record
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit
@@ -32,6 +33,8 @@ _NOT_YET_ELIGIBLE = ("JobHeld", "Dependency", "BeginTime")
 class LateSizing:
     def __init__(self, socket_path: str, journal: Journal) -> None:
         self._socket_path, self._journal = socket_path, journal
+        # Only an Administrator may write the marker, without which a size could not be told from an owner's.
+        self.denied = False
         self._started: set[str] | None = None
         self._sized: set[str] = set()
         # By token: submissions whose memory a person has changed, and the name and comment of the others.
@@ -43,7 +46,8 @@ class LateSizing:
             job
             for job in jobs
             if job.state == "PENDING"
-            and not job.restarts
+            and not (job.restarts or job.deadline or self.denied)
+            and job.marker.token in job.admin_comment
             and job.memory_mib == job.marker.late_mib is not None
             and job.marker.token not in self._left_as_set
         ]
@@ -56,37 +60,38 @@ class LateSizing:
         self._left_as_set &= {job.marker.token for job in waiting}
         self._sized = {job.job_id for job in waiting if has_our_memory_limit(job)}
 
-    def size(self, jobs: list[QueuedJob], until: float) -> list[SlurmError]:
-        """Returns what Slurm refused. With the server down nothing is sized."""
+    def size(self, jobs: list[QueuedJob], until: float) -> None:
+        """With the server down nothing is sized."""
         started = {job.job_id for job in jobs if not job.waiting}
         just_started, self._started = started - (started if self._started is None else self._started), started
         families, unsized = _by_family(jobs), _by_family(self.candidates(jobs))
         self._read_labels([job for family in unsized.values() for job in family])
-        refusals: list[SlurmError] = []
         # In a new order each time, so that no family is always left until the time is up.
         with suppress(OSError, msgspec.DecodeError):
             for family in random.sample(list(unsized), len(unsized)):
-                refusals += self._size_family(unsized[family], _waiting(families[family], just_started), until)
-        return refusals
+                self._size_family(unsized[family], _waiting(families[family], just_started), until)
+        if self.denied:
+            raise SlurmfitError("waiting jobs are not sized. Give this user AdminLevel=Administrator, and reload.")
 
-    def _size_family(self, unsized: list[QueuedJob], waiting: Waiting, until: float) -> Iterator[SlurmError]:
+    def _size_family(self, unsized: list[QueuedJob], waiting: Waiting, until: float) -> None:
         submissions: defaultdict[str, list[QueuedJob]] = defaultdict(list)
         for job in sorted(unsized, key=_order_of_starting):
             submissions[job.marker.token].append(job)
         for token, tasks in submissions.items():
-            if time.monotonic() > until or token not in self._labels:
+            if time.monotonic() > until or self.denied or token not in self._labels:
                 return
             answer = self._ask(tasks, waiting)
             marker = find_marker(answer.marker)
             if not (marker and marker.memory_mib):
                 return
-            remedy, chosen = Remedy(memory_mib=marker.memory_mib.applied, per_cpu=marker.per_cpu), tasks[: answer.tasks]
-            done, refusals = apply_remedies([(job, remedy) for job in chosen], EventKind.SIZED, "", self._journal)
+            chosen = tasks[: answer.tasks]
+            due = [(job, _sized(job, marker.memory_mib)) for job in chosen]
+            done, refusals = apply_remedies(due, EventKind.SIZED, "", self._journal)
             if done:
                 record(self._journal, tasks[0].sighting(marker))
                 self._sized |= {job.job_id for job in chosen}
             # Slurm refuses a task that has started meanwhile, which is no fault.
-            yield from (refusal for refusal in refusals if type(refusal) is not SlurmError)
+            self.denied = any(isinstance(refusal, SlurmDenied) for refusal in refusals)
             waiting = Waiting(running=waiting.running, starting=waiting.starting - len(chosen))
 
     def _ask(self, tasks: list[QueuedJob], waiting: Waiting) -> LateSize:
@@ -124,8 +129,13 @@ class LateSizing:
         self._labels = {token: label for token, label in self._labels.items() if token in ids}
         unknown = dict([(job_id, token) for token, job_id in ids.items() if token not in self._labels][:NAMES_IN_QUERY])
         rows = slurm.queue(["ArrayJobID", "Name", "Comment"], f"--jobs={','.join(unknown)}") if unknown else []
-        for job_id, name, comment in (row for row in rows if len(row) == 3 and row[0] in unknown):
+        for job_id, name, comment in (row for row in rows if row[0] in unknown):
             self._labels[unknown[job_id]] = (name, "" if comment == "(null)" else comment)
+
+
+def _sized(job: QueuedJob, size: Change) -> Remedy:
+    comment = with_marker(job.admin_comment, replace(job.marker, memory_mib=size, lent=False, over=False))
+    return Remedy(memory_mib=size.applied, per_cpu=job.marker.per_cpu, admin_comment=comment)
 
 
 def _by_family(jobs: list[QueuedJob]) -> dict[int, list[QueuedJob]]:

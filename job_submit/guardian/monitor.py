@@ -1,5 +1,7 @@
 """One look at the queue, and what follows from it."""
 
+import os
+import pwd
 import time
 from collections import defaultdict
 
@@ -10,26 +12,26 @@ from feature_store.journal.segments import Journal
 from feature_store.marker import Marker
 from feature_store.records import submission_id
 from feature_store.slurm.commands import SlurmError
-from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.limits import Reservations, SiteLimits, time_to_next
 from feature_store.units import MINUTE, format_seconds
 from job_submit.config.loading import Config
 from job_submit.config.rules import Subject
 from job_submit.config.settings import Guardian
 from job_submit.guardian import remedies
-from job_submit.guardian.actions import apply_remedies, record
-from job_submit.guardian.command_lines import CommandLines
-from job_submit.guardian.kills import caps_that_killed, may_be_stopping
+from job_submit.guardian.actions import UpdateRefused, apply_remedies, record
+from job_submit.guardian.command_lines import CommandLines, may_be_stopping
+from job_submit.guardian.endings import cap_reached
 from job_submit.guardian.queue import QueuedJob, read_queue
+from job_submit.guardian.rate_limit import extendable_jobs
 from job_submit.guardian.remedies import Remedy
-from job_submit.guardian.rescue import rescue, start_without_delay
 from job_submit.policy.in_flight import Queued, QueueListing
-from job_submit.policy.reasons import Reason
+from job_submit.state import harm
 from job_submit.state.directory import read_published
 from job_submit.state.problem_log import log
-from job_submit.state.status import Heartbeat, harm_times
+from job_submit.state.status import Heartbeat
 
 # Pending jobs are restored a little before their own request would reach a reservation.
-MAINTENANCE_MARGIN_S = 30 * MINUTE
+RESERVATION_MARGIN_S = 30 * MINUTE
 # Heartbeats that may be missed before the server stops capping.
 MISSED_BEATS = 3
 
@@ -65,7 +67,7 @@ class QueueMonitor:
         self._sighted: set[str] = set()
         # The time limits that a job may have unless a person has changed it.
         self._expected: dict[str, tuple[int | None, ...]] = {}
-        self._ended: set[tuple[str, int]] = set()
+        self._ended: set[str] = set()
 
     @property
     def settings(self) -> Guardian:
@@ -73,15 +75,19 @@ class QueueMonitor:
 
     def look(self) -> list[QueuedJob]:
         jobs = read_queue(remembered=self._markers)
-        self._markers = {submission_id(job.job_id): job.marker for job in jobs}
+        self._markers = {job.job_id: job.marker for job in jobs}
         return jobs
 
-    def heartbeat(self, jobs: list[QueuedJob], seen_at: float, acting: bool, maintenance: tuple[int, ...]) -> Heartbeat:
+    @property
+    def _fresh_s(self) -> int:
+        return MISSED_BEATS * self.settings.interval + 5
+
+    def heartbeat(self, seen_at: float, acting: bool, limits: SiteLimits | None) -> Heartbeat:
         return Heartbeat(
             time=seen_at,
-            fresh_until=time.time() + MISSED_BEATS * self.settings.interval + 5,
+            fresh_until=time.time() + self._fresh_s,
             acting=acting,
-            maintenance=maintenance,
+            extendable=extendable_jobs(self.config.settings, limits, pwd.getpwuid(os.geteuid()).pw_name),
             left_as_set=tuple(self._left_as_set),
             traits_seen_at=self.command_lines.traits_seen_at,
         )
@@ -112,21 +118,23 @@ class QueueMonitor:
         self._extensions_behind = time.monotonic() - started > self.settings.interval
         return refusals
 
-    def _apply(self, due: list[tuple[QueuedJob, Remedy]], kind: EventKind, why: str = "") -> list[SlurmError]:
+    def _apply(self, due: list[tuple[QueuedJob, Remedy]], kind: EventKind | None, why: str = "") -> list[SlurmError]:
         # Noted first: a command that times out may still have worked.
         for job, remedy in due:
             self._expected[job.job_id] = (*self._expected.get(job.job_id, ()), remedy.minutes)
         until = time.monotonic() + self.settings.interval
-        return apply_remedies(due, kind, why and f", because {why}", self._journal, until)[1]
+        done, refusals = apply_remedies(due, kind, why and f", because {why}", self._journal, until)
+        if done or refusals:
+            harm.note_updates(self._state, done, [each.job_id for each in refusals if isinstance(each, UpdateRefused)])
+        return refusals
 
     def _time_back(self, job: QueuedJob, limits: SiteLimits | None) -> tuple[QueuedJob, Remedy]:
         return job, replace(remedies.restoration(job, limits, self._left_as_set), memory_mib=None)
 
-    def heed_command_lines(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
+    def heed_signals(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
         """Undoes the changes that the server would not have made, had the hook seen the command line."""
-        cluster = self.config.settings.cluster or (limits.cluster if limits else "")
-        signalled, with_deadline = [], []
-        for job, line in self.command_lines.with_traits([job for job in jobs if job.waiting or job.active]):
+        cluster, signalled = self.config.settings.cluster or (limits.cluster if limits else ""), []
+        for job, line in self.command_lines.with_signal([job for job in jobs if job.waiting or job.active]):
             subject = Subject(
                 cluster=cluster,
                 partition=job.partition,
@@ -135,21 +143,19 @@ class QueueMonitor:
                 user=job.user,
                 name=line.job_name,
             )
-            keeps_time = Reason.SIGNAL in line.traits and self.config.rule_set.resolve(subject)[0].exempt.signal
+            keeps_time = job.marker.time_cap and self.config.rule_set.resolve(subject)[0].exempt.signal
             # A signal cannot be taken back, and the epilog reruns the job only while its limit is ours.
             can_rerun = job.can_requeue and limits and limits.epilog_installed
-            is_affected = (job.marker.time_cap and keeps_time) or (
-                job.marker.frequency and Reason.SIGNAL in line.traits
-            )
-            if is_affected and not (can_rerun and may_be_stopping(job, line.signal_lead_s, self.settings.interval)):
+            is_stopping = can_rerun and may_be_stopping(job, line.signal_lead_s or 0, self.settings.interval)
+            if (keeps_time or job.marker.frequency) and not is_stopping:
                 signalled.append(self._time_back(job, limits))
-            if Reason.DEADLINE in line.traits:
-                with_deadline.append((job, remedies.without_time_raise(job) or remedies.without_plan(job)))
-                with_deadline.append((job, remedies.without_frequency(job)))
-        return [
-            *self._apply(signalled, EventKind.RESTORED, "it uses --signal"),
-            *self._apply(with_deadline, EventKind.RESTORED, "it has a --deadline"),
-        ]
+        return self._apply(signalled, EventKind.RESTORED, "it uses --signal")
+
+    def heed_deadlines(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
+        now, unfinished = time.time(), [job for job in jobs if job.waiting or job.active]
+        due = [(job, remedies.for_deadline(job, limits, self._left_as_set, now)) for job in unfinished if job.deadline]
+        raised = [(job, remedies.whole_raise(job)) for job in unfinished if job.min_minutes]
+        return [*self._apply(due, EventKind.RESTORED, "it has a --deadline"), *self._apply(raised, None)]
 
     def _note_changes_by_people(self, capped: list[QueuedJob]) -> None:
         self._left_as_set &= {job.job_id for job in capped}
@@ -172,24 +178,30 @@ class QueueMonitor:
                 record(self._journal, job.sighting(job.marker))
         self._sighted = {job.marker.token for job in jobs}
 
-    def review_ended(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> None:
-        ended = [job for job in jobs if job.has_ended]
-        self._ended &= {(job.job_id, job.restarts) for job in ended}
-        caps = caps_that_killed(
-            [job for job in ended if (job.job_id, job.restarts) not in self._ended], self._left_as_set
-        )
-        for job in sorted(ended, key=lambda job: int(job.raw_id)):
-            if job.job_id not in caps:
-                continue
-            # The epilog did not get to it. Its dependents have moved on, but the job itself can be saved.
-            if (cap := caps[job.job_id]) and rescue(job, cap, self._state, limits, self._left_as_set, self._journal):
-                log.warning("rescued job %s late; check that slurmfit-epilog is installed", job.job_id)
-                start_without_delay(job, wait_s=2)
-            self._ended.add((job.job_id, job.restarts))
+    def note_missed_kills(self, jobs: list[QueuedJob]) -> None:
+        """A rerun would now come after the job's dependents, and maybe after a scancel that Slurm has dropped."""
+        missed = [job for job in jobs if job.has_ended and job.can_requeue and not job.restarts]
+        self._ended &= {job.job_id for job in missed}
+        for job in missed:
+            if job.job_id not in self._ended and (cap := cap_reached(job, self._left_as_set)):
+                self._ended.add(job.job_id)
+                log.warning("job %s was not rerun; check that slurmfit-epilog is installed", job.job_id)
+                detail = f"killed by its {cap} cap; the epilog did not rerun it"
+                record(self._journal, job.event(EventKind.KILLED, detail, time.time()))
+                harm.note_harm(self._state, job.marker.family)
+
+    def tell_epilog(self, jobs: list[QueuedJob], seen_at: float) -> None:
+        """Lists the jobs whose ending may be a time-out, so that the others need cost it no call."""
+        # A job that has yet to start has at least a minute.
+        ahead_s = min(MINUTE, self._fresh_s)
+        capped = [job for job in jobs if job.marker.time_cap]
+        near = [job.job_id for job in capped if job.left_s <= ahead_s or job.state == "COMPLETING"]
+        harm.list_near_limit(self._state, near, seen_at + ahead_s)
+        harm.forget_arrays(self._state, {submission_id(job.job_id) for job in jobs}, seen_at)
 
     def harmed_families(self) -> set[int]:
         since = time.time() - self.settings.backoff
-        return {family for family, at in harm_times(self._state).items() if at > since}
+        return {family for family, at in harm.harm_times(self._state).items() if at > since}
 
     def drop_plans(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
         """For when the site has turned time_min_as_soft_limit off."""
@@ -197,24 +209,30 @@ class QueueMonitor:
         return self._apply(due, EventKind.RESTORED, "time_min_as_soft_limit is off")
 
     def restore_pending(
-        self, jobs: list[QueuedJob], limits: SiteLimits | None, maintenance: tuple[int, ...]
+        self, jobs: list[QueuedJob], limits: SiteLimits | None, reservations: Reservations
     ) -> list[SlurmError]:
         # Both draw on one rate limit, and a waiting job can wait.
         if self._extensions_behind:
             return []
-        now, harmed = time.time(), self.harmed_families()
-        clear_s = min(maintenance, default=float("inf")) - now - MAINTENANCE_MARGIN_S
-        of_harmed, near_maintenance = [], []
-        for job in jobs:
-            lowered = job.marker.time_cap or job.marker.planned_minutes
-            longest = lowered.requested if lowered else None
-            if job.marker.frequency:
-                longest = job.marker.frequency.longest_minutes
-            if job.waiting and job.marker.family in harmed:
-                of_harmed.append((job, remedies.restoration(job, limits, self._left_as_set)))
-            elif job.waiting and longest and longest * MINUTE > clear_s:
-                near_maintenance.append(self._time_back(job, limits))
-        return [
-            *self._apply(near_maintenance, EventKind.RESTORED, "maintenance is near"),
-            *self._apply(of_harmed, EventKind.RESTORED, "a cap harmed its family"),
-        ]
+        now, harmed, refused = time.time(), self.harmed_families(), harm.refused_accounts(self._state)
+        due: defaultdict[str, list[tuple[QueuedJob, Remedy]]] = defaultdict(list)
+        for job in (job for job in jobs if job.waiting):
+            is_capped = remedies.has_our_memory_limit(job) or remedies.has_our_time_limit(job)
+            causes = {
+                "a cap harmed its family": job.marker.family in harmed,
+                "it was requeued": is_capped and job.restarts,
+                "it cannot be requeued": job.marker.memory_cap and not (job.marker.lent or job.can_requeue),
+                "Slurm refuses the updates that a rerun needs": is_capped and refused,
+            }
+            if cause := next((cause for cause, holds in causes.items() if holds), None):
+                due[cause].append((job, remedies.restoration(job, limits, self._left_as_set)))
+            elif reservations and _reaches_reservation(job, reservations, now):
+                due["a reservation is near"].append(self._time_back(job, limits))
+        return [refusal for cause in due for refusal in self._apply(due[cause], EventKind.RESTORED, cause)]
+
+
+def _reaches_reservation(job: QueuedJob, reservations: Reservations, now: float) -> bool:
+    """Whether the job could run for longer than Slurm knows, and so into one."""
+    lowered, slowed = job.marker.time_cap or job.marker.planned_minutes, job.marker.frequency
+    longest = slowed.longest_minutes if slowed else lowered and lowered.requested
+    return bool(longest and longest * MINUTE + RESERVATION_MARGIN_S > time_to_next(reservations, job.partition, now))

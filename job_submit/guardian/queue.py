@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from feature_store.journal.records import Event, EventKind, Sighting
 from feature_store.marker import Marker, find_marker
-from feature_store.records import submission_id
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits import Allowance, Shape, SiteLimits
 from feature_store.units import MINUTE, parse_mib, parse_seconds
 
 _FIELDS = (
     "JobID JobArrayID State Reason TimeLimit TimeUsed MinMemory NumNodes NumCPUs Partition QOS Account UserName "
-    "Requeue BatchFlag RestartCnt MinTime admin_comment"
+    "Requeue BatchFlag RestartCnt MinTime Deadline EndTime admin_comment"
 ).split()
 ACTIVE_STATES = frozenset({"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "RESIZING", "SIGNALING"})
 ENDED_STATES = frozenset({"COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT"})
@@ -24,7 +23,7 @@ WAITING_STATES = frozenset({"PENDING", "REQUEUED", "REQUEUE_HOLD", "EXPEDITING",
 
 
 class QueuedJob(Struct, frozen=True, gc=False):
-    # The number that Slurm's epilog is given. For an array's last task, commands take it to mean every task.
+    # The number by which nodes know it. For an array's last task, commands take it to mean every task.
     raw_id: str
     job_id: str
     state: str
@@ -43,6 +42,9 @@ class QueuedJob(Struct, frozen=True, gc=False):
     restarts: int
     marker: Marker
     min_minutes: int = 0
+    deadline: int | None = None
+    end_time: int = 0
+    admin_comment: str = ""
     # Read only if the marker has a frequency.
     comment: str = ""
 
@@ -70,7 +72,7 @@ class QueuedJob(Struct, frozen=True, gc=False):
         return (limits and limits.allowance(shape)) or Allowance()
 
     def event(self, kind: EventKind, detail: str, now: float) -> Event:
-        lost = self.cpus * self.used_s if kind in (EventKind.RESCUED, EventKind.KILLED) else 0
+        lost = self.cpus * self.used_s if kind in (EventKind.RESCUED, EventKind.RERUN, EventKind.KILLED) else 0
         return Event(self.marker.token, self.job_id, kind, detail, "", now, self.user, self.marker.family, lost)
 
     def sighting(self, marker: Marker) -> Sighting:
@@ -86,14 +88,12 @@ class QueuedJob(Struct, frozen=True, gc=False):
 
 
 def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) -> list[QueuedJob]:
-    """`remembered` has markers by submission, for jobs whose AdminComment another tool has since overwritten."""
+    """`remembered` has markers by job id, for jobs whose AdminComment another tool has since overwritten."""
     jobs = []
     for row in slurm.queue(_FIELDS, "--noconvert", *options):
-        if len(row) != len(_FIELDS):
-            continue
         raw_id, job_id, state, reason, limit, used, memory, nodes, cpus, partition, qos, account, user, *rest = row
-        requeue, batch, restarts, min_time, admin_comment = rest
-        marker = _marker(admin_comment) or (remembered.get(submission_id(job_id)) if remembered else None)
+        requeue, batch, restarts, min_time, deadline, end_time, admin_comment = rest
+        marker = _marker(admin_comment) or (remembered.get(job_id) if remembered else None)
         if marker:
             limit_s = _seconds(limit)
             jobs.append(
@@ -113,8 +113,11 @@ def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) ->
                     user=user,
                     can_requeue=requeue != "0" and batch != "0",
                     restarts=_count(restarts),
-                    marker=marker.at_booking(_mib(memory)),
+                    marker=marker,
                     min_minutes=(_seconds(min_time) or 0) // MINUTE,
+                    deadline=_count(deadline) or None,
+                    end_time=_count(end_time),
+                    admin_comment=admin_comment,
                 )
             )
     return _with_comments(jobs, options) if any(job.marker.frequency for job in jobs) else jobs
@@ -122,7 +125,7 @@ def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) ->
 
 def _with_comments(jobs: list[QueuedJob], options: tuple[str, ...]) -> list[QueuedJob]:
     rows = slurm.queue(["JobArrayID", "Comment"], *options)
-    comments = {row[0]: row[1] for row in rows if len(row) == 2 and row[1] != "(null)"}
+    comments = {row[0]: row[1] for row in rows if row[1] != "(null)"}
     return [replace(job, comment=comments.get(job.job_id, "")) if job.marker.frequency else job for job in jobs]
 
 

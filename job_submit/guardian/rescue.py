@@ -1,15 +1,13 @@
-"""Reruns a job that a cap killed or cut short, or that was evicted from a loan, with its original request.
+"""Reruns a job that failed under a cap, once, with its original request.
 
 slurmfit-epilog runs this module as SlurmUser, while the job's dependents still wait. It reads no configuration
 and no store, so that neither can stand in a rescue's way.
 """
 
-import os
 import sys
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,108 +15,133 @@ from msgspec.structs import replace
 
 from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
-from feature_store.resource import MEMORY, Resource
+from feature_store.marker import RERUN_NOTE
+from feature_store.records import submission_id
+from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.slurm import commands as slurm
-from feature_store.slurm.commands import SlurmError
-from feature_store.slurm.lending import find_eviction
-from feature_store.slurm.limits import SiteLimits
-from job_submit.guardian import kills
+from feature_store.slurm.commands import SlurmError, SlurmJobFinished
+from feature_store.slurm.lending import EVICTED, find_eviction
+from feature_store.units import MINUTE, parse_seconds
+from job_submit.guardian import endings
 from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
-from job_submit.guardian.cancellations import cancelled_since_its_end
-from job_submit.guardian.dependents import repair_dependents
-from job_submit.guardian.kills import AccountedRun, cap_that_killed
-from job_submit.guardian.queue import ENDED_STATES, QueuedJob, read_queue
-from job_submit.guardian.remedies import Remedy, has_our_memory_limit, has_our_time_limit, restoration
-from job_submit.guardian.rerun_note import EVICTED, NOTE_FIELDS, append_note
-from job_submit.state.directory import StateDir, read_published
+from job_submit.guardian.command_lines import read_command_lines, signalled_early
+from job_submit.guardian.queue import QueuedJob, read_queue
+from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit, restoration, with_note
+from job_submit.state import harm
+from job_submit.state.directory import StateDir
 from job_submit.state.problem_log import log, log_to_stderr
-from job_submit.state.status import note_harm
 
 T = TypeVar("T")
-RERUN_SUFFIX = ".slurmfit-rerun"
 ATTEMPTS = 3
-# Longer than the default KillWait, for which a step can outlive its job.
-ACCOUNTING_WAIT_S = 45
-# Every capped job is held this long while slurmdbd is down.
-ACCOUNTING_DOWN_WAIT_S = 10
-REQUEUE_WAIT_S = 90
-# slurmd refuses a launch in the second in which it revoked the first run's credential, and the job then fails.
-RERUN_START = "now+2"
-_OUT_OF_MEMORY_CODE = "253"
+_CANCELLED = "it was cancelled before its rerun"
+# Slurm makes a requeued job wait two minutes, unless its start time is still to come when the first run is cleared.
+RERUN_START = "now+5"
+# Of a step, as older and newer releases print it.
+_OUT_OF_MEMORY_STATUSES = (253, 125)
 
 
-def rescue(
-    job: QueuedJob,
-    cap: Resource,
-    state: StateDir,
-    limits: SiteLimits | None,
-    theirs: Container[str],
-    journal: Journal,
-    limits_may_be_old: bool = False,
-) -> bool:
-    """Returns whether the job will run again. That happens once, because afterwards its limits are not ours."""
+class Rescue:
+    def __init__(self, job: QueuedJob, state: StateDir, journal: Journal) -> None:
+        self._job, self._state, self._journal = job, state, journal
+        self._theirs = left_as_set(state)
 
-    @cache
-    def current_limits() -> SiteLimits | None:
-        return best_known_limits(state) if limits_may_be_old else limits
+    def after_ending(self, step_status: int) -> None:
+        """For the endings that the epilog's script cannot judge."""
+        job = self._job
+        if job.restarts:
+            return self._after_requeue_by_another()
+        cap = endings.cap_reached(job, self._theirs)
+        step_killed = step_status in _OUT_OF_MEMORY_STATUSES and has_our_memory_limit(job) and not job.marker.over
+        cap = cap or (MEMORY if step_killed else None) or (TIME if self._was_signalled_early() else None)
+        has_hard_cap = has_our_memory_limit(job) and not job.marker.lent
+        if not (cap or has_hard_cap):
+            return
+        if job.reason == "None" and not (step_status and endings.exited_with_0(job)):
+            return
+        if job.can_requeue:
+            # No second attempt, which would revive a job that was cancelled after the first.
+            slurm.run("scontrol", "requeue", job.job_id)
+            self.after_requeue(cap)
+        else:
+            self._spare_family()
+            self._record_not_rerun(cap, "it cannot be requeued")
 
-    def helps(remedy: Remedy) -> bool:
-        return (remedy.memory_mib if cap is MEMORY else remedy.minutes) is not None
-
-    # Slurm ignores scancel from the job's end until its requeue, so all that can wait comes after that.
-    requeued = job.can_requeue and (
-        helps(restoration(job, limits, theirs)) or helps(restoration(job, current_limits(), theirs))
-    )
-    if requeued:
-        # No hold: Slurm's own two-minute wait covers the updates, and a job is never left held if this process dies.
-        # No second attempt either, which would revive a job that was cancelled after the first.
-        slurm.run("scontrol", "requeue", job.job_id)
-    with suppress(OSError):
-        note_harm(state, job.marker.family)
-    site = current_limits()
-    remedy, evicted = restoration(job, site, theirs), cap is MEMORY and job.marker.lent
-    if not job.can_requeue:
-        why_not = "it cannot be requeued"
-    elif not (requeued and helps(remedy)):
-        why_not = "a site limit leaves it no more"
-    elif cancelled_since_its_end(job):
-        why_not = "it was cancelled before its rerun"
-    else:
-        cause = EVICTED if evicted else f"killed by its {cap} cap"
-        record(journal, job.event(EventKind.RESCUED, f"{cause}; rerun with {remedy}", time.time()))
-        _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
+    def after_requeue(self, cap: Resource | None) -> None:
+        """`cap` is the one that is known to have stopped the job."""
+        job = self._job
+        self._spare_family()
+        remedy, why_not = restoration(job, best_known_limits(self._state), self._theirs), ""
+        if (remedy.minutes if cap is TIME else remedy.memory_mib) is None:
+            why_not = "a site limit leaves it no more"
         with suppress(SlurmError):
-            _tell_owner(job, cap, keep_output=not (site and site.appends_output))
-        return True
-    cause = EVICTED if evicted else f"by its {cap} cap"
-    record(journal, job.event(EventKind.KILLED, f"{cause}; {why_not}", time.time()))
-    if requeued:
-        _retried(lambda: slurm.run("scancel", job.job_id))
-    return False
+            why_not = _CANCELLED if endings.was_cancelled_with_others(job) else why_not
+        if why_not:
+            _retried(lambda: slurm.run("scancel", job.job_id))
+            return self._record_not_rerun(cap, why_not)
+        if "_" in job.job_id:
+            with suppress(OSError):
+                harm.note_rerun_in(self._state, submission_id(job.job_id))
+        try:
+            _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
+        except SlurmJobFinished:
+            return self._record_not_rerun(cap, _CANCELLED)
+        except SlurmError:
+            # The guardian's account may have more luck, in the two minutes for which the job now waits.
+            harm.note_updates(self._state, 0, [job.job_id])
+            self._record(EventKind.KILLED, f"{self._cause(cap)}; Slurm refused to give it its request back")
+            raise
+        harm.note_updates(self._state, 1, [])
+        self._record(EventKind.RESCUED if cap else EventKind.RERUN, f"{self._cause(cap)}; rerun with {remedy}")
+        (comment,) = endings.row_of(job, "Comment")
+        fields = {"Comment": with_note(comment, f"{RERUN_NOTE} as you asked for it: {self._cause(cap)}")}
+        # Its whole limit may no longer fit. Slurm then gives it the time that is left.
+        fields |= {"TimeMin": "1"} if job.deadline else {}
+        slurm.update_job(job.job_id, **fields, StartTime=RERUN_START)
 
+    def _after_requeue_by_another(self) -> None:
+        """Only a first run is rerun, so the next must not have a cap."""
+        job = self._job
+        if not endings.is_requeued(job):
+            return
+        if eviction := find_eviction(job.admin_comment):
+            self._job = replace(job, used_s=eviction.used_s)
+            return self.after_requeue(MEMORY)
+        remedy = restoration(job, best_known_limits(self._state), self._theirs)
+        apply_remedies([(job, remedy)], EventKind.RESTORED, ", because it was requeued", self._journal)
 
-def _restore_if_evicted(job: QueuedJob, state: StateDir, theirs: Container[str]) -> bool:
-    """Whether its node's agent has just requeued it. Such a job runs again even if a site limit leaves it no more."""
-    if not (job.restarts and job.marker.lent and has_our_memory_limit(job)):
+    def _was_signalled_early(self) -> bool:
+        if not has_our_time_limit(self._job, self._theirs) or self._job.reason == "TimeLimit":
+            return False
+        with suppress(SlurmError):
+            line = read_command_lines([self._job], endings.ACCOUNTING_WAIT_S * 5).get(self._job.marker.token)
+            return bool(line and signalled_early(self._job, line.signal_lead_s))
         return False
-    (comment,) = _retried(lambda: _row_of(job, "admin_comment")) or ("",)
-    if not (eviction := find_eviction(comment)) or eviction.restarts != job.restarts:
-        return False
-    with suppress(OSError):
-        note_harm(state, job.marker.family)
-    site = best_known_limits(state)
-    remedy = restoration(job, site, theirs)
-    detail = f"{EVICTED}; rerun with {remedy or 'the same booking'}"
-    with closing(Journal(state.journal)) as journal:
-        record(journal, replace(job, used_s=eviction.used_s).event(EventKind.RESCUED, detail, time.time()))
-    fields: dict[str, object] = dict(remedy.fields)
-    if remedy.memory_mib is None:
-        # Or the end of the rerun would be taken for this eviction.
-        fields["AdminComment"] = comment.replace(str(eviction), str(eviction._replace(restarts=0)))
-    _retried(lambda: slurm.update_job(job.job_id, **fields))
-    with suppress(SlurmError):
-        _tell_owner(job, MEMORY, keep_output=not (site and site.appends_output))
-    return True
+
+    def _spare_family(self) -> None:
+        """Its waiting jobs would start in the place of those that fail, long before the guardian's next look."""
+        job, state = self._job, self._state
+        is_news = harm.harm_times(state).get(job.marker.family, 0) < time.time() - MINUTE
+        with suppress(OSError):
+            harm.note_harm(state, job.marker.family)
+        if not is_news:
+            return
+        with suppress(SlurmError):
+            limits, waiting = best_known_limits(state), read_queue("--states=PENDING", f"--user={job.user}")
+            family = [each for each in waiting if each.marker.family == job.marker.family and not each.restarts]
+            remedies = [(each, restoration(each, limits, self._theirs)) for each in family]
+            apply_remedies(remedies, EventKind.RESTORED, ", because a cap harmed its family", self._journal)
+
+    def _cause(self, cap: Resource | None) -> str:
+        if cap is MEMORY and self._job.marker.lent:
+            return EVICTED
+        return f"killed by its {cap} cap" if cap else "failed under its memory cap"
+
+    def _record_not_rerun(self, cap: Resource | None, why: str) -> None:
+        if cap:
+            self._record(EventKind.KILLED, f"{self._cause(cap)}; {why}")
+
+    def _record(self, kind: EventKind, detail: str) -> None:
+        record(self._journal, self._job.event(kind, detail, time.time()))
 
 
 def _retried(command: Callable[[], T]) -> T:
@@ -129,125 +152,23 @@ def _retried(command: Callable[[], T]) -> T:
     return command()
 
 
-def _row_of(job: QueuedJob, *fields: str) -> list[str] | None:
-    rows = slurm.queue(["JobID", *fields], f"--jobs={job.raw_id}")
-    return next((row[1:] for row in rows if row[0] == job.raw_id), None)
-
-
-def _tell_owner(job: QueuedJob, cap: Resource, keep_output: bool) -> None:
-    comment, output, errors, *facts = _row_of(job, "Comment", "StdOut", "StdErr", *NOTE_FIELDS) or ("", "", "")
-    if output == errors and output.endswith(f"/slurm-{job.raw_id}.out"):
-        # squeue gets an array task's default name wrong.
-        output = errors = f"{output.rpartition('/')[0]}/slurm-{job.job_id}.out"
-    # slurmfit-task-prolog finds the note by its letters, commas and spaces.
-    cause = f"it was {EVICTED}" if cap is MEMORY and job.marker.lent else f"its {cap} cap proved too low"
-    note = f"slurmfit reran this job as you asked for it, after {cause}"
-    changes = [("StdOut", output), ("StdErr", errors if errors != output else "")] if keep_output else []
-    changes = [(name, path + RERUN_SUFFIX) for name, path in changes if path not in ("", "(null)", "/dev/null")]
-    changes.append(("Comment", note if comment in ("", "(null)") else f"{comment} ({note})"))
-    for name, value in changes:
-        # One at a time, since older Slurm cannot redirect StdErr.
-        with suppress(SlurmError):
-            slurm.update_job(job.job_id, **{name: value})
-    append_note(job, cap, output, RERUN_SUFFIX if keep_output else "", facts)
-
-
-def _state_after_epilog(job: QueuedJob, wait_s: float) -> str:
-    deadline = time.monotonic() + wait_s
-    while time.monotonic() < deadline:
-        with suppress(SlurmError):
-            if (state := (_row_of(job, "State") or [""])[0]) != "COMPLETING":
-                return state
-        time.sleep(1)
-    return ""
-
-
-def start_without_delay(job: QueuedJob, wait_s: float = REQUEUE_WAIT_S) -> None:
-    """Lifts Slurm's wait after a requeue, which can only be done once the epilog has ended."""
-    if _state_after_epilog(job, wait_s) == "PENDING":
-        with suppress(SlurmError):
-            _retried(lambda: slurm.update_job(job.job_id, StartTime=RERUN_START))
-
-
-def _accounted_runs(job: QueuedJob) -> list[AccountedRun]:
-    """Waits for accounting, which lags. Empty if it does not show the job's end in time."""
-    started = answered = time.monotonic()
-    # Each run has its own SubmitTime. Without it, the run before could be taken for this one.
-    submitted_at = int((_retried(lambda: _row_of(job, "SubmitTime")) or ["0"])[0]) if job.restarts else 0
-    runs: list[AccountedRun] = []
-    while True:
-        with suppress(SlurmError):
-            runs, answered = kills.ended_runs(job, kills.read_runs([job.job_id])), time.monotonic()
-            runs = runs if runs and runs[-1].submitted_at >= submitted_at else []
-            if runs and not kills.may_yet_show_a_kill(job, runs[-1]):
-                return runs
-        now = time.monotonic()
-        if now - started > ACCOUNTING_WAIT_S or now - answered > ACCOUNTING_DOWN_WAIT_S:
-            log.warning("accounting does not show how every step of job %s ended; check slurmdbd", job.job_id)
-            return runs
-        time.sleep(min(3, 0.1 + (now - started) / 4))
-
-
-def main(state: StateDir, raw_id: str) -> None:
-    job = next((job for job in _retried(lambda: read_queue(f"--jobs={raw_id}")) if job.raw_id == raw_id), None)
-    if job is None or job.waiting or job.active:
+def main(state: StateDir, job_id: str, step_status: int, ending: list[str]) -> None:
+    """`ending` is given if the script has requeued the job: the Reason, TimeUsed and EndTime that Slurm then reset."""
+    job = next((job for job in _retried(lambda: read_queue(f"--jobs={job_id}")) if job.job_id == job_id), None)
+    if job is None or job.active:
         return
-    theirs, detached = left_as_set(state), False
-    if _restore_if_evicted(job, state, theirs):
-        _detach()
-        return start_without_delay(job)
-    task_count = int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 0)) if "_" in job.job_id else 0
-    cap, runs = cap_that_killed(job, theirs), []
-    if not cap and (task_count or has_our_memory_limit(job) or has_our_time_limit(job, theirs)):
-        runs = _accounted_runs(job)
-    if runs and len(runs) <= job.restarts:
-        # Someone else has requeued it, as jobs do on --signal. The next run must not meet the cap again.
-        if runs[-1].met_a_cap(job.marker) and (remedy := restoration(job, best_known_limits(state), theirs)):
-            with closing(Journal(state.journal)) as journal:
-                apply_remedies([(job, remedy)], EventKind.RESTORED, ", because it was requeued at its cap", journal)
-        return
-    if runs:
-        runs[-1].out_of_memory |= _derived_code_shows_a_kill()
-        cap = cap_that_killed(job, theirs, runs[-1])
-    elif not cap and has_our_memory_limit(job) and not job.marker.over and _derived_code_shows_a_kill():
-        # Until the epilog is over, the queue shows a job that was cancelled just as one that succeeded.
-        if detached := job.reason != "NonZeroExitCode":
-            _detach()
-        cap = MEMORY if not detached or _state_after_epilog(job, REQUEUE_WAIT_S) in ENDED_STATES else None
-    if cap:
-        with closing(Journal(state.journal)) as journal:
-            limits = read_published(state.limits, SiteLimits)
-            will_run = rescue(job, cap, state, limits, theirs, journal, limits_may_be_old=True)
-        if will_run:
-            if not detached:
-                _detach()
-            start_without_delay(job)
-    elif task_count and runs and runs[-1].state == "COMPLETED":
-        repair_dependents(job, task_count, theirs)
-
-
-def _derived_code_shows_a_kill() -> bool:
-    """All there is where accounting is down or keeps no steps. Its absence proves nothing."""
-    return os.environ.get("SLURM_JOB_DERIVED_EC") == _OUT_OF_MEMORY_CODE
-
-
-def _detach() -> None:
-    """End the epilog and go on alone. slurmctld kills the epilog's process group, and waits on its output."""
-    left, right = os.pipe()
-    if os.fork():
-        os.close(right)
-        os.read(left, 1)
-        os._exit(0)
-    os.setsid()
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in range(3):
-        os.dup2(nowhere, descriptor)
-    os.close(right)
+    with closing(Journal(state.journal)) as journal:
+        if not ending:
+            return Rescue(job, state, journal).after_ending(step_status)
+        reason, used, end_time = ending
+        job = replace(job, reason=reason, used_s=parse_seconds(used), end_time=int(end_time))
+        cap = endings.cap_reached(job, left_as_set(state))
+        Rescue(job, state, journal).after_requeue(MEMORY if step_status in _OUT_OF_MEMORY_STATUSES else cap)
 
 
 if __name__ == "__main__":
     log_to_stderr()
     try:
-        main(StateDir(Path(sys.argv[1])), sys.argv[2])
+        main(StateDir(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]), sys.argv[4:])
     except SlurmError as error:
         log.error("could not rescue job %s: %s", sys.argv[2], error)

@@ -7,7 +7,7 @@ import sys
 from importlib.resources import files
 from pathlib import Path
 
-from feature_store.marker import FREQUENCY_NOTE
+from feature_store.marker import FREQUENCY_NOTE, RERUN_NOTE
 from feature_store.slurm.limits_reader import EPILOG_NAME, TASK_PROLOG_NAME
 from job_submit.config.loading import Config
 from job_submit.hook.site_script import MODULE_NAME, SITE_HOOK_NAME, last_lines, lua_text, names_module
@@ -42,6 +42,7 @@ def _script_text(script: str, config: Config) -> str:
         "@PATH@": shlex.quote(":".join(directories)),
         "@EXPORT_SLURM_CONF@": f"export SLURM_CONF={shlex.quote(slurm_conf)}" if slurm_conf else "",
         "@FREQUENCY_NOTE@": FREQUENCY_NOTE,
+        "@RERUN_NOTE@": RERUN_NOTE,
         "@PYTHON@": shlex.quote(sys.executable),
         "@STATE_DIR@": shlex.quote(config.settings.state_dir),
     }.items():

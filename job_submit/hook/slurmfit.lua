@@ -6,7 +6,7 @@
 local SOCKET = "@SOCKET@"
 local DEADLINE_S = tonumber("@DEADLINE_S@")
 
-local PROTOCOL = 1
+local PROTOCOL = 2
 local MAX_REPLY_BYTES = 1024
 local MAX_TEXT_BYTES = 255
 local MAX_SCRIPT_BYTES = 65536
@@ -15,9 +15,36 @@ local LATE_LIMIT, FIRST_REST_S, LONGEST_REST_S = 2, 2, 30
 local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
 local LARGEST_LIMIT = 2147483647
 
--- Bits in a reservation's flags.
-local MAINT, ALL_NODES = 1, 524288
+-- The epilog is told a job's standard input, and nothing else that we can write unnoticed on every release.
+local INPUT_WITH_MEMORY_CAP = "/dev/./null"
+local MOST_RESERVATIONS = 100
+
+local function set_of(words)
+  local set = {}
+  for word in words:gmatch("%S+") do
+    set[word] = true
+  end
+  return set
+end
+
+-- The bits of mail_type for TIME_LIMIT_90, _80 and _50 start here. And the bit of bitflags for --stepmgr.
+local LIMIT_MAILS, OWN_STEP_MANAGER = 2 ^ 5, 2 ^ 41
 local NOT_MEMORY_WORDS = { "bind", "member" }
+-- These choose a heap or a cache from what their cgroup allows, and then run slowly or do less, without failing.
+local SELF_SIZING_PROGRAMS = set_of([[java scala groovy gatk picard nextflow spark-submit pyspark hadoop dotnet node
+  nodejs duckdb clickhouse clickhouse-local mongod elasticsearch ray canu cellranger spaceranger]])
+local SESSION_PROGRAMS = set_of([[batchspawner-singleuser jupyterhub-singleuser jupyter-lab jupyter-notebook
+  jupyter-server rserver rsession code-server openvscode-server vncserver xvnc xpra sshd ttyd tensorboard pvserver]])
+local SESSION_COMMANDS = set_of([[jupyter,lab jupyter,notebook jupyter,server jupyter,console code,tunnel
+  code,serve-web marimo,edit streamlit,run sleep,infinity]])
+local STEP_PROGRAMS = set_of("srun mpirun mpiexec")
+-- Variables that hold a program's options, and those that are a memory figure themselves.
+local OPTION_VARIABLES = {
+  "JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "JDK_JAVA_OPTIONS", "JAVA_OPTS", "JVM_OPTS", "NXF_OPTS", "NODE_OPTIONS",
+}
+local MEMORY_VARIABLES = {
+  "GOMEMLIMIT", "R_MAX_VSIZE", "GAUSS_MDEF", "JULIA_HEAP_SIZE_HINT", "DOTNET_GCHeapHardLimit", "SPARK_DRIVER_MEMORY",
+}
 local WORKFLOW_WORDS = {
   "nextflow", "snakemake", "toil", "cromwell", "parsl", "dask", "batchtools", "easybuild", "maestro",
 }
@@ -26,6 +53,8 @@ local M = {}
 local gettime, new_stream
 local calls, late, rest_s, rest_from, rest_until = 0, 0, FIRST_REST_S, 0, 0
 local complained_at
+-- Whether the site has time_min_as_soft_limit, as the server last said. Until then it may have.
+local time_min_is_soft = true
 
 local function complain(problem)
   local now = os.time()
@@ -63,6 +92,11 @@ local function size(value)
   return type(value) == "number" and math.min(value, NO_VAL) or -1
 end
 
+-- Lua 5.1 has no operators for bits.
+local function has_bits(value, lowest, width)
+  return type(value) == "number" and value % (lowest * 2 ^ width) >= lowest
+end
+
 local function is_set(value)
   return value ~= nil and value ~= ""
 end
@@ -93,14 +127,48 @@ local function code_and_directives(script)
   return code, table.concat(directives, " ")
 end
 
--- Such as --mem=4G, --memory-limit and --localmem, but not --mem-bind or --members.
-local function has_memory_option(code)
-  for option in code:gmatch("%-%-[%w_-]+") do
-    if option:find("mem", 1, true) and not holds_any(option, NOT_MEMORY_WORDS) then
-      return true
+-- Such as 3g, 1.5gb or 500m, alone or straight after a short option.
+local function is_size(word)
+  local digits, unit = word:match("^%-?%a?(%d[%d.]*)([mgt])i?b?$")
+  return digits and (unit ~= "m" or #digits >= 3) and word:find("^[%d-]")
+end
+
+-- Such as --mem, --maxMemory, -Xmx7g, --max-ram and MEM_GB=, but not --mem-bind or --members.
+local function names_memory(word)
+  return (word:find("mem", 1, true) and not holds_any(word, NOT_MEMORY_WORDS))
+    or word:find("^%-xm[sx]") or word:find("heap", 1, true) or word:find("%f[%a]ram%f[%A]")
+    or holds_any(word, { "maxram", "sortram", "old-space" })
+end
+
+-- What the words of some commands show. A path counts by its last part.
+local function kinds_of_words(code)
+  local found, before = {}, ""
+  for word, after in code:lower():gmatch("([%w_.-]+)([=/]?)") do
+    local is_setting = after == "=" or word:byte() == 45
+    if after ~= "/" then
+      found.memory = found.memory or SELF_SIZING_PROGRAMS[word] and not is_setting or is_size(word)
+        or is_setting and names_memory(word)
+      found.session = found.session or SESSION_PROGRAMS[word] or SESSION_COMMANDS[before .. "," .. word]
+      found.steps = found.steps or STEP_PROGRAMS[word]
+      found.trap = found.trap or word == "trap"
+      found.scancel = found.scancel or word == "scancel"
+      before = word
     end
   end
-  return false
+  return found
+end
+
+-- A handler for more than the shell's own EXIT or ERR. The --signal that it waits for may be on the command line.
+local function catches_signal(code)
+  for line in code:gmatch("%f[%w]trap[ \t]([^\n]*)") do
+    local signals = line:match(".*['\"](.*)") or line:match("%S+(.*)") or ""
+    for signal in signals:match("[^;&|]*"):upper():gmatch("%w+") do
+      if signal ~= "EXIT" and signal ~= "ERR" and signal ~= "0" then
+        return true
+      end
+    end
+  end
+  return code:find("SIGUSR", 1, true)
 end
 
 local function note_script(script, traits)
@@ -118,12 +186,16 @@ local function note_script(script, traits)
   end
   -- Slurm sets RLIMIT_RSS to the booking after every plugin has run, and Dask stops a worker that comes near it.
   local reads_booking = is_long or holds("SLURM_MEM_PER_") or holds("dask")
-  note("script_memory", reads_booking or holds("-Xmx") or (holds("mem") and has_memory_option(code)))
+  local words = kinds_of_words(code)
+  note("script_memory", reads_booking or words.memory or holds("/sys/fs/cgroup"))
   note("uses_booking", reads_booking or (holds("srun") and (code:find("%-%-mem[%s=]") or holds("--mem-per-"))))
-  note("signal", holds("--signal") or directives:find("--signal", 1, true))
+  note("signal", holds("--signal") or directives:find("--signal", 1, true) or catches_signal(code))
   note("deadline", holds("--deadline") or directives:find("--deadline", 1, true))
   note("reads_end_time", is_long or holds("SLURM_JOB_END_TIME"))
   note("own_frequency", holds("--cpu-freq") or holds("SLURM_CPU_FREQ_REQ="))
+  note("interactive", words.session)
+  -- After a step has failed, only the script's exit status tells the epilog that the job was cancelled.
+  note("unclear_ending", words.scancel or (words.trap and words.steps))
   script = script:lower()
   if script:find("slurmfit", 1, true) and script:find("\n#[ \t]*slurmfit[ \t=:]+off") then
     traits[#traits + 1] = "opt_out"
@@ -131,6 +203,21 @@ local function note_script(script, traits)
   if holds_any(script, WORKFLOW_WORDS) then
     traits[#traits + 1] = "workflow"
   end
+end
+
+local function has_memory_figure(environment)
+  for _, name in ipairs(OPTION_VARIABLES) do
+    local options = environment[name]
+    if is_set(options) and kinds_of_words(options:sub(1, MAX_SCRIPT_BYTES)).memory then
+      return true
+    end
+  end
+  for _, name in ipairs(MEMORY_VARIABLES) do
+    if is_set(environment[name]) then
+      return true
+    end
+  end
+  return false
 end
 
 local function note_environment(environment, traits)
@@ -145,7 +232,7 @@ local function note_environment(environment, traits)
   if is_set(frequency) and frequency ~= environment.SLURMFIT_CPU_FREQ then
     traits[#traits + 1] = "own_frequency"
   end
-  if ((environment.JAVA_TOOL_OPTIONS or "") .. (environment._JAVA_OPTIONS or "")):find("-Xmx", 1, true) then
+  if has_memory_figure(environment) then
     traits[#traits + 1] = "script_memory"
   end
 end
@@ -180,29 +267,31 @@ local function traits_of(job)
   note("memory_per_gpu", is_set(job.mem_per_tres))
   note("ondemand", (job.work_dir or ""):find("ondemand/data", 1, true))
   note("recurring", job.cron_job == true or job.cron_job == 1)
+  note("limit_mail", has_bits(job.mail_type, LIMIT_MAILS, 3))
+  note("unclear_ending", has_bits(job.bitflags, OWN_STEP_MANAGER, 1) or (job.std_in or "/dev/null") ~= "/dev/null")
   note("gres", gres)
   note("constrained", gres or is_set(job.features) or is_set(job.req_nodes) or is_set(job.exc_nodes))
   return table.concat(traits, " ")
 end
 
 -- The server's own list can be a minute old.
-local function next_maintenance()
-  local now, first = os.time(), -1
+local function reservation_starts()
+  local now, starts = os.time(), {}
   for _, reservation in pairs(slurm.reservations or {}) do
-    local flags, start = reservation.flags or 0, reservation.start_time or 0
-    local takes_nodes = flags % (2 * MAINT) >= MAINT or flags % (2 * ALL_NODES) >= ALL_NODES
-    if takes_nodes and start > now and (first < 0 or start < first) then
-      first = start
+    local start = reservation.start_time or 0
+    if start > now then
+      starts[#starts + 1] = string.format("%.0f", start)
     end
   end
-  return first
+  table.sort(starts)
+  return table.concat(starts, ",", 1, math.min(#starts, MOST_RESERVATIONS))
 end
 
 -- Numbers are floats under Lua 5.4, hence %.0f. -1 is unset.
 local REQUEST = '{"protocol":%d,"id":"%s","user":"%s","account":"%s","default_account":"%s","partition":"%s",'
   .. '"qos":"%s","default_qos":"%s","name":"%s","comment":"%s","array":"%s","traits":"%s","nodes":%.0f,"cpus":%.0f,'
   .. '"tasks":%.0f,"mib_per_node":%.0f,"mib_per_cpu":%.0f,"minutes":%.0f,"min_minutes":%.0f,"requeue":%.0f,'
-  .. '"maintenance_at":%.0f}\n'
+  .. '"reservations":[%s]}\n'
 
 local function describe(job, id)
   local minutes = job.time_limit
@@ -212,7 +301,7 @@ local function describe(job, id)
     count(job.min_nodes, NO_VAL), count(job.min_cpus, NO_VAL), count(job.num_tasks, NO_VAL),
     size(job.min_mem_per_node), size(job.min_mem_per_cpu),
     minutes == INFINITE and 0 or count(minutes, NO_VAL), count(job.time_min, NO_VAL), count(job.requeue, NO_VAL16),
-    next_maintenance()
+    reservation_starts()
   )
 end
 
@@ -266,10 +355,15 @@ local function limit(digits)
   return value
 end
 
+local REPLY = "^(%S+) m(%d*)([nc]?) t(%d*)d?(%d*)(s?) ([%w:%-]*) ([ -~]*)\n$"
+
 local function parse(reply, id, job)
-  local reply_id, mib, form, minutes, marker, notice = reply:match("^(%S+) m(%d*)([nc]?) t(%d*) ([%w:%-]*) ([ -~]*)\n$")
+  local reply_id, mib, form, minutes, default, soft, marker, notice = reply:match(REPLY)
   assert(reply_id == id, "the reply is not an answer to this request")
-  local change = { mib = limit(mib), minutes = limit(minutes), marker = marker, notice = notice }
+  local change = {
+    mib = limit(mib), minutes = limit(minutes), default_minutes = limit(default), soft = soft ~= "",
+    marker = marker, notice = notice,
+  }
   if change.mib then
     change.field = ({ n = "min_mem_per_node", c = "min_mem_per_cpu" })[form]
     local other = form == "n" and job.min_mem_per_cpu or form == "c" and job.min_mem_per_node
@@ -284,8 +378,16 @@ local function parse(reply, id, job)
     .. (change.minutes and ":t%d+%-" .. minutes or "") .. (planned and ":p%d+%-" .. planned or "")
     .. (marker:match(":l%d+[nc]") or "") .. (change.mib and marker:match(":lent") or "") .. "$"
   assert(marker:find(expected) or (marker == "" and mib .. minutes == ""), "the reply's marker does not match it")
-  change.planned = limit(planned or "")
-  assert(not planned or count(job.time_min, NO_VAL) <= 0, "the reply replaces the owner's --time-min")
+  local has_time_min, asked = count(job.time_min, NO_VAL) > 0, tonumber(marker:match(":t(%d+)") or "")
+  assert(not (planned and has_time_min), "the reply replaces the owner's --time-min")
+  assert(not planned or job.time_limit < NO_VAL or change.default_minutes, "the reply plans a job with no limit")
+  change.min_minutes = limit(planned or "")
+  local asked_mib = tonumber(marker:match(":m(%d+)") or "")
+  change.may_cap_memory = marker:find(":l%d") or asked_mib == 0 or asked_mib and asked_mib > change.mib
+  -- We cannot see a --deadline. Slurm judges one by time_min, and then gives as much of the limit as fits.
+  if asked and asked > 0 and change.minutes > asked and not has_time_min then
+    change.min_minutes = asked
+  end
   return change
 end
 
@@ -297,13 +399,16 @@ local function apply(change, job)
     if change.minutes then
       job.time_limit = change.minutes
     end
-    if change.planned then
-      job.time_min = change.planned
+    if change.min_minutes then
+      job.time_min = change.min_minutes
     end
     -- Not cpu_freq_max, which every step inherits and nobody can change. The task prolog can unset a variable.
     if change.khz then
       job.environment.SLURMFIT_CPU_FREQ = change.khz
       job.environment.SLURM_CPU_FREQ_REQ = change.khz
+    end
+    if change.may_cap_memory then
+      job.std_in = INPUT_WITH_MEMORY_CAP
     end
     if change.mib then
       job[change.field] = change.mib
@@ -320,6 +425,18 @@ local function apply(change, job)
   end
 end
 
+-- Under time_min_as_soft_limit, backfilling a job that has a time_min and no limit hangs slurmctld.
+local function pair_time_min(job, default_minutes)
+  local min_minutes = count(job.time_min, NO_VAL)
+  if job.time_limit == NO_VAL and min_minutes > 0 and min_minutes <= (default_minutes or 0) then
+    job.time_limit = default_minutes
+  elseif time_min_is_soft and job.time_limit >= NO_VAL then
+    -- A requeue unsets an unlimited limit. And Slurm sets an unset time_min itself if the job has a --deadline.
+    job.time_min = 0
+  end
+end
+
+-- Returns the time limit that Slurm would give the job, if it has none and the server knows.
 local function adjust(job)
   -- A site's hook may copy users' text into AdminComment. The guardian must never take that for a marker.
   local comment = job.admin_comment
@@ -336,23 +453,66 @@ local function adjust(job)
   calls = calls + 1
   local id = string.format("%.0f-%d", now * 1e6, calls % 1000)
   local change = parse(ask(describe(job, id)), id, job)
+  time_min_is_soft = change.soft
   if change.marker ~= "" then
     apply(change, job)
   end
+  return change.default_minutes
 end
 
 -- Fits one job's request. Never raises an error, and returns slurm.SUCCESS.
 function M.adjust(job_desc)
-  local done, problem = pcall(adjust, job_desc)
+  local done, result = pcall(adjust, job_desc)
   if not done then
-    pcall(complain, problem)
+    pcall(complain, result)
   end
+  pcall(pair_time_min, job_desc, done and result or nil)
   return slurm.SUCCESS
 end
 
--- Runs adjust after the slurm_job_submit that is already defined, on the jobs which that accepts.
+-- Following `scontrol update`. The server is not asked.
+
+-- Slurm applies one update to each task in turn, and would refuse it for a running task once we have added memory.
+local function all_tasks_wait(job)
+  local array = job.array_job_id or 0
+  for _, other in pairs(array > 0 and slurm.jobs or { job }) do
+    if (other.array_job_id or 0) == array and other.job_state % 256 ~= 0 then
+      return false
+    end
+  end
+  return true
+end
+
+-- A cap stands on a rerun, so an owner who turns requeueing off gets the request back before the job can start.
+local function give_back(update, job)
+  local parts = (job.admin_comment or ""):match("slurmfit:%x+:%x+([%w:%-]*)")
+  if not (parts and all_tasks_wait(job)) then
+    return
+  end
+  local minutes, capped_minutes = parts:match(":t(%d+)%-(%d+)")
+  if tonumber(capped_minutes or "") == job.time_limit and update.time_limit == NO_VAL then
+    update.time_limit = math.max(job.time_limit, tonumber(minutes))
+  end
+  local mib, form, capped_mib = parts:match(":m(%d+)([nc])%-(%d+)")
+  local field = form == "c" and "min_mem_per_cpu" or "min_mem_per_node"
+  if mib and tonumber(capped_mib) == job[field] and not (update.min_mem_per_node or update.min_mem_per_cpu) then
+    update[field] = mib == "0" and 0 or math.max(job[field], tonumber(mib))
+  end
+end
+
+local function follow_update(update, job)
+  if update.requeue == 0 or count(update.mail_type, NO_VAL16) > 0 and has_bits(update.mail_type, LIMIT_MAILS, 3) then
+    give_back(update, job)
+  end
+  local minutes = update.time_limit == NO_VAL and job.time_limit or update.time_limit
+  if time_min_is_soft and minutes >= NO_VAL and (count(update.time_min, NO_VAL) > 0 or job.time_min > 0) then
+    update.time_min = 0
+  end
+end
+
+-- Runs ours after the functions that are already defined, on the jobs and updates which those accept.
 function M.attach()
-  local site_submit = slurm_job_submit
+  local site_submit, site_modify = slurm_job_submit, slurm_job_modify
   slurm_job_submit = function(job_desc, part_list, submit_uid)
     local result = slurm.SUCCESS
     if site_submit then
@@ -360,6 +520,13 @@ function M.attach()
     end
     if result == slurm.SUCCESS or result == nil then
       M.adjust(job_desc)
+    end
+    return result
+  end
+  slurm_job_modify = site_modify and function(job_desc, job_rec, part_list, modify_uid)
+    local result = site_modify(job_desc, job_rec, part_list, modify_uid)
+    if result == slurm.SUCCESS or result == nil then
+      pcall(follow_update, job_desc, job_rec)
     end
     return result
   end

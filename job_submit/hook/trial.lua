@@ -1,7 +1,8 @@
 -- For `slurmfit doctor`: loads a job_submit.lua as slurmctld does, gives it one job, and prints what happened.
+-- With a uid, it gives it that user's updates instead.
 -- Writing, running programs and C modules get a stand-in, so that the trial changes nothing.
 -- luacheck: globals slurm io os package
-local path, version = ...
+local path, version, c_path, modify_uid = ...
 local stdout, open = io.stdout, io.open
 local module, calls, guessed = "", 0, false
 
@@ -29,7 +30,7 @@ end
 
 -- Distributions keep modules in more places than Lua's own defaults.
 package.path = package.path .. (";/usr/share/lua/V/?.lua;/usr/share/lua/V/?/init.lua"):gsub("V", version)
-package.cpath = package.cpath .. ";" .. select(3, ...)
+package.cpath = package.cpath .. ";" .. c_path
 local searchers = package.searchers or package.loaders
 searchers[4], searchers[3] = nil, function(name)
   for pattern in package.cpath:gmatch("[^;]+") do
@@ -56,7 +57,8 @@ package.loaded["socket.unix"] = setmetatable({
 
 local NO_VAL16, NO_VAL = 65534, 4294967294
 slurm = setmetatable(
-  { SUCCESS = 0, ERROR = -1, FAILURE = -1, NO_VAL16 = NO_VAL16, NO_VAL = NO_VAL, jobs = {}, reservations = {} },
+  { SUCCESS = 0, ERROR = -1, FAILURE = -1, NO_VAL16 = NO_VAL16, NO_VAL = NO_VAL, NO_VAL64 = 2 ^ 64,
+    jobs = {}, reservations = {} },
   { __index = function(_, key) return key:find("^log_") and function() end or key:find("^%u") and 1 or stand_in end }
 )
 local job = {
@@ -64,6 +66,29 @@ local job = {
   script = "#!/bin/sh\ntrue\n", min_cpus = 1, min_nodes = 1, min_mem_per_node = 1024, pn_min_memory = 1024,
   time_limit = 10, num_tasks = NO_VAL, cpus_per_task = NO_VAL16, shared = NO_VAL16,
 }
+
+-- Those that the epilog and the guardian make, to another user's job.
+local function try_updates()
+  local updates = { time_limit = 120, min_mem_per_node = 8192, comment = "note", begin_time = os.time() + 5 }
+  job.job_id, job.job_state, job.restart_cnt, job.time_min = 1, 0, 1, 0
+  job.partition, job.account, job.qos = "trial", "trial", "normal"
+  local refused = {}
+  for field, value in pairs(updates) do
+    local update = {
+      user_id = job.user_id, time_limit = NO_VAL, time_min = NO_VAL, begin_time = 0, requeue = NO_VAL16,
+      pn_min_memory = field == "min_mem_per_node" and value or slurm.NO_VAL64,
+    }
+    update[field] = value
+    local ran, answer = pcall(slurm_job_modify, update, job, {}, tonumber(modify_uid))
+    if not ran or (guessed and (answer or 0) ~= 0) then
+      return "unknown", "it depends on what a trial cannot give it"
+    elseif (answer or 0) ~= 0 then
+      refused[#refused + 1] = field
+    end
+  end
+  table.sort(refused)
+  return #refused > 0 and "refuses" or "accepts", table.concat(refused, ", ")
+end
 
 local function trial()
   local chunk, problem = loadfile(path)
@@ -80,6 +105,9 @@ local function trial()
     if type(rawget(_G, name)) ~= "function" then
       return guessed and "unknown" or "broken", "it does not define " .. name
     end
+  end
+  if modify_uid ~= "" then
+    return try_updates()
   end
   local attached = module_at(slurm_job_submit)
   local ran, answer = pcall(slurm_job_submit, job, {}, job.user_id)

@@ -25,7 +25,13 @@ class Site(Struct, frozen=True, gc=False, kw_only=True):
     ingest_stale: bool = False
     memory_scheduled: bool = True
     memory_enforced: bool = True
-    maintenance_in_s: float = inf
+    # A job that passes a hard memory cap fails, in a way that the epilog can see.
+    caps_kill: bool = True
+    updates_refused: bool = False
+    # How many time caps the guardian can extend at once. None is any number.
+    extendable: int | None = None
+    # Until the next reservation on nodes that the job could get.
+    reservation_in_s: float = inf
     time_min_is_soft: bool = False
     task_prolog_installed: bool = True
     takes_frequency: bool = True
@@ -44,6 +50,8 @@ class Policy(Struct, frozen=True, gc=False, kw_only=True):
     outgrown: Sequence[bool] = (False, False)
     # The user's memory caps in flight that their families' runs did not vouch for.
     unproven_in_flight: int = 0
+    # On the whole cluster.
+    time_caps_in_flight: int = 0
     backed_off: bool = False
     # When several users' jobs were last killed one after another. What ended before then is no longer evidence.
     wave_at: float = 0

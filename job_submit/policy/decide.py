@@ -37,7 +37,7 @@ PRICED_REASONS = (Reason.CAPPED, Reason.LENT, Reason.FITS, Reason.OVER_BUDGET, R
 # Of the latest four runs.
 SHORT_RUNS_FOR_RAISE = 2
 # The guardian needs time to see a job before it can restore it.
-MAINTENANCE_MARGIN_S = HOUR
+RESERVATION_MARGIN_S = HOUR
 # Slurm counts whole MiB and whole minutes.
 _UNITS = {MEMORY: 1, TIME: MINUTE}
 
@@ -64,7 +64,7 @@ def _may_size_late(reason: Reason, request: Request, forecast: Forecast, policy:
     # The queue will not show these again. A late size is always a hard cap, since a loan needs the marker.
     if any(policy.outgrown) or _exempt_for(EXEMPTIONS[MEMORY], request, policy):
         return False
-    return not (_rerun_barred(request, policy) or allowance.has_memory_quota) and policy.settings.memory.cap
+    return not (_rerun_barred(request, policy, lend=False) or allowance.has_memory_quota) and policy.settings.memory.cap
 
 
 def _late_choice(request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:
@@ -117,6 +117,8 @@ def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Po
         if (share := _share_needed(resource, curve, forecast.past[resource], policy)) > ROUNDING:
             # A raise changes the real limit, so every exemption holds.
             return Choice(exemption) if exemption else _raise(resource, request, asked, share, policy, allowance)
+    if resource is TIME and allowance.limits_running_minutes:
+        return Choice(Reason.TIME_QUOTA)
     if resource is TIME and soft and curve:
         barred = _plan_barred(request, asked, forecast, policy)
         return Choice(barred) if barred else _lower_time(Reason.PLANNED, request, asked, curve, policy, allowance)
@@ -162,7 +164,7 @@ def _raise(
         return Choice(Reason.SWITCHED_OFF)
     if resource is TIME and Reason.DEADLINE in request.traits:
         return Choice(Reason.DEADLINE)
-    room = allowance.max_mib(request.per_cpu), min(allowance.max_time_s, policy.site.maintenance_in_s)
+    room = allowance.max_mib(request.per_cpu), min(allowance.max_time_s, policy.site.reservation_in_s)
     unit = _UNITS[resource]
     limit = min(_rounded_up(asked * share, unit), floor(min(asked * settings.max_raise, room[resource]) / unit) * unit)
     return Choice(Reason.RAISED, limit) if limit > asked else Choice(Reason.AT_SITE_LIMIT)
@@ -175,7 +177,7 @@ def _cap_barred(
     needs_rescuers = settings.require_guardian and settings.mode == "enforce"
     if not settings.of(resource).cap:
         return Reason.SWITCHED_OFF
-    if resource is MEMORY and not lend and (reason := _rerun_barred(request, policy)):
+    if resource is MEMORY and (reason := _rerun_barred(request, policy, lend)):
         return reason
     # With the guardian dead a time cap kills too, and only a rerun saves the job.
     if Reason.NO_REQUEUE in request.traits and settings.exempt.no_requeue:
@@ -195,16 +197,34 @@ def _cap_barred(
         return Reason.NO_GUARDIAN
     if needs_rescuers and not site.epilog_installed:
         return Reason.NO_EPILOG
-    if resource is TIME and site.maintenance_in_s < asked + MAINTENANCE_MARGIN_S:
-        return Reason.MAINTENANCE
+    if site.updates_refused:
+        return Reason.UPDATES_REFUSED
+    if resource is TIME and (reason := _extension_barred(request, asked, policy)):
+        return reason
     return Reason.OVER_BUDGET if (policy.terms.kill, policy.terms.extension)[resource] is None else None
 
 
-def _rerun_barred(request: Request, policy: Policy) -> Reason | None:
+def _rerun_barred(request: Request, policy: Policy, lend: bool) -> Reason | None:
     """A hard memory cap stands on a rerun, which cannot be made safe from outside the job."""
-    if Reason.NO_REQUEUE in request.traits:
-        return Reason.NO_REQUEUE
-    return None if ASKS_REQUEUE in request.traits or policy.settings.assume_rerunnable else Reason.NOT_RERUNNABLE
+    if not lend:
+        if Reason.NO_REQUEUE in request.traits:
+            return Reason.NO_REQUEUE
+        if not (ASKS_REQUEUE in request.traits or policy.settings.assume_rerunnable):
+            return Reason.NOT_RERUNNABLE
+        if not policy.site.caps_kill:
+            return Reason.SLURM_SETTINGS
+    return next((trait for trait in (Reason.DEADLINE, Reason.UNCLEAR_ENDING) if trait in request.traits), None)
+
+
+def _extension_barred(request: Request, asked: float, policy: Policy) -> Reason | None:
+    site = policy.site
+    if trait := next((trait for trait in (Reason.DEADLINE, Reason.LIMIT_MAIL) if trait in request.traits), None):
+        return trait
+    if site.reservation_in_s < asked + RESERVATION_MARGIN_S:
+        return Reason.MAINTENANCE
+    if site.extendable is not None and policy.time_caps_in_flight + request.at_once > site.extendable:
+        return Reason.RATE_LIMIT
+    return None
 
 
 def _plan_barred(request: Request, asked: float, forecast: Forecast, policy: Policy) -> Reason | None:
@@ -220,10 +240,10 @@ def _plan_barred(request: Request, asked: float, forecast: Forecast, policy: Pol
         return Reason.RETRY
     if site.ingest_stale:
         return Reason.STALE_INGEST
-    # Slurm would start the job before maintenance that its real limit runs into. A guardian takes the plan back in
-    # time. Without one, a job can wait until any maintenance is near.
+    # Slurm would start the job before a reservation that its real limit runs into. A guardian takes the plan back
+    # in time. Without one, a job can wait until any reservation is near.
     is_watched = site.guardian_alive or policy.settings.mode == "shadow"
-    if site.maintenance_in_s < (asked + MAINTENANCE_MARGIN_S if is_watched else inf):
+    if site.reservation_in_s < (asked + RESERVATION_MARGIN_S if is_watched else inf):
         return Reason.MAINTENANCE
     return Reason.OVER_BUDGET if policy.terms.extension is None else None
 

@@ -5,7 +5,7 @@ The server, in either mode, and the replay only tell it of submissions and endin
 
 from math import inf
 
-from feature_store.resource import MEMORY
+from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.config.settings import JobSettings, Settings
 from job_submit.policy.attempts import Attempts
@@ -76,6 +76,7 @@ class Engine:
             size_classes_mib=self._size_classes.mib,
             caps_in_flight=[counts[job.family] for counts in self.in_flight.by_family],
             unproven_in_flight=self.in_flight.unproven_by_user[job.user],
+            time_caps_in_flight=self.in_flight.totals[TIME],
             outgrown=(False, False) if request.waiting else self._attempts.outgrown(job, expected, now),
             backed_off=now < backoff_ends or now <= outcomes.need_unknown_until.get(job.family, -inf),
             wave_at=outcomes.wave_at,

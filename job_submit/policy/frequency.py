@@ -9,7 +9,7 @@ from feature_store.resource import TIME
 from feature_store.units import MINUTE
 from job_submit.config.settings import Mode
 from job_submit.policy.choice import Policy
-from job_submit.policy.decide import MAINTENANCE_MARGIN_S, whole_job_reason
+from job_submit.policy.decide import RESERVATION_MARGIN_S, whole_job_reason
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from trainer.energy.plans import FrequencyPlan
@@ -78,7 +78,7 @@ def _barred_by_time(longest_minutes: int, forecast: Forecast, policy: Policy) ->
         return Reason.NO_ROOM_TO_EXTEND
     if allowance.has_time_quota:
         return Reason.TIME_QUOTA
-    if policy.site.maintenance_in_s < longest_minutes * MINUTE + MAINTENANCE_MARGIN_S:
+    if policy.site.reservation_in_s < longest_minutes * MINUTE + RESERVATION_MARGIN_S:
         return Reason.MAINTENANCE
     return None
 

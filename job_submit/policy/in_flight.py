@@ -57,6 +57,7 @@ class CapsInFlight:
         self._by_token: dict[str, _Submission] = {}
         # For each resource.
         self.by_family: list[Counter[int]] = [Counter() for _ in RESOURCES]
+        self.totals = [0 for _ in RESOURCES]
         self.unproven_by_user: Counter[str] = Counter()
 
     def add(self, token: str, request: Request, decision: Decision, now: float, in_shadow: bool) -> None:
@@ -103,7 +104,9 @@ class CapsInFlight:
         # Waiting tasks get their request back at the first kill, so only those that can run at once are at stake.
         caps = [min(each, submission.at_once or each) for each in caps]
         for resource in RESOURCES:
-            _change(self.by_family[resource], submission.family, caps[resource] - submission.caps[resource])
+            more = caps[resource] - submission.caps[resource]
+            _change(self.by_family[resource], submission.family, more)
+            self.totals[resource] += more
         if submission.unproven_for:
             _change(self.unproven_by_user, submission.unproven_for, caps[MEMORY] - submission.caps[MEMORY])
         submission.caps = caps

@@ -3,7 +3,6 @@
 from math import ceil, floor
 
 from feature_store.features.windows import WINDOW_RUNS
-from feature_store.marker import late_size
 from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.policy import pricing
@@ -50,7 +49,6 @@ def memory_cap(
         rounded_mib = next((size for size in policy.size_classes_mib if size >= mib), mib)
         # Slurm reads a limit of 0 as "the whole node", so never round down to it.
         cap = max(1, ceil(rounded_mib / request.least_units_per_node))
-        cap = late_size(cap) if request.waiting else cap
         if mib > pricing.LARGEST_CAP * node_mib or cap >= asked:
             continue
         proven = fitted_runs >= max(1, settings.min_history)

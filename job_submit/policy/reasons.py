@@ -33,13 +33,15 @@ class Reason(StrEnum):
     WHOLE_NODE_MEMORY = "whole_node_memory", "it asks for all of a node's memory"
     EXCLUSIVE = "exclusive", "it takes whole nodes"
     MEMORY_PER_GPU = "memory_per_gpu", "its memory is set per GPU"
-    SCRIPT_MEMORY = "script_memory", "its script has a memory figure of its own, or is too long to check"
-    SIGNAL = "signal", "it or its family uses --signal, which would follow a changed limit"
+    SCRIPT_MEMORY = "script_memory", "its script has a memory figure or a program that sizes itself, or is too long"
+    SIGNAL = "signal", "it or its family uses --signal or catches signals, and one would follow a changed limit"
     READS_END_TIME = "reads_end_time", "its script reads SLURM_JOB_END_TIME, which would show an earlier end"
     OWN_TIME_MIN = "own_time_min", "its owner gave --time-min, which the scheduler already plans with"
     NO_REQUEUE = "no_requeue", "Slurm would not rerun it after a kill"
     NOT_RERUNNABLE = "not_rerunnable", "only a hard cap was possible, and nobody has said that the job may be rerun"
-    DEADLINE = "deadline", "it or its family uses --deadline, which Slurm would judge by the changed time"
+    UNCLEAR_ENDING = "unclear_ending", "the epilog could not tell whether it failed, was cancelled or ended well"
+    DEADLINE = "deadline", "it or its family uses --deadline, which a rerun or a changed time could miss"
+    LIMIT_MAIL = "limit_mail", "it asks for mail at a share of its time limit, which would follow a cap"
 
     LIMITS_UNKNOWN = "limits_unknown", "the site's limits for this job are not known"
     OVER_SITE_LIMIT = "over_site_limit", "the request is outside a site limit, which a change must not get round"
@@ -48,7 +50,8 @@ class Reason(StrEnum):
     MEMORY_QUOTA = "memory_quota", "Slurm would free it from a site limit on memory if it were changed while it waits"
     NOT_SCHEDULED = "not_scheduled", "this cluster does not schedule memory"
     NO_REQUEST = "no_request", "the request is unlimited or unknown"
-    MAINTENANCE = "maintenance", "a cap could carry it into a maintenance reservation"
+    MAINTENANCE = "maintenance", "a lower time could carry it into a reservation"
+    SLURM_SETTINGS = "slurm_settings", "under Slurm's settings, a job that outgrew a cap would not be stopped and rerun"
 
     NO_MODEL = "no_model", "no model has been trained for this resource"
     LITTLE_HISTORY = "little_history", "its owner has too few finished jobs"
@@ -64,6 +67,8 @@ class Reason(StrEnum):
     OVER_BUDGET = "over_budget", "the risk budget is overspent, and no cap is safe enough for that"
     STALE_INGEST = "stale_ingest", "ingest has not run for too long"
     NO_GUARDIAN = "no_guardian", "the guardian is not running"
+    UPDATES_REFUSED = "updates_refused", "Slurm keeps refusing the updates that extensions and reruns need"
+    RATE_LIMIT = "rate_limit", "as many jobs have time caps as Slurm's rate limit lets the guardian extend"
     NO_EPILOG = "no_epilog", "slurmfit-epilog is not installed as EpilogSlurmctld"
 
     SAVES_ENERGY = (

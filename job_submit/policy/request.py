@@ -79,4 +79,6 @@ def traits_of_name(name: str) -> set[str]:
     """What a job's name tells, which a replay can see as well."""
     if name.lower().startswith(("sys/dashboard/", "ondemand/", "ood-", "ood_")):
         return {"ondemand"}
+    if name.lower().startswith(("spawner-jupyterhub", "jupyterhub")):
+        return {"interactive"}
     return {"workflow"} if name.startswith(("nf-", "snakejob.", "cromwell_", "toil_", "parsl.")) else set()

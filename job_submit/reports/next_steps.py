@@ -51,6 +51,10 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.NO_MODEL: (None, "run slurmfit train, once there is history"),
     Reason.NO_GUARDIAN: (None, "start slurmfit-guard.service"),
     Reason.NO_EPILOG: (None, "install slurmfit-epilog as EpilogSlurmctld"),
+    Reason.SLURM_SETTINGS: (None, "run slurmfit doctor, which says what to change in Slurm"),
+    Reason.UPDATES_REFUSED: (None, "run slurmfit doctor, which tries the update"),
+    Reason.UNCLEAR_ENDING: (None, "ask the owners to lower --mem"),
+    Reason.DEADLINE: (None, "ask the owners to lower --mem"),
     Reason.PAUSED: (None, "run slurmfit resume"),
     Reason.LIMITS_UNKNOWN: (None, "run slurmfit doctor"),
     Reason.NOT_SCHEDULED: (None, "use CR_Core_Memory in Slurm's SelectTypeParameters"),
@@ -70,7 +74,8 @@ _MORE_OVERRUNS = ("time.max_extended", "raise it, though more jobs will outrun t
 _BY_TIME_REASON: dict[str, tuple[str | None, str]] = {
     **dict.fromkeys((Reason.CAPPED, Reason.PLANNED, Reason.FITS, Reason.OVER_BUDGET), _MORE_OVERRUNS),
     **dict.fromkeys(
-        (Reason.SIGNAL, Reason.NO_REQUEUE), ("time.soft", "set it to true, with Slurm's time_min_as_soft_limit")
+        (Reason.SIGNAL, Reason.NO_REQUEUE, Reason.LIMIT_MAIL),
+        ("time.soft", "set it to true, with Slurm's time_min_as_soft_limit"),
     ),
     Reason.RAISED: ("time.max_raise", "lower it, though more jobs will time out"),
     Reason.AT_SITE_LIMIT: ("time.max_raise", _BY_REASON[Reason.AT_SITE_LIMIT][1]),
@@ -79,7 +84,8 @@ _BY_TIME_REASON: dict[str, tuple[str | None, str]] = {
     Reason.OWN_TIME_MIN: (None, "ask the owners to lower --time-min, which the scheduler plans with"),
     Reason.DEADLINE: (None, "ask the owners to lower --time, which --deadline is judged by"),
     Reason.TIME_QUOTA: (None, "ask the owners to lower --time, which counts against their allocation"),
-    Reason.MAINTENANCE: (None, "nothing: this ends with the maintenance"),
+    Reason.MAINTENANCE: (None, "nothing: this ends with the reservation"),
+    Reason.RATE_LIMIT: (None, "run slurmfit doctor, which says what to set in SlurmctldParameters"),
 }
 
 

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from feature_store.journal.records import EventKind
 from feature_store.records import Run
 from feature_store.resource import TIME
+from feature_store.slurm.lending import EVICTED
 from feature_store.units import HOUR, MINUTE, format_mib, format_seconds
-from job_submit.guardian.rerun_note import EVICTED
 from job_submit.reports.stories import Explanation
 
 Events = Sequence[sa.Row[Any]]

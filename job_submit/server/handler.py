@@ -3,6 +3,7 @@
 import random
 from bisect import bisect_left
 from collections import Counter
+from contextlib import suppress
 from time import perf_counter, time
 
 import msgspec
@@ -18,7 +19,7 @@ from job_submit.policy.frequency import FrequencyDecision, decide_frequency
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.server.evidence import pack_evidence
-from job_submit.server.protocol import HookRequest, LateSize, encode_reply, notice_of, parse_request
+from job_submit.server.protocol import UNSET, HookRequest, LateSize, encode_reply, notice_of, parse_request, time_facts
 from job_submit.server.resolve import resolve
 from job_submit.server.site_state import SiteState
 from job_submit.state.problem_log import ProblemLog
@@ -74,9 +75,9 @@ class RequestHandler:
         settings, rule_numbers = self.config.rule_set.resolve(subject)
         if traits := known.command_line_traits(request.family):
             request = replace(request, traits=traits.union(request.traits))
-        job, site = request.submission, known.site_for(subject, hook.job_id, self.config.settings, now)
-        if now < hook.maintenance_at < now + site.maintenance_in_s:
-            site = replace(site, maintenance_in_s=hook.maintenance_at - now)
+        job, site = request.submission, known.site_for(subject, hook, self.config.settings, now)
+        has_default = hook.minutes == UNSET and allowance and allowance.admits_time(job.time_limit_s)
+        facts = time_facts(job.time_limit_s if has_default else None, site.time_min_is_soft or not known.limits(now))
         # A waiting job that its owner has renamed is in another family, whose caps the guardian would not count.
         submitted = find_marker(hook.marker) if hook.waiting else None
         if hook.waiting and not (submitted and submitted.family == job.family and settings.mode == "enforce"):
@@ -138,14 +139,18 @@ class RequestHandler:
         except OSError as error:
             self.report_journal(error)
             known.engine.in_flight.remove(token)
-            return _NO_LATE_SIZE if submitted else encode_reply(hook.id)
+            return _NO_LATE_SIZE if submitted else encode_reply(hook.id, facts)
         self._problems.clear("journal")
         self._counts[record.mode, record.memory_reason, record.time_reason] += 1
         if submitted:
             return msgspec.json.encode(LateSize(tasks=memory.tasks, marker=record.marker))
+        if marker.time_cap and not site.guardian_alive:
+            # With no guardian to list the jobs that may time out, the epilog must look at them all.
+            with suppress(OSError):
+                self.config.state.near_limit.touch()
         changed = (decision.changes_job and settings.mode == "enforce") or marker.frequency
         tell = changed and settings.notice and "workflow" not in request.traits
-        return encode_reply(hook.id, marker, record.marker, notice_of(marker) if tell else "")
+        return encode_reply(hook.id, facts, marker, record.marker, notice_of(marker) if tell else "")
 
     def report_journal(self, error: OSError) -> None:
         self._problems.report(

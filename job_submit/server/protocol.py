@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 
 from feature_store.marker import Marker
-from feature_store.units import format_mib, format_seconds
+from feature_store.units import MINUTE, format_mib, format_seconds
 from job_submit.policy.request import Waiting
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_REQUEST_BYTES = 32 * 1024
 UNSET = -1
 _ID_CHARACTERS = digits + "-._" + ascii_letters
@@ -18,7 +18,7 @@ _Count = Annotated[int, msgspec.Meta(ge=UNSET, lt=2**32)]
 
 
 class HookRequest(msgspec.Struct, frozen=True, gc=False):
-    """Unknown fields are ignored and new ones get defaults, so that modules and servers can differ in age."""
+    """Unknown fields are ignored."""
 
     protocol: int
     id: _Id
@@ -41,8 +41,8 @@ class HookRequest(msgspec.Struct, frozen=True, gc=False):
     minutes: _Count = UNSET
     min_minutes: _Count = UNSET
     requeue: int = UNSET
-    # When the next reservation for maintenance starts, as slurmctld has it at this moment.
-    maintenance_at: float = UNSET
+    # When the coming reservations start, as slurmctld has them at this moment.
+    reservations: tuple[int, ...] = ()
     # The rest come only from the guardian, for tasks that are already waiting: their job, their marker, how many
     # they are, and what the queue shows of their family. The reply is a LateSize.
     job_id: str = ""
@@ -67,7 +67,7 @@ def parse_request(line: bytes) -> HookRequest:
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
     if request.protocol != PROTOCOL:
-        raise ValueError(f"protocol {request.protocol} is from a newer module; upgrade and restart the server")
+        raise ValueError("the module is of another release; run `slurmfit hook install`")
     if request.id.strip(_ID_CHARACTERS):
         raise ValueError("its id has more than letters, digits, `_`, `.` and `-`")
     return request
@@ -87,10 +87,17 @@ def as_sent(text: str) -> str:
     return text.encode()[:255].decode("latin-1")
 
 
-def encode_reply(request_id: str, marker: Marker | None = None, marker_text: str = "", notice: str = "") -> bytes:
+def time_facts(default_time_s: int | None, time_min_is_soft: bool) -> str:
+    """What the module needs so as never to leave a time_min without a limit."""
+    return (f"d{default_time_s // MINUTE}" if default_time_s else "") + "s" * time_min_is_soft
+
+
+def encode_reply(
+    request_id: str, facts: str, marker: Marker | None = None, marker_text: str = "", notice: str = ""
+) -> bytes:
     memory = f"{marker.memory_mib.applied}{'c' if marker.per_cpu else 'n'}" if marker and marker.memory_mib else ""
     minutes = marker.minutes.applied if marker and marker.minutes else ""
-    return f"{request_id} m{memory} t{minutes} {marker_text} {notice}\n".encode()
+    return f"{request_id} m{memory} t{minutes}{facts} {marker_text} {notice}\n".encode()
 
 
 def notice_of(marker: Marker) -> str:

@@ -2,11 +2,10 @@
 
 import os
 from contextlib import suppress
-from math import inf
 
 from msgspec.structs import replace
 
-from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.limits import SiteLimits, time_to_next
 from job_submit.config.rules import Subject
 from job_submit.config.settings import Settings
 from job_submit.policy.choice import Site
@@ -14,11 +13,13 @@ from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import Outcomes
 from job_submit.policy.size_classes import SizeClasses
 from job_submit.server.feature_copy import FeatureCopy
+from job_submit.server.protocol import HookRequest
 from job_submit.server.store_summary import StoreSummary
 from job_submit.state.directory import StateDir, Watched, read_published
+from job_submit.state.harm import harm_times, refused_accounts
 from job_submit.state.pauses import Pause, Selection, whole_job_id
 from job_submit.state.problem_log import ProblemLog, log
-from job_submit.state.status import LIMITS_VALID_S, Heartbeat, harm_times
+from job_submit.state.status import LIMITS_VALID_S, Heartbeat
 from trainer.model.forecast import Forecaster
 from trainer.model.model import Model, StoredModel
 
@@ -45,7 +46,7 @@ class SiteState:
         self._changed_at = 0.0
         self._site: Site | None = None
         self._paused: list[Selection] = []
-        self._harm_stamp = 0
+        self._harm_stamp, self._updates_refused = 0, False
 
     @property
     def model_version(self) -> int | None:
@@ -63,10 +64,12 @@ class SiteState:
             self._changed_at = changed_at if now - changed_at > _FILE_CLOCK_STEP_S else 0
         return self._site
 
-    def site_for(self, job: Subject, job_id: str, settings: Settings, now: float) -> Site:
+    def site_for(self, job: Subject, hook: HookRequest, settings: Settings, now: float) -> Site:
         """The site as this job meets it. Only a job that is already queued has an id."""
-        site = self.site(settings, now)
-        ids = (whole_job_id(job_id),) if job_id else ()
+        site, reservations = self.site(settings, now), self._limits.value.reservations if self._limits.value else {}
+        if reservations or hook.reservations:
+            site = replace(site, reservation_in_s=time_to_next(reservations, job.partition, now, hook.reservations))
+        ids = (whole_job_id(hook.job_id),) if hook.job_id else ()
         for selection in self._paused:
             if selection.selects(job_ids=ids, user=job.user, account=job.account, partition=job.partition):
                 return replace(site, paused=True)
@@ -78,7 +81,6 @@ class SiteState:
         summary, limits, heartbeat = self.summary, self._limits.value, self._heartbeat.value
         pause = summary.pause.merged(self._pause.value)
         self._paused = [each.selection for each in pause.switches if each.paused]
-        starts = (limits.maintenance if limits else ()) + (heartbeat.maintenance if heartbeat else ())
         return Site(
             paused=pause.paused,
             guardian_alive=heartbeat is not None and now < heartbeat.fresh_until,
@@ -86,7 +88,9 @@ class SiteState:
             ingest_stale=now - summary.ingested_at > settings.ingest.stale_after,
             memory_scheduled=limits is None or limits.memory_scheduled,
             memory_enforced=limits is None or limits.memory_enforced,
-            maintenance_in_s=min((start - now for start in starts if start > now), default=inf),
+            caps_kill=limits is None or not limits.against_caps,
+            updates_refused=self._updates_refused,
+            extendable=heartbeat.extendable if heartbeat else None,
             time_min_is_soft=limits is not None and limits.time_min_is_soft,
             task_prolog_installed=limits is not None and limits.task_prolog_installed,
             takes_frequency=limits is not None and limits.takes_frequency,
@@ -121,5 +125,6 @@ class SiteState:
         with suppress(OSError):
             self._harm_stamp = self._state.harm.stat().st_mtime_ns
         if self._harm_stamp != before:
+            self._updates_refused = bool(refused_accounts(self._state))
             for family, time in harm_times(self._state).items():
                 self.engine.outcomes.note_harm(family, time)

@@ -45,6 +45,10 @@ class StateDir:
         return self.root / "harm"
 
     @property
+    def near_limit(self) -> Path:
+        return self.root / "near-limit"
+
+    @property
     def features(self) -> Path:
         return self.root / "features.lmdb"
 
@@ -96,10 +100,14 @@ class StateDir:
 
 
 def publish(path: Path, value: object) -> None:
-    """Replace a file at a stroke, so that readers see the old value or the new."""
+    replace_file(path, msgspec.json.encode(value))
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """At a stroke, so that readers see the old content or the new."""
     draft = path.with_name(f"{path.name}.{os.getpid()}.new")
     try:
-        draft.write_bytes(msgspec.json.encode(value))
+        draft.write_bytes(content)
         draft.chmod(0o644)
         draft.replace(path)
     finally:

@@ -1,6 +1,5 @@
 """What the processes on a controller tell each other through the state directory."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from msgspec import Struct
 from feature_store.slurm.limits import SiteLimits
 from feature_store.slurm.limits_reader import read_site_limits
 from feature_store.units import DAY, MINUTE
-from job_submit.state.directory import StateDir, publish, read_published
+from job_submit.state.directory import publish, read_published
 
 LIMITS_REFRESH_S = MINUTE
 LIMITS_VALID_S = DAY
@@ -20,7 +19,8 @@ class Heartbeat(Struct, frozen=True):
     time: float
     fresh_until: float
     acting: bool = True
-    maintenance: tuple[int, ...] = ()
+    # How many time caps Slurm's rate limit lets it extend at once. None is any number.
+    extendable: int | None = None
     # Jobs whose time limit a person changed.
     left_as_set: tuple[str, ...] = ()
     # By trait and family: when a queued job's command line last showed it.
@@ -46,31 +46,6 @@ class ServerStatus(Struct):
 
 
 LATENCY_BOUNDS_S = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
-
-
-def note_harm(state: StateDir, family: int) -> None:
-    state.harm.mkdir(mode=0o770, exist_ok=True)
-    # A new file, because the old one may be another user's, and so that the directory's time changes.
-    # It is empty, so a full disk still has room for it.
-    draft = state.harm / f"{os.getpid()}.new"
-    draft.touch()
-    draft.replace(state.harm / f"{family:016x}")
-
-
-def harm_times(state: StateDir) -> dict[int, float]:
-    """When each family was last harmed by a cap."""
-    times = {}
-    with suppress(OSError), os.scandir(state.harm) as entries:
-        for entry in entries:
-            with suppress(ValueError, OSError):
-                times[int(entry.name, 16)] = entry.stat().st_mtime
-    return times
-
-
-def forget_harm(state: StateDir, before: float) -> None:
-    for family, time in harm_times(state).items():
-        if time < before:
-            (state.harm / f"{family:016x}").unlink(missing_ok=True)
 
 
 def refreshed_limits(

@@ -22,18 +22,19 @@ def queue_text(delimiter):
             ("RUNNING", f"{29 + number % 50 if number % 50 == 0 else 1}:30") if number % 5 == 0 else ("PENDING", "0:00")
         )
         cells = f"{number} {number} {state} None {30 + number % 50}:00 {used} "
-        cells += f"300M 1 1 main normal proj user1 1 1 0 N/A {marker}"
+        cells += f"300M 1 1 main normal proj user1 1 1 0 N/A N/A N/A {marker}"
         yield delimiter.join(cells.split()) + delimiter + "\n"
 
 
 def main():
     text, calls = "".join(queue_text("#d#")), []
 
-    def canned(*arguments):
+    def canned(*arguments, **_):
         calls.append(arguments[0])
         return text if arguments[0] == "squeue" else ""
 
     with Site() as site, mock.patch.multiple(slurm, run=canned, unguessable_delimiter=lambda: "#d#"):
+        site.state.create()
         monitor, limits = QueueMonitor(site.config, Journal(site.state.journal)), generated_limits(0)
         for label in ("first cycle, which records every job", "next cycle"):
             calls.clear()
@@ -43,9 +44,11 @@ def main():
             monitor.extend(jobs, limits)
             monitor.command_lines.look_up(jobs)
             monitor.command_lines.note_families(jobs, 0)
-            monitor.heed_command_lines(jobs, limits)
-            monitor.review_ended(jobs, limits)
-            monitor.restore_pending(jobs, limits, ())
+            monitor.tell_epilog(jobs, 0)
+            monitor.heed_signals(jobs, limits)
+            monitor.heed_deadlines(jobs, limits)
+            monitor.note_missed_kills(jobs)
+            monitor.restore_pending(jobs, limits, {})
             monitor.record_sightings(jobs)
             queue_listing(jobs, 0)
             print(f"{label}: {time.perf_counter() - started:.2f} s, calls {dict(Counter(calls))}")

@@ -14,6 +14,7 @@ from tests.support.waiting import needs
 
 ROOT = Path(__file__).parents[2]
 UNITS = sorted((ROOT / "deploy").rglob("*.service"))
+(ENFORCE,) = re.findall(r"^sed .*enforce.*$", (ROOT / "docs/install.md").read_text(), re.MULTILINE)
 # A throw-away view of this system, with no network, in which a package can really be installed.
 INSTALL = """
 set -e -o pipefail
@@ -31,6 +32,8 @@ kill $!
 wait $!
 dpkg -i slurmfit_*.deb
 slurmfit config check
+@ENFORCE@
+grep '^mode' /etc/slurmfit/slurmfit.toml | tr '\\n' ';'
 runuser -u slurmfit -- slurmfit demo --runs=300
 stat -c '%U %G %a' /run/slurmfit
 COMP_WORDS='slurmfit rep' COMP_CWORD=1 _SLURMFIT_COMPLETE=bash_complete slurmfit
@@ -65,7 +68,8 @@ def packages(tmp_path_factory):
 def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(packages):
     needs("unshare", "mount", "runuser", "systemd-analyze", "systemd-sysusers", "systemd-tmpfiles")
     (packages / "layers").mkdir()
-    output = run("unshare", "--mount", "--net", "bash", "-c", INSTALL, cwd=packages)
+    output = run("unshare", "--mount", "--net", "bash", "-c", INSTALL.replace("@ENFORCE@", ENFORCE), cwd=packages)
+    assert '\nmode = "enforce";This history' in output
     assert "/etc/slurmfit/slurmfit.toml: valid; shadow mode" in output
     assert "slurmfit: memory 8G ->" in output
     assert "sampling the jobs under" in output
@@ -73,6 +77,14 @@ def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(package
     assert "plain,replay" in output
     assert output.count("Overall exposure level") == len(UNITS)
     assert "switched on" not in output
+
+
+def test_the_manuals_command_for_enforcing_changes_that_key_alone(tmp_path):
+    needs("sh", "sed")
+    rest = '[energy]\nmode = "off"\n[[rule]]\nmode = "shadow"\n'
+    (path := tmp_path / "slurmfit.toml").write_text(f'mode = "shadow"\n{rest}')
+    run("sh", "-c", ENFORCE.replace("/etc/slurmfit", str(tmp_path)))
+    assert path.read_text() == f'mode = "enforce"\n{rest}'
 
 
 def test_the_agents_package_has_only_three_libraries(packages):

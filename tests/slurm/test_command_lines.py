@@ -68,15 +68,15 @@ def test_a_running_job_gets_its_time_back_too(cluster):
 
 
 def test_a_job_that_is_signalled_before_the_guardian_sees_it_is_still_rerun(cluster):
-    script = """[ -z "$SLURM_RESTART_COUNT" ] || exit 0
-    trap 'touch signalled' USR1
-    until [ -e checkpointed ]; do sleep 1; done"""
+    # A handler that the hook cannot see.
+    (cluster.work / "program").write_text("trap 'touch signalled' USR1; until [ -e saved ]; do sleep 1; done; exit 138")
+    script = '[ -n "$SLURM_RESTART_COUNT" ] || exec sh program'
     cluster.guardian.send(signal.SIGSTOP)
     job_id = changed(cluster, "early", SIGNAL, script=script)
     until((cluster.work / "signalled").exists, 120)
     cluster.guardian.send(signal.SIGCONT)
     until(lambda: "time:signal" in next_reason(cluster, "early"))
-    (cluster.work / "checkpointed").touch()
+    (cluster.work / "saved").touch()
     until(lambda: cluster.show(job_id)["Restarts"] == "1", 120, 0.5)
     assert (cluster.wait(job_id)["JobState"], cluster.limits(job_id)[1]) == ("COMPLETED", "02:00:00")
 

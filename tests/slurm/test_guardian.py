@@ -111,8 +111,7 @@ def test_a_job_killed_by_its_memory_cap_is_rerun_before_its_dependents_go(cluste
     assert (job["JobState"], cluster.limits(job_id)) == ("COMPLETED", AS_ASKED)
     assert cluster.wait(after_ok)["JobState"] == "COMPLETED"
     assert cluster.wait(after_any)["StartTime"] >= job["EndTime"]
-    assert (cluster.work / f"slurm-{job_id}.out").read_text().startswith("run\n")
-    assert (cluster.work / f"slurm-{job_id}.out.slurmfit-rerun").read_text() == "run 1\n"
+    assert (cluster.work / f"slurm-{job_id}.out").read_text() == "run 1\n"
     assert cluster.run("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%k").stdout.startswith("mine (slurmfit reran")
     assert "rescued: killed by its memory cap" in events(cluster, job_id)
 
@@ -127,7 +126,6 @@ def test_kills_inside_steps_and_single_array_tasks_are_rescued(cluster):
     assert [rerun(cluster, job_id)["JobState"] for job_id in (step, masked, f"{array}_2")] == ["COMPLETED"] * 3
     assert cluster.show(f"{array}_1")["Restarts"] == "0"
     assert (cluster.wait(cancelled)["JobState"], cluster.show(cancelled)["Restarts"]) == ("CANCELLED", "0")
-    assert (cluster.work / f"slurm-{array}_2.out.slurmfit-rerun").exists()
 
 
 def test_one_kill_gives_the_family_its_requests_back_and_a_rescue_happens_once(cluster):
@@ -143,10 +141,9 @@ def test_one_kill_gives_the_family_its_requests_back_and_a_rescue_happens_once(c
     assert rerun(cluster, hopeless)["JobState"] == "OUT_OF_MEMORY"
 
 
-def test_a_family_whose_capped_jobs_fail_is_left_alone(cluster):
+def test_a_family_whose_capped_job_fails_is_left_alone(cluster):
     waiting = capped(cluster, "flaky", "-H")
-    for _ in range(3):
-        capped(cluster, "flaky", script="sleep 2; exit 1")
+    capped(cluster, "flaky", script="sleep 2; exit 1")
     until(lambda: cluster.limits(waiting) == AS_ASKED)
 
 

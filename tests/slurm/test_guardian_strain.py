@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from feature_store.marker import Change, Marker, new_token
+from job_submit.state.directory import read_published
+from job_submit.state.status import Heartbeat
 from tests.support.cluster import NEWEST, OTHER_USER, Cluster
 from tests.support.waiting import needs, until
 
@@ -62,6 +64,7 @@ def test_under_the_rate_limit_the_most_urgent_come_first_and_doctors_setting_sav
         until(lambda: len(with_limit(cluster, "7:00")) > 50 and cluster.site.state.heartbeat.exists(), 120, 1)
         guardian.stop(signal.SIGKILL)
         assert with_limit(cluster, "7:00") < set(oldest_first[: CROWD // 4])
+        assert read_published(cluster.site.state.heartbeat, Heartbeat).extendable == 110
 
         (setting,) = re.findall(r"set (\S+) in SlurmctldParameters", rate_limit_finding(cluster))
         conf = cluster.etc / "slurm.conf"

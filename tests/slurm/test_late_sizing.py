@@ -1,5 +1,7 @@
 """Arrays and bursts are sized while they wait, from what their first jobs used."""
 
+import signal
+
 import pytest
 
 from tests.support.cluster import OTHER_USER, USER, USUAL, Cluster, kind
@@ -8,7 +10,7 @@ from tests.support.waiting import until
 # Ten jobs at a time.
 EXTRA = "PartitionName=ten Nodes=ALL MaxTime=2-0 MaxCPUsPerNode=10\nMinJobAge=900"
 SETTINGS = {"mode": "enforce", "guardian": {"interval": "0:01"}, "memory": {"floor": "40M"}}
-KINDS = tuple(kind(name, asked_mib=2048, uses_mib=20, uses_s=4) for name in ("steady", "grows", "queued"))
+KINDS = tuple(kind(name, asked_mib=2048, uses_mib=20, uses_s=4) for name in ("steady", "grows", "queued", "shifts"))
 
 
 @pytest.fixture(scope="module", params=[USUAL])
@@ -20,7 +22,7 @@ def release(request):
 def running(release):
     with Cluster(EXTRA, release=release, **SETTINGS) as cluster:
         cluster.site.learn(300, (*KINDS, kind("steady", 2048, uses_mib=20, uses_s=4, user=OTHER_USER)))
-        cluster.site.start("guard").wait_for("guarding")
+        cluster.guardian = cluster.site.start("guard").wait_for("guarding")
         cluster.site.serve()
         yield cluster
 
@@ -72,19 +74,49 @@ def test_a_task_that_its_late_size_kills_is_rerun_and_its_dependents_wait(cluste
     assert cluster.limits(f"{array}_60")[0] == "2G"
 
 
+def test_when_an_arrays_need_changes_little_more_than_its_running_tasks_is_killed(cluster):
+    script = "sleep $((3 + SLURM_ARRAY_TASK_ID % 4)); if [ -e shifted ]; then ./eat 300 0; fi"
+    array = cluster.sbatch("shifts", "--array=1-1000%32", mem="2G", script=script)
+    until(lambda: sum(state == "RUNNING" and mib < 2048 for state, mib, _ in tasks_of(cluster, array)) > 20, 120, 0.5)
+    (cluster.work / "shifted").touch()
+    until(lambda: any(restarts for *_, restarts in tasks_of(cluster, array)), interval=0.5)
+    until(lambda: not any(state != "COMPLETED" and mib < 2048 for state, mib, _ in tasks_of(cluster, array)), 120, 1)
+    assert 0 < sum(restarts for *_, restarts in tasks_of(cluster, array)) <= 47
+
+
+def test_an_operator_sizes_nothing_and_is_told_why(cluster):
+    """Only an Administrator may write the marker."""
+    cluster.run("sacctmgr", "-i", "modify", "user", OTHER_USER, "set", "AdminLevel=Operator")
+    cluster.guardian.stop(signal.SIGKILL)
+    cluster.run("chown", "-R", OTHER_USER, cluster.site.state.root, cluster.site.socket)
+    guardian = cluster.site.start("guard", user=OTHER_USER)
+    try:
+        array = cluster.sbatch("steady", "-H", "--array=1-100", mem="2G")
+        guardian.wait_for("AdminLevel=Administrator")
+        assert not sized(cluster, array)
+        assert "not size waiting ones" in cluster.site.run("doctor", fails=None).stdout
+        cluster.run("sacctmgr", "-i", "modify", "user", OTHER_USER, "set", "AdminLevel=Administrator")
+        until(lambda: guardian.send(signal.SIGHUP) or sized(cluster, array), interval=2)
+    finally:
+        guardian.stop(signal.SIGKILL)
+        cluster.run("sacctmgr", "-i", "modify", "user", OTHER_USER, "set", "AdminLevel=None")
+        cluster.guardian = cluster.site.start("guard").wait_for("guarding")
+
+
 def test_a_queued_burst_is_sized_as_its_first_jobs_leave_and_a_person_has_the_last_word(cluster):
     burst = [cluster.sbatch("queued", "-H", "--mem-per-cpu=2G", mem=None) for _ in range(50)]
     first = sized(cluster, ",".join(burst))
     assert 0 < first < 45
     assert cluster.limits(burst[-1])[0] == "2G/cpu"
-    cluster.run("scontrol", "update", f"JobId={burst[first]}", "MinMemoryCPU=1500", user=USER)
+    cluster.run("scontrol", "update", f"JobId={burst[first]}", "MinMemoryCPU=1507", user=USER)
     cluster.run("scancel", *burst[:first])
-    until(lambda: cluster.limits(burst[first + 2])[0].endswith("7M/cpu"))
-    assert cluster.limits(burst[first])[0] == "1500M/cpu"
+    until(lambda: cluster.limits(burst[first + 2])[0] != "2G/cpu")
+    cluster.site.run("restore", "-j", burst[first])
+    assert cluster.limits(burst[first])[0] == "1507M/cpu"
 
     cluster.site.run("restore", "-j", burst[first + 1])
     cluster.run("scancel", *burst[first + 2 : -1])
-    until(lambda: cluster.limits(burst[-1])[0].endswith("7M/cpu"))
+    until(lambda: cluster.limits(burst[-1])[0] != "2G/cpu")
     assert cluster.limits(burst[first + 1])[0] == "2G/cpu"
 
 

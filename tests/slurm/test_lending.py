@@ -97,7 +97,7 @@ def test_on_a_full_node_a_borrower_is_evicted_and_rerun_and_its_neighbour_comple
     assert "(loan)" in harmed
     comment = cluster.run("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%k").stdout
     opening, _, evidence = cluster.site.run("explain", job_id).stdout.partition("\n\n")
-    for text in (comment, (cluster.work / f"slurm-{job_id}.out").read_text(), opening, evidence):
+    for text in (comment, opening, evidence):
         assert "evicted from a full node" in text
         assert "memory cap" not in text
     found = until(lambda: (now := metrics(cluster))['slurmfit_harm_ratio{kind="killed"}'] > 0 and now, interval=1)
@@ -128,5 +128,4 @@ def test_the_agent_requeues_the_borrower_that_loses_least_before_the_kernel_kill
     assert logged(cluster, younger, "COMPLETED")["reruns"] == 1
     assert cluster.site.json("log", "--harmed", "-j", younger)
     assert "evicted from a full node" in cluster.site.run("explain", younger).stdout.partition("\n\n")[0]
-    assert "evicted from a full node" in (cluster.work / f"slurm-{younger}.out").read_text()
     assert "OUT_OF_MEMORY" not in cluster.run("sacct", "-nD", "-j", younger, "-o", "state%20").stdout

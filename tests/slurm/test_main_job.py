@@ -150,8 +150,7 @@ def test_ordinary_users_cannot_reach_the_socket(cluster):
 
 def test_doctor_finds_what_is_missing(cluster):
     findings = {finding["check"]: finding for finding in cluster.site.json("doctor")}
-    assert {check for check, finding in findings.items() if finding["status"] != "ok"} == {"JobFileAppend", "guardian"}
-    assert "JobFileAppend=1" in findings["JobFileAppend"]["fix"]
+    assert {check for check, finding in findings.items() if finding["status"] != "ok"} == {"guardian"}
     assert {"Slurm version", "Lua plugin", "LuaSocket", "epilog", "socket permissions", "model"} <= set(findings)
 
 

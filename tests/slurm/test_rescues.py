@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
+from feature_store.journal.segments import drain
 from feature_store.marker import new_token
-from tests.support.cluster import OLDEST, OTHER_USER, USER, Cluster, kind
+from tests.support.cluster import OTHER_USER, SLURM_USER, USER, USUAL, Cluster, kind
+from tests.support.site import Site
 from tests.support.waiting import needs, until
 
 AS_ASKED = ("8G", "02:00:00")
@@ -35,15 +37,15 @@ stop after
 
 
 @pytest.fixture(scope="module")
-def running(release, tmp_path_factory):
-    wrapper = tmp_path_factory.mktemp("epilog") / "site-epilog"
-    wrapper.touch(0o755)
-    extra = f"EpilogSlurmctld={wrapper}\nKillWait=8\nPrologFlags=Contain\n"
-    extra += "" if release == OLDEST else "SlurmctldParameters=enable_stepmgr"
-    with Cluster(extra, epilog=False, release=release, **SETTINGS) as cluster:
-        wrapper.write_text(WRAPPER.format(work=cluster.work, site=cluster.site.directory))
-        cluster.site.state.create()
-        yield cluster
+def running(release):
+    with Site() as own:
+        wrapper = own.write("site-epilog", "")
+        wrapper.chmod(0o755)
+        extra = f"EpilogSlurmctld={wrapper}\nKillWait=8\nPrologFlags=Contain\n"
+        knobs = {"LAB_SLURM_USER": SLURM_USER}
+        with Cluster(extra, epilog=False, knobs=knobs, release=release, **SETTINGS) as cluster:
+            wrapper.write_text(WRAPPER.format(work=cluster.work, site=cluster.site.directory))
+            yield cluster
 
 
 @pytest.fixture
@@ -53,10 +55,11 @@ def cluster(running):
     assert "Traceback" not in (running.work / "epilog.log").read_text()
 
 
-def capped(cluster, name, script, *options, caps=MEMORY_CAP):
+def capped(cluster, name, script, *options, caps=MEMORY_CAP, signal=None, user=USER):
     """A held job, as the hook leaves one that asked for 8G and two hours."""
     minutes = caps.partition(":t120-")[2] or "120"
-    job_id = cluster.sbatch(name, "-H", *options, script=script, mem="50" if ":m" in caps else "8G", time=minutes)
+    options = ("-H", *["--input=/dev/./null"] * (":m" in caps), *options, *([f"--signal={signal}"] if signal else []))
+    job_id = cluster.sbatch(name, *options, script=script, mem="50" if ":m" in caps else "8G", time=minutes, user=user)
     marker = f"slurmfit:{new_token(time.time())}:{int(job_id):016x}{caps}"
     cluster.run("scontrol", "update", f"JobId={job_id}", f"AdminComment=site note {marker}")
     return job_id
@@ -102,43 +105,97 @@ def runs_of(cluster, job_id):
     return len((cluster.work / f"runs.{cluster.show(job_id)['JobId']}").read_text().split())
 
 
+def events_of(cluster, job_id):
+    records = []
+    drain(cluster.site.state.journal, lambda batch: records.extend(batch) or {}, peek=True)
+    cluster.events = getattr(cluster, "events", []) + [each for each in records if hasattr(each, "kind")]
+    return {(each.kind, each.detail) for each in cluster.events if each.job_id == job_id}
+
+
 def test_an_array_a_hang_a_killed_step_and_an_early_signal_cost_nothing_with_every_daemon_dead(cluster):
     kinds = [*(kind(name, uses_s=15) for name in ("sweep", "step", "warned")), kind("hang", asked_s=60, uses_s=15)]
     server = cluster.site.learn(300, kinds).serve()
     sweep = cluster.sbatch("sweep", "-H", "--array=1-3", script=on_task(2, "./eat 1500 1"))
     hang = cluster.sbatch("hang", "-H", script="./eat 1500 1 || sleep 7000", time="1")
     step = cluster.sbatch("step", "-H", script="srun ./eat 1500 1 && touch step.done; true")
-    script = "trap 'exit 0' USR1; sleep 45 & wait; touch warned.done"
-    warned = cluster.sbatch("warned", "-H", "--signal=B:USR1@600", "--mail-user=s3cret", script=script)
+    script = '[ "$SLURM_RESTART_COUNT" ] || sleep 45; touch warned.done'
+    warned = cluster.sbatch("warned", "-H", "--signal=B:USR1@600", "--mail-user=s3cret", "--mem=1G", script=script)
+    script = "trap 'exit 0' USR1; sleep 45 & wait; touch caught.done"
+    caught = cluster.sbatch("warned", "-H", "--signal=B:USR1@600", script=script)
     server.stop(signal.SIGKILL)
     assert all(cluster.limits(job_id)[0] != "8G" for job_id in (sweep, hang, step))
-    assert cluster.limits(warned)[1] == "00:01:00"
+    assert (cluster.limits(warned)[1], cluster.limits(caught)[1]) == ("00:01:00", "02:00:00")
     slow = capped(cluster, "slow", on_task(1, '[ "$SLURM_RESTART_COUNT" ] || sleep 200'), "-a1-2", caps=TIME_CAP)
-    parents = (sweep, hang, step, warned, slow)
+    only_time = capped(
+        cluster, "e", script='[ "$SLURM_RESTART_COUNT" ] || sleep 45', caps=TIME_CAP, signal="B:USR1@600"
+    )
+    parents = (sweep, hang, step, warned, slow, only_time)
     on_success, on_failure = (
         [after(cluster, f"{how}:{parent}") for parent in parents] for how in ("afterok", "afternotok")
     )
-    release_jobs(cluster, *parents)
+    release_jobs(cluster, *parents, caught)
 
-    assert ends(cluster, f"{sweep}_2", step, warned, hang, f"{slow}_1") == [RERAN] * 5
-    assert ends(cluster, *on_success, *on_failure) == [RAN] * 5 + [NEVER_RAN] * 5
-    assert ends(cluster, f"{sweep}_1", f"{sweep}_3", f"{slow}_2") == [RAN] * 3
-    assert (cluster.limits(warned), cluster.limits(hang)) == (AS_ASKED, ("8G", "00:01:00"))
-    assert sorted(path.name for path in cluster.work.glob("*.done")) == ["step.done", "warned.done"]
+    assert ends(cluster, f"{sweep}_2", step, warned, hang, f"{slow}_1", only_time) == [RERAN] * 6
+    assert ends(cluster, *on_success, *on_failure) == [RAN] * 6 + [NEVER_RAN] * 6
+    assert ends(cluster, f"{sweep}_1", f"{sweep}_3", f"{slow}_2", caught) == [RAN] * 4
+    assert (cluster.limits(only_time), cluster.limits(hang)) == (AS_ASKED, ("8G", "00:01:00"))
+    assert sorted(path.name for path in cluster.work.glob("*.done")) == ["caught.done", "step.done", "warned.done"]
     kept = [cluster.work / "epilog.log", *cluster.site.state.journal.iterdir()]
     assert not any(b"s3cret" in path.read_bytes() for path in kept)
 
 
-def test_only_a_signal_that_a_cap_can_have_brought_forward_leads_to_a_rerun(cluster):
-    not_due = capped(cluster, "a", "true", "--signal=USR1@60", caps=":t120-10")
-    due_anyway = capped(cluster, "b", "true", "--signal=USR1@7200", caps=":t120-10")
-    memory_only = capped(cluster, "c", "true", "--signal=USR1@7000")
-    no_signal = capped(cluster, "d", "srun --signal=USR1@600 true", caps=TIME_CAP)
+def test_any_failure_under_a_memory_cap_is_rerun_once_as_asked(cluster):
+    helper = '[ "$(printenv SLURM_MEM_PER_NODE)" -gt 1000 ]'
+    mended = [
+        capped(cluster, "a", f"{COUNTED}; {script}")
+        for script in (helper, f"{helper} || kill -SEGV $$", f"{helper} || srun false; true", HUNGRY)
+    ]
+    hopeless = capped(cluster, "b", f"{COUNTED}; exit 3")
+    dependents = [after(cluster, f"afterok:{job_id}") for job_id in mended]
+    on_failure = after(cluster, f"afternotok:{hopeless}")
+    release_jobs(cluster, *mended, hopeless)
+    assert ends(cluster, *dependents, on_failure) == [RAN] * 5
+    assert ends(cluster, *mended, hopeless) == [RERAN] * 4 + [("FAILED", 1)]
+    assert [runs_of(cluster, job_id) for job_id in (*mended, hopeless)] == [2] * 5
+    assert ("rerun", "failed under its memory cap; rerun with memory 8G") in events_of(cluster, mended[0])
+    assert ("rescued", "killed by its memory cap; rerun with memory 8G") in events_of(cluster, mended[3])
+
+
+def test_the_output_holds_what_a_requeue_leaves_and_the_comment_says_why(cluster):
+    script = f"echo run $SLURM_RESTART_COUNT; exec 2>/dev/null; {HUNGRY} && echo row"
+    table = capped(cluster, "table", script, "-o", "table.csv", "--comment=mine")
+    kept = capped(cluster, "table", script, "-o", "kept.log", "-e", "/dev/null", "--open-mode=append")
+    reader = cluster.sbatch("next", f"--dependency=afterok:{table}", "-o", "read", script="cat table.csv", mem="100")
+    release_jobs(cluster, table, kept)
+    assert ends(cluster, table, kept, reader) == [RERAN, RERAN, RAN]
+    assert (cluster.work / "read").read_text() == "run 1\nrow\n"
+    assert (cluster.work / "kept.log").read_text() == "run\nrun 1\nrow\n"
+    assert not list(cluster.work.glob("*slurmfit*"))
+    comment = cluster.run("squeue", "-h", "-t", "all", "-j", table, "-o", "%k").stdout
+    assert comment == "mine (slurmfit reran this job as you asked for it: killed by its memory cap)\n"
+
+
+def test_no_other_job_is_rerun(cluster):
+    fails_under_time_cap = capped(cluster, "a", "exit 1", caps=TIME_CAP)
+    crashes_under_time_cap = capped(cluster, "a", "kill -SEGV $$", caps=":t120-10", signal="USR1@60")
+    ends_before_its_signal = capped(cluster, "b", "true", caps=TIME_CAP, signal="USR1@600")
+    told_to_stop = capped(cluster, "c", "scancel --batch --signal=TERM $SLURM_JOB_ID; sleep 100")
+    owners_figure = capped(cluster, "d", HUNGRY, caps=":m8192n-50:l8192n")
+    cluster.run("scontrol", "update", f"JobId={owners_figure}", "MinMemoryNode=57", user=USER)
+    leaves_a_step = capped(cluster, "d", "srun sleep 100 & sleep 2")
     script = '[ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 100; }'
-    requeues_itself = capped(cluster, "e", script, "--signal=B:USR1@600", caps=TIME_CAP)
-    release_jobs(cluster, not_due, due_anyway, memory_only, no_signal, requeues_itself)
-    assert ends(cluster, not_due, due_anyway, memory_only, no_signal) == [RAN] * 4
+    requeues_itself = capped(cluster, "e", script, caps=MEMORY_CAP + TIME_CAP)
+    once = (fails_under_time_cap, crashes_under_time_cap, ends_before_its_signal, told_to_stop, owners_figure)
+    release_jobs(cluster, *once, requeues_itself, leaves_a_step)
+    assert ends(cluster, leaves_a_step) == [RAN]
+    assert ends(cluster, *once) == [("FAILED", 0), ("FAILED", 0), RAN, ("FAILED", 0), ("OUT_OF_MEMORY", 0)]
     until(lambda: cluster.limits(requeues_itself) == AS_ASKED)
+
+
+def test_a_rerun_gets_what_is_left_before_its_deadline(cluster):
+    job_id = capped(cluster, "due", HUNGRY, "--deadline=now+30minutes", caps=MEMORY_CAP + ":t120-5")
+    release_jobs(cluster, job_id)
+    assert ends(cluster, job_id) == [RERAN]
 
 
 def test_every_form_of_dependency_on_a_rescued_array_ends_as_it_would_have(cluster):
@@ -168,7 +225,7 @@ def test_every_form_of_dependency_on_a_rescued_array_ends_as_it_would_have(clust
 def test_an_array_that_would_have_failed_anyway_still_fails(cluster):
     fails = capped(cluster, "fails", f"{on_task(1, 'exit 1')}; {on_task(2, HUNGRY)}", "--array=1-2")
     cut = capped(cluster, "cut", on_task(1, HUNGRY), "--array=1-3")
-    retried = capped(cluster, "retried", on_task(1, '[ "$SLURM_RESTART_COUNT" ]'), "--array=1-2")
+    retried = capped(cluster, "retried", on_task(1, '[ "$SLURM_RESTART_COUNT" ]'), "--array=1-2", caps=TIME_CAP)
     cluster.run("scancel", f"{cut}_3", user=USER)
     on_success, on_failure = (
         [after(cluster, f"{how}:{array}") for array in (fails, cut, retried)] for how in ("afterok", "afternotok")
@@ -182,58 +239,70 @@ def test_an_array_that_would_have_failed_anyway_still_fails(cluster):
     assert ends(cluster, *on_success, *on_failure) == [NEVER_RAN] * 3 + [RAN] * 3
 
 
-def test_cancelled_stays_cancelled_whenever_the_owner_cancels(cluster):
-    while_running = capped(cluster, "running", f"{COUNTED}; srun {HUNGRY}; touch killed; sleep 200")
-    before, by_stranger = (capped(cluster, "early", f"{COUNTED}; {HUNGRY}") for _ in range(2))
-    array, ranged = (capped(cluster, "early", f"{COUNTED}; {HUNGRY}", "--array=1-2") for _ in range(2))
-    signalled = capped(cluster, "early", f"{COUNTED}; trap '' USR2; scancel -b -s USR2 $SLURM_JOB_ID; {HUNGRY}")
-    requeued = capped(cluster, "requeued", f"{COUNTED}; {HUNGRY}")
-    tasks = [f"{job_id}_{task}" for job_id in (array, ranged) for task in (1, 2)]
-    with stopped(cluster, "before", "early") as at_start, stopped(cluster, "after", "requeued") as at_end:
-        release_jobs(cluster, while_running, before, by_stranger, array, ranged, signalled, requeued)
-        until((cluster.work / "killed").exists)
-        for job_id in (before, by_stranger, *tasks):
-            at_start(job_id)
-        at_end(requeued)
-        for target in (while_running, before, array, f"{ranged}_[2-3]", requeued):
-            cluster.run("scancel", target, user=USER, check=False)
-        cluster.run("scancel", by_stranger, user=OTHER_USER, check=False)
-    cancelled = (while_running, before, requeued, *tasks[:2], tasks[3])
-    assert [state for state, _ in ends(cluster, *cancelled)] == ["CANCELLED"] * 6
-    assert ends(cluster, by_stranger, signalled, tasks[2]) == [RERAN] * 3
-    assert [runs_of(cluster, job_id) for job_id in cancelled] == [1] * 6
+def test_a_job_that_is_cancelled_while_it_runs_stays_cancelled_whatever_failed_before(cluster):
+    scripts = (f"srun {HUNGRY}", "srun false", f"{HUNGRY}", "srun false; trap '' TERM")
+    jobs = [capped(cluster, "running", f"{COUNTED}; {each}; touch up.$SLURM_JOB_ID; sleep 200") for each in scripts]
+    release_jobs(cluster, *jobs)
+    until(lambda: all((cluster.work / f"up.{job_id}").exists() for job_id in jobs))
+    cluster.run("scancel", "--name=running", user=USER)
+    assert ends(cluster, *jobs) == [NEVER_RAN] * 4
 
 
-def test_the_epilog_outwaits_slow_accounting_and_heeds_a_cancel_meanwhile(cluster):
-    kept, cancelled = (capped(cluster, "slowly", f"{COUNTED}; srun {HUNGRY}; srun false; true") for _ in range(2))
-    with stopped(cluster, "before", "slowly") as reached:
-        release_jobs(cluster, kept, cancelled)
-        reached(kept), reached(cancelled)
-        signal_slurmdbd(cluster, signal.SIGSTOP)
+@pytest.mark.parametrize("selection", ["--user", "--name", "array"])
+def test_a_wide_scancel_that_comes_as_a_job_ends_is_not_followed_by_a_rerun(cluster, selection):
+    script = f"{COUNTED}; {on_task(1, f'{HUNGRY}; exit')}; sleep 200"
+    array, strangers = capped(cluster, "early", script, "-a1-3%2"), capped(cluster, "early", HUNGRY, user=OTHER_USER)
+    with stopped(cluster, "before", "early") as at_start:
+        release_jobs(cluster, array, strangers)
+        at_start(f"{array}_1"), at_start(strangers)
+        target = {"--user": f"--user={USER}", "--name": "--name=early", "array": array}[selection]
+        cluster.run("scancel", target, user=USER, check=False)
+    assert [state for state, _ in ends(cluster, f"{array}_1", strangers)] == ["CANCELLED", "COMPLETED"]
+    assert runs_of(cluster, f"{array}_1") == 1
+
+
+def test_neither_another_tasks_scancel_nor_a_forged_log_line_costs_a_job_its_rerun(cluster):
+    array = capped(cluster, "early", f"{on_task(1, f'{HUNGRY}; exit')}; sleep 200", "-a1-3")
+    with stopped(cluster, "before", "early") as at_start:
+        release_jobs(cluster, array)
+        at_start(f"{array}_1")
+        cluster.run("scancel", f"{array}_2", user=USER)
+        line = f"\n _slurm_rpc_kill_job: REQUEST_KILL_JOB JobId={array} uid 0\n"
+        forger = cluster.sbatch("x", "-H", user=OTHER_USER)
+        cluster.run("scontrol", "update", f"JobId={forger}", f"JobName={line}", user=OTHER_USER)
+        cluster.run("scancel", forger, user=OTHER_USER)
+    assert ends(cluster, f"{array}_1") == [RERAN]
+
+
+def test_the_epilog_does_not_wait_for_slow_accounting_so_a_scancel_by_name_finds_the_job(cluster):
+    script = f"{COUNTED}; srun {HUNGRY}; srun false; true"
+    kept, cancelled = capped(cluster, "kept", script), capped(cluster, "dropped", script)
+    other = cluster.sbatch("other", "-H")
+    signal_slurmdbd(cluster, signal.SIGSTOP)
     try:
-        time.sleep(3)
-        cluster.run("scancel", cancelled, user=USER)
+        release_jobs(cluster, kept, cancelled)
+        until(lambda: cluster.show(cancelled)["Restarts"] == "1")
+        cluster.run("scancel", "--name=dropped", user=USER)
     finally:
         signal_slurmdbd(cluster, signal.SIGCONT)
     assert ends(cluster, kept, cancelled) == [RERAN, ("CANCELLED", 1)]
-    assert runs_of(cluster, cancelled) == 1
+    assert (runs_of(cluster, cancelled), cluster.show(other)["JobState"]) == (1, "PENDING")
 
 
-def test_the_guardian_sees_the_same_kills_and_does_not_hide_an_early_signal(cluster):
-    script = '[ "$SLURM_RESTART_COUNT" ] && exit; trap "touch got.signal; sleep 10; exit 0" USR1; sleep 200 & wait'
-    warned = capped(cluster, "warned", script, "--signal=B:USR1@600", caps=TIME_CAP)
-    step, cancelled = (capped(cluster, "overlooked", f"{COUNTED}; srun {HUNGRY}; true") for _ in range(2))
-    release_jobs(cluster, warned, step, cancelled)
-    assert ends(cluster, step, cancelled) == [RAN] * 2
-    cluster.run("scancel", cancelled, user=USER, check=False)
+def test_the_guardian_records_a_kill_that_the_epilog_missed_and_does_not_hide_an_early_signal(cluster):
+    script = '[ "$SLURM_RESTART_COUNT" ] && exit; trap "touch got.signal; sleep 10; exit 138" USR1; sleep 200 & wait'
+    warned, missed = (
+        capped(cluster, "warned", script, caps=TIME_CAP, signal="B:USR1@600"),
+        capped(cluster, "overlooked", HUNGRY),
+    )
+    release_jobs(cluster, warned, missed)
     until((cluster.work / "got.signal").exists)
     guardian = cluster.site.start("guard")
     try:
-        until(lambda: [cluster.show(job_id)["Restarts"] for job_id in (warned, step, cancelled)] == ["1"] * 3)
-        assert ends(cluster, warned, step, cancelled) == [RERAN, RERAN, ("CANCELLED", 1)]
+        guardian.wait_for(f"job {missed} was not rerun")
+        assert ends(cluster, warned, missed) == [RERAN, ("OUT_OF_MEMORY", 0)]
     finally:
         guardian.stop(signal.SIGKILL)
-    assert runs_of(cluster, cancelled) == 1
 
 
 @contextmanager
@@ -255,6 +324,9 @@ def test_guarding_and_rescuing_need_no_disk_space(cluster, monkeypatch):
     with ExitStack() as stack:
         temporary = stack.enter_context(full_file_system(cluster, cluster.work / "tmp"))
         stack.enter_context(full_file_system(cluster, cluster.site.state.root))
+        for directory in (cluster.site.state.journal, cluster.site.state.harm):
+            directory.mkdir()
+            shutil.chown(directory, SLURM_USER)
         monkeypatch.setitem(cluster.environment, "TMPDIR", str(temporary))
         stack.callback(cluster.site.start("guard").wait_for("guarding").stop, signal.SIGKILL)
         long = capped(cluster, "long", "sleep 300", caps=TIME_CAP)
@@ -264,9 +336,12 @@ def test_guarding_and_rescuing_need_no_disk_space(cluster, monkeypatch):
         assert ends(cluster, f"{array}_1", dependent) == [RERAN, RAN]
         until(lambda: cluster.limits(long)[1] == "00:07:00")
         assert cluster.show(long)["Restarts"] == "0"
+        (cluster.site.state.root / "filler").unlink()
+        rescues = until(lambda: cluster.site.json("log", "--harmed", "-j", array))
+        assert rescues[0]["reruns"] == 1
 
 
-def test_tasks_that_the_controller_has_forgotten_count_too(cluster):
+def test_tasks_that_the_controller_has_forgotten_count_too_however_long_slurmdbd_is_silent(cluster):
     conf = cluster.etc / "slurm.conf"
     with ExitStack() as stack:
         stack.callback(cluster.run, "scontrol", "reconfigure")
@@ -285,20 +360,26 @@ def test_tasks_that_the_controller_has_forgotten_count_too(cluster):
             return set(cluster.run("squeue", "-hr", "-o", "%i", *options).stdout.split())
 
         until(lambda: queued("-t", "all", "-n", "good,bad") == {f"{good}_3", f"{bad}_3"}, 200, 1)
+        signal_slurmdbd(cluster, signal.SIGSTOP)
+        stack.callback(signal_slurmdbd, cluster, signal.SIGCONT)
         (cluster.work / "forgotten").touch()
+        # Only one release is made to wait out a long silence.
+        time.sleep(125 if cluster.release == USUAL else 5)
+        signal_slurmdbd(cluster, signal.SIGCONT)
         until(lambda: not queued("-n", "next"), 120, 1)
     assert sorted(path.name for path in cluster.work.glob("went.*")) == ["went.bad.afternotok", "went.good.afterok"]
 
 
-def test_with_slurmdbd_down_what_the_controller_shows_is_still_rescued(cluster):
+def test_with_slurmdbd_down_everything_is_still_rescued(cluster):
     """Last, because slurmdbd stays down."""
     signal_slurmdbd(cluster, signal.SIGKILL)
     killed, fine = capped(cluster, "a", HUNGRY), capped(cluster, "b", "true")
     cancelled = capped(cluster, "c", f"srun {HUNGRY}; touch killed.too; sleep 200")
-    steps = [capped(cluster, "d", f"srun {HUNGRY}{end}") for end in ("", "; true") if cluster.release == OLDEST]
-    release_jobs(cluster, killed, fine, cancelled, *steps)
+    steps = [capped(cluster, "d", f"srun {HUNGRY}{end}") for end in ("", "; true")]
+    array = capped(cluster, "e", on_task(1, HUNGRY), "-a1-2")
+    dependents = [after(cluster, f"afterok:{parent}") for parent in (*steps, array)]
+    release_jobs(cluster, killed, fine, cancelled, *steps, array)
     until((cluster.work / "killed.too").exists)
     cluster.run("scancel", "--name=c", user=USER)
-    for job_id in steps:
-        until(lambda job_id=job_id: cluster.show(job_id)["Restarts"] == "1", 120, 0.5)
-    assert ends(cluster, killed, *steps, fine, cancelled) == [RERAN] * (1 + len(steps)) + [RAN, ("CANCELLED", 0)]
+    assert ends(cluster, killed, *steps, fine, cancelled) == [RERAN] * 3 + [RAN, ("CANCELLED", 0)]
+    assert ends(cluster, *dependents) == [RAN] * 3

@@ -15,7 +15,7 @@ from tests.support.site import Site
 from tests.support.waiting import needs, until
 
 HERE = Path(__file__).parent
-USER, OTHER_USER = "games", "daemon"
+USER, OTHER_USER, SLURM_USER = "games", "daemon", "slurm"
 FINISHED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"}
 # Every Slurm test runs on USUAL. The main job and the rescues also run on the oldest and the newest.
 OLDEST, USUAL, NEWEST = RELEASES = ("22.05", "24.11", "26.05")
@@ -68,6 +68,8 @@ class Cluster:
         knobs = {"LAB_EXTRA": self.site.write("extra.conf", epilog + self._extra + "\n")}
         knobs |= {"LAB_HOOK": self.site.directory / "job_submit.lua", "SLURM_PREFIX": self.prefix}
         knobs |= {"LAB_USERS": f"{USER} {OTHER_USER}", **self._knobs}
+        if slurm_user := knobs.get("LAB_SLURM_USER"):
+            self._share_state_with(slurm_user)
         if self._lending:
             knobs = lending_knobs(self.site.directory, self.prefix, knobs)
         subprocess.run(["bash", HERE / "cluster.sh", "start", self.directory], env=os.environ | knobs, check=True)
@@ -77,6 +79,15 @@ class Cluster:
                 lambda: all(",lends" in line for line in self.run("scontrol", "-o", "show", "node").stdout.splitlines())
             )
         return self
+
+    def _share_state_with(self, user):
+        """As the package does."""
+        state = self.site.state
+        for directory in (state.root, state.journal, state.harm):
+            directory.mkdir()
+            shutil.chown(directory, group=user)
+            directory.chmod(0o750 if directory == state.root else 0o770)
+        self.site.configure(socket_group=user)
 
     def __exit__(self, *_):
         self.site.__exit__()

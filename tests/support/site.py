@@ -17,6 +17,7 @@ from job_submit.cli.demo.history import KINDS, generated_export, generated_limit
 from job_submit.config.loading import load_config
 from job_submit.config.rules import overlaid
 from job_submit.config.text import toml_value
+from job_submit.server.protocol import PROTOCOL
 from job_submit.state.directory import StateDir, publish, read_published
 from job_submit.state.status import ServerStatus
 from tests.support.waiting import until
@@ -161,4 +162,4 @@ class Site:
 
     def ask(self, **fields):
         """The server's reply to what the hook would send."""
-        return self.exchange(json.dumps({"protocol": 1, "id": "1"} | ALIGN | fields).encode() + b"\n")
+        return self.exchange(json.dumps({"protocol": PROTOCOL, "id": "1"} | ALIGN | fields).encode() + b"\n")

@@ -14,6 +14,7 @@ from job_submit.cli.checks.lending import check_lending
 from job_submit.cli.checks.sampling import check_sampling
 from job_submit.cli.checks.slurm_settings import check_slurm
 from job_submit.cli.checks.store import check_store
+from job_submit.cli.checks.updates import check_updates
 from job_submit.cli.invocation import Invocation
 
 
@@ -24,9 +25,11 @@ def findings(invocation: Invocation) -> Iterator[Finding]:
 
     def slurm_checks() -> Iterator[Finding]:
         settings.update(slurm.settings())
-        yield from check_slurm(settings, read_site_limits(now), config)
+        limits = read_site_limits(now)
+        yield from check_slurm(settings, limits, config)
         yield from check_lending(settings, config)
         yield from check_hook(settings, config)
+        yield from check_updates(settings, limits, config)
 
     groups: dict[str, Callable[[], Iterator[Finding]]] = {
         "Slurm": slurm_checks,

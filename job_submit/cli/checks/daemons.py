@@ -12,7 +12,6 @@ from pathlib import Path
 from feature_store.journal.segments import backlog_bytes
 from feature_store.slurm import commands as slurm
 from job_submit.cli.checks.findings import OK, WARNING, Finding, finding, status_when_enforcing
-from job_submit.cli.checks.rate_limit import check_rate_limit
 from job_submit.config.loading import Config
 from job_submit.policy.outcomes import Outcomes
 from job_submit.state.directory import read_published
@@ -80,7 +79,6 @@ def check_daemons(config: Config, settings: dict[str, str], now: float) -> Itera
         fix,
         status_when_enforcing(config),
     )
-    yield check_rate_limit(config, settings)
     spent = (read_published(state.outcomes, Outcomes) or Outcomes()).spent
     within = not spent.passes_memory_budget(config.settings)
     found = f"{spent.killed:,} recent kills of {config.settings.memory.max_killed * spent.measured_jobs:,.0f} allowed"

@@ -15,23 +15,39 @@ from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
 from job_submit.config.loading import Config
 from job_submit.hook.install import module_text
 from job_submit.hook.site_script import LUA_VERSIONS, MODULE_NAME, SITE_HOOK_NAME, compiled, lupa_module
+from job_submit.server.protocol import PROTOCOL
 
 TRIAL_TIMEOUT_S = 20
 _LUA_DIRECTORIES = ("usr/lib/*/lua", "usr/lib*/lua", "usr/local/lib*/lua")
 _RUN_LUA = "import sys, {0}; {0}.LuaRuntime().globals().loadfile(sys.argv[1])(*sys.argv[2:])"
 
 
-def check_hook(settings: dict[str, str], config: Config) -> Iterator[Finding]:
+def _linked_lua(settings: dict[str, str]) -> tuple[str, list[Path]]:
+    """The version that Slurm's plugin links, and the directories of its C modules."""
     plugins = [Path(each) / "job_submit_lua.so" for each in settings.get("PluginDir", "").split(":")]
     linked = next((re.search(rb"liblua-?(5\.\d)", path.read_bytes()) for path in plugins if path.exists()), None)
     version = linked[1].decode() if linked else "5.?"
-    libraries = [path for pattern in _LUA_DIRECTORIES for path in Path("/").glob(f"{pattern}/{version}")]
-    directory = Path(settings.get("SLURM_CONF", "/etc/slurm/slurm.conf")).parent
-    yield _check_site_hook(directory / SITE_HOOK_NAME, version, libraries, config)
+    return version, [path for pattern in _LUA_DIRECTORIES for path in Path("/").glob(f"{pattern}/{version}")]
+
+
+def _site_hook(settings: dict[str, str]) -> Path:
+    return Path(settings.get("SLURM_CONF", "/etc/slurm/slurm.conf")).with_name(SITE_HOOK_NAME)
+
+
+def check_hook(settings: dict[str, str], config: Config) -> Iterator[Finding]:
+    version, libraries = _linked_lua(settings)
+    yield _check_site_hook(_site_hook(settings), version, libraries, config)
     found = any((each / "socket/unix.so").exists() for each in libraries)
     yield finding(
         "LuaSocket", found, f"installed for Lua {version}", f"not found for Lua {version}", "Install lua-socket."
     )
+
+
+def try_update(settings: dict[str, str], uid: int) -> tuple[str, str]:
+    """Whether the site's slurm_job_modify "accepts" or "refuses" this user's updates, and which it refuses."""
+    version, libraries = _linked_lua(settings)
+    outcome, _, detail = _trial(_site_hook(settings), version, libraries, str(uid))
+    return outcome, detail
 
 
 def _check_site_hook(path: Path, version: str, libraries: list[Path], config: Config) -> Finding:
@@ -39,8 +55,7 @@ def _check_site_hook(path: Path, version: str, libraries: list[Path], config: Co
     if not path.exists():
         return Finding("hook", PROBLEM, f"{path} does not exist", install)
     bytecode = compiled(path.read_bytes())
-    if version not in LUA_VERSIONS:
-        version = next(iter(bytecode), LUA_VERSIONS[0])
+    version = version if version in LUA_VERSIONS else next(iter(bytecode), LUA_VERSIONS[0])
     outcome, module, detail = _trial(path, version, libraries)
     # A script that calls `adjust` itself may do so for some jobs only.
     if outcome == "not called" and module and b"adjust" in bytecode.get(version, b""):
@@ -57,14 +72,17 @@ def _check_site_hook(path: Path, version: str, libraries: list[Path], config: Co
         case "not called":
             fix = f"Remove any lines of your own that name {MODULE_NAME}. {install}"
             return Finding("hook", PROBLEM, f"{path} does not call slurmfit", fix)
-    current = Path(module).read_text(errors="replace") == module_text(config)
-    fix = f"Run `slurmfit hook install {Path(module).parent}`."
+    installed, fix = Path(module).read_text(errors="replace"), f"Run `slurmfit hook install {Path(module).parent}`."
+    if f"local PROTOCOL = {PROTOCOL}\n" not in installed:
+        return Finding("hook", PROBLEM, f"{module} is of another release, so no job is changed", fix)
+    current = installed == module_text(config)
     return finding("hook", current, module, "written for another configuration or release", fix, WARNING)
 
 
-def _trial(path: Path, version: str, libraries: list[Path]) -> list[str]:
+def _trial(path: Path, version: str, libraries: list[Path], modify_uid: str = "") -> list[str]:
     """The outcome, the path of the module that was loaded, and any error."""
-    arguments = [files("job_submit") / "hook/trial.lua", path, version, ";".join(f"{each}/?.so" for each in libraries)]
+    version, modules = version if version in LUA_VERSIONS else LUA_VERSIONS[0], [f"{each}/?.so" for each in libraries]
+    arguments = [files("job_submit") / "hook/trial.lua", path, version, ";".join(modules), modify_uid]
     command = [sys.executable, "-P", "-c", _RUN_LUA.format(lupa_module(version)), *map(str, arguments)]
     try:
         result = subprocess.run(

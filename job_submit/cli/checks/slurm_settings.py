@@ -1,7 +1,5 @@
 """Checks Slurm's own settings."""
 
-import os
-import pwd
 import re
 from collections.abc import Iterator
 
@@ -40,20 +38,11 @@ def check_slurm(settings: dict[str, str], limits: SiteLimits, config: Config) ->
     )
     fix = "Set JobRequeue=1 in slurm.conf."
     yield finding("JobRequeue", limits.requeue_by_default, "1", "0, so only --requeue jobs are capped", fix, WARNING)
-    fix = "Set JobFileAppend=1 in slurm.conf."
-    yield finding(
-        "JobFileAppend", limits.appends_output, "1", "0, so a rerun may overwrite a separate error file", fix, WARNING
-    )
     fix = "Use CR_Core_Memory or CR_CPU_Memory in SelectTypeParameters."
     yield finding("memory scheduling", limits.memory_scheduled, "on", "off, so memory is left alone", fix, WARNING)
-    fix = "Set ConstrainRAMSpace=yes in cgroup.conf."
+    fix = f"To allow them, {'; '.join(limits.against_caps)}."
     yield finding(
-        "memory enforcement",
-        limits.memory_enforced,
-        "on",
-        "off, so a low cap overfills a node and kills nothing",
-        fix,
-        WARNING,
+        "hard caps", not limits.against_caps, "Slurm can enforce them", "ruled out by Slurm's settings", fix, WARNING
     )
     gatherer, interval_s = settings.get("JobAcctGatherType", ""), slurm.sample_interval_s(settings)
     found, fix = (
@@ -65,15 +54,3 @@ def check_slurm(settings: dict[str, str], limits: SiteLimits, config: Config) ->
     else:
         good = "cgroup" in gatherer and 0 < (interval_s or 0) <= 30
         yield finding("memory measurement", good, found, f"{found}, which misses spikes", fix, WARNING)
-    user = pwd.getpwuid(os.geteuid()).pw_name
-    levels = [row["AdminLevel"] for row in slurm.accounting_table("user", ["AdminLevel"], user)] if limits.qos else []
-    allowed = user in ("root", slurm.slurm_user(settings)) or {"Operator", "Administrator"} & set(levels)
-    fix = f"Run: sacctmgr add user {user} account=root adminlevel=operator"
-    yield finding(
-        "Operator level",
-        allowed,
-        f"{user} can extend jobs",
-        f"{user} cannot extend jobs",
-        fix,
-        status_when_enforcing(config),
-    )

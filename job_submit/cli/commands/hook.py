@@ -30,8 +30,7 @@ def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     say(f"-- Wrote {site_script.MODULE_NAME} and {EPILOG_NAME} in {directory}. slurm.conf needs:")
     say("--   JobSubmitPlugins=lua")
     say(f"--   EpilogSlurmctld={directory / EPILOG_NAME}")
-    say("-- If SlurmUser is not root, a rerun's output says why only with this file on every node.")
-    say("-- Lower CPU frequencies need it too:")
+    say("-- Only lower CPU frequencies need this, with the file on every node:")
     say(f"--   TaskProlog={directory / TASK_PROLOG_NAME}")
     if backup:
         say(f"-- Added slurmfit to {path}. The file as it was is {backup}.")

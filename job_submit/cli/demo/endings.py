@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 from feature_store.journal.segments import Journal
 from feature_store.marker import Marker
-from feature_store.resource import MEMORY
-from feature_store.slurm.limits import SiteLimits
 from feature_store.units import MINUTE
 from job_submit.cli.demo.history import ACCOUNT, HEADER, PARTITION, Kind, accounting_rows
 from job_submit.guardian.queue import QueuedJob
-from job_submit.guardian.rescue import rescue
+from job_submit.guardian.rescue import Rescue
 from job_submit.state.directory import StateDir
 
 # Each stands in for one of Slurm's commands, and notes the changes that it is asked for.
@@ -41,7 +39,7 @@ class Submitted(NamedTuple):
         return round(self.kind.uses_s / 2) if killed else None
 
 
-def run_rescue(job: Submitted, state: StateDir, limits: SiteLimits, directory: Path) -> list[str]:
+def run_rescue(job: Submitted, state: StateDir, directory: Path) -> list[str]:
     """The epilog's own code, with stand-ins for Slurm's commands in `directory`. Returns what it told Slurm."""
     directory.mkdir()
     for name in ("scontrol", "squeue"):
@@ -67,7 +65,7 @@ def run_rescue(job: Submitted, state: StateDir, limits: SiteLimits, directory: P
     )
     os.environ["PATH"] = str(directory)
     with closing(Journal(state.journal)) as journal:
-        rescue(killed, MEMORY, state, limits, (), journal)
+        Rescue(killed, state, journal).after_ending(step_status=0)
     return (directory / "calls").read_text().splitlines()
 
 

@@ -71,7 +71,7 @@ def demonstrate(html: Path | None, runs: int) -> None:
             controller = Controller(directory / "etc" / "job_submit.lua")
             kinds = [*_EXPLAINED.values(), _TOO_LONG]
             *jobs, _ = [_submit(controller, job_id, kind) for job_id, kind in enumerate(kinds, start=runs + 1)]
-        _end(jobs, directory, state, limits)
+        _end(jobs, directory, state)
         _step(directory, "log")
         for title, job in zip(_EXPLAINED, jobs, strict=True):
             say()
@@ -139,13 +139,13 @@ def _submit(controller: Controller, job_id: int, kind: Kind) -> Submitted:
     return Submitted(job_id=job_id, kind=kind, marker=marker, time=int(time.time()))
 
 
-def _end(jobs: list[Submitted], directory: Path, state: StateDir, limits: SiteLimits) -> None:
+def _end(jobs: list[Submitted], directory: Path, state: StateDir) -> None:
     say()
     say("With no Slurm to run these jobs, how they end is made up too.")
     for job in jobs:
         if job.killed_after_s:
             say(f"Job {job.job_id} is killed at its cap, and slurmfit's epilog tells Slurm:")
-            for call in run_rescue(job, state, limits, directory / f"slurm-{job.job_id}"):
+            for call in run_rescue(job, state, directory / f"slurm-{job.job_id}"):
                 say(f"  {call}")
     (directory / "ended.psv").write_text("\n".join(ended_export(jobs)) + "\n")
     _step(directory, "ingest", "ended.psv")

@@ -1,10 +1,11 @@
 """The module in real Lua interpreters, against servers that misbehave."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from tests.support.lua import GOOD, MARKER, VERSIONS, ScriptedServer, submit
+from tests.support.lua import GOOD, MARKER, NO_VAL, VERSIONS, ScriptedServer, submit
 
 UNCHANGED = {"result": 0, "min_mem_per_node": 8192, "time_limit": 120}
 
@@ -124,6 +125,8 @@ TRAITS = {
     "#SBATCH --signal=USR1@60": "signal",
     "#SBATCH --deadline=noon": "deadline",
     "cellranger count --localmem=7": "script_memory",
+    "1" * 60_000: "",
+    "trap " * 12_000: "signal",
     "java -Xmx7g -jar a.jar": "script_memory",
     'echo "step # 1"; java -Xmx7g a': "script_memory",
     "echo 'step # 1'; java -Xmx7g a": "script_memory",
@@ -133,6 +136,21 @@ TRAITS = {
     "srun --mem-per-cpu 1G ./a": "script_memory uses_booking",
     "./a -m $SLURM_MEM_PER_NODE": "script_memory uses_booking",
     "./a --stop-at $SLURM_JOB_END_TIME": "reads_end_time",
+    "sort -S20G in": "script_memory",
+    "STAR --limitBAMsortRAM 30000000000": "script_memory",
+    "MEM_GB=12 ./pipeline": "script_memory",
+    "./a --cache=1500MiB": "script_memory",
+    "/opt/jdk/bin/java -jar a.jar": "script_memory",
+    "./a $(cat /sys/fs/cgroup/memory.max)": "script_memory",
+    "./a --node 3 /data/java/reads_10G.fa --program=x --params p; sleep 5m; dd bs=1M": "",
+    "jupyter lab --no-browser": "interactive",
+    "/usr/lib/rstudio-server/bin/rserver": "interactive",
+    "jupyter nbconvert --execute a.ipynb": "",
+    "trap 'rm -r tmp' EXIT ERR; ./a": "",
+    "trap checkpoint SIGUSR1": "signal",
+    'trap "touch stop" 10 EXIT': "signal",
+    "trap cleanup EXIT; srun ./a": "unclear_ending",
+    "./a || scancel $SLURM_JOB_ID": "unclear_ending",
     "-" * 60_000 + " mem": "",
 }
 
@@ -151,6 +169,36 @@ def test_a_planned_time_leaves_the_limit_and_never_replaces_the_owners_time_min(
     planned, own = submit(hook, {}, {"time_min": 10}, version=version)
     assert planned == UNCHANGED | {"min_mem_per_node": 300, "time_min": 5, "admin_comment": marker}
     assert without_log(own) == UNCHANGED | {"time_min": 10}
+
+
+@pytest.mark.parametrize(
+    "script", sorted((Path(__file__).parents[2] / "data/self-sizing").glob("*.sbatch")), ids=lambda path: path.stem
+)
+def test_a_script_that_sizes_itself_or_is_a_session_says_so(site, hook, script):
+    expected, server = json.loads(script.with_suffix(".expected.json").read_text()), ScriptedServer(site.socket, GOOD)
+    submit(hook, {"script": script.read_text(), "environment": expected.get("env", {})})
+    assert set(server.requests[0]["traits"].split()) & set(expected["traits_any_of"])
+
+
+@pytest.mark.parametrize("version", ["5.1", "5.4"])
+@pytest.mark.parametrize(
+    ("reply", "time_min", "expected"),
+    [
+        (f"td120s {MARKER}:p120-5", NO_VAL, (120, 5)),
+        (f"ts {MARKER}:p120-5", NO_VAL, (NO_VAL, 0)),
+        ("td120s ", 10, (120, 10)),
+        ("td120 ", 10, (120, 10)),
+        ("td5s ", 10, (NO_VAL, 0)),
+        ("ts ", 10, (NO_VAL, 0)),
+        ("t ", 10, (NO_VAL, 10)),
+        ("garbage", 10, (NO_VAL, 0)),
+        (f"t180d120 {MARKER}:t120-180", NO_VAL, (180, 120)),
+    ],
+)
+def test_no_time_min_is_left_without_a_limit_where_it_may_be_soft(site, hook, version, reply, time_min, expected):
+    ScriptedServer(site.socket, f"{{id}} m {reply} \n")
+    (job,) = submit(hook, {"time_limit": NO_VAL, "time_min": time_min}, version=version)
+    assert (job["time_limit"], job["time_min"]) == expected
 
 
 def test_cpus_for_each_task_are_not_taken_for_gres(site, hook):

@@ -67,15 +67,11 @@ def test_the_module_and_the_server_change_a_job_and_record_it(site):
     assert site.socket.stat().st_mode & 0o777 == 0o660
 
 
-def test_the_first_protocol_keeps_working(site):
-    """tests/data/protocol-1.lua is the module as first released. It is never edited."""
-    site.serve()
-    module = (Path(__file__).parents[2] / "data/protocol-1.lua").read_text()
-    site.write("old.lua", module.replace("@SOCKET@", str(site.socket)).replace("@DEADLINE_S@", "5"))
-    (job,) = submit(site.write("job_submit.lua", f'dofile("{site.directory}/old.lua").attach()'))
-    assert job["time_limit"] == 5
+def test_a_module_of_another_release_gets_no_answer(site):
+    server = site.serve()
     assert is_capped(site, a_field_from_the_future=1)
-    assert site.ask(protocol=2) == ""
+    assert site.ask(protocol=1) == site.ask(protocol=3) == ""
+    server.wait_for("run `slurmfit hook install`")
 
 
 def test_with_no_model_it_says_so_and_then_follows_the_store():
@@ -221,7 +217,7 @@ def test_bad_and_idle_clients_never_hold_up_a_good_request(site):
         idle[-1].connect(str(site.socket))
         if number % 2:
             idle[-1].sendall(b'{"protocol":1,')
-    for content in (b"\n", b"\xff\n", b"[" * 20_000 + b"\n", b'{"protocol":1,"id":"a b","user":"x"}\n', b"x" * 32768):
+    for content in (b"\n", b"\xff\n", b"[" * 20_000 + b"\n", b'{"protocol":2,"id":"a b","user":"x"}\n', b"x" * 32768):
         assert site.exchange(content) == ""
     for fields in ({"cpus": -5}, {"minutes": 10**30}, {"nodes": 2**32}, {"name": 5}, {"id": ""}, {"id": "1" * 65}):
         assert site.ask(**fields) == ""

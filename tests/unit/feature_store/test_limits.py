@@ -8,7 +8,17 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from feature_store.slurm.billing import TresLimits, Weights
-from feature_store.slurm.limits import Allowance, Association, Bounds, NodeKind, Partition, Shape, SiteLimits
+from feature_store.slurm.hard_caps import settings_against_caps
+from feature_store.slurm.limits import (
+    Allowance,
+    Association,
+    Bounds,
+    NodeKind,
+    Partition,
+    Shape,
+    SiteLimits,
+    time_to_next,
+)
 from job_submit.server.protocol import HookRequest
 from job_submit.server.resolve import resolve
 
@@ -32,6 +42,31 @@ def allowance(**changes):
 
 def request(limits=LIMITS, **fields):
     return resolve(HookRequest(1, "1", "bo", **fields), limits, "north")[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"TaskPlugin": "task/affinity"}, "task/cgroup"),
+        ({"ConstrainRAMSpace": "no"}, "ConstrainRAMSpace"),
+        ({"ConstrainSwapSpace": "no"}, "swaps"),
+        ({"AllowedSwapSpace": "10.0%"}, "swaps"),
+        ({"AllowedRAMSpace": "110.0%"}, "throttles"),
+        ({"JobAcctGatherParams": "NoShared,OverMemoryKill"}, "OverMemoryKill"),
+        ({"VSizeFactor": "110 percent"}, "VSizeFactor"),
+        ({"SlurmctldParameters": "enable_stepmgr"}, "enable_stepmgr"),
+    ],
+)
+def test_each_setting_that_keeps_a_cap_from_killing_is_named(change, word):
+    sound = {"TaskPlugin": "cgroup,affinity", "ConstrainRAMSpace": "yes", "ConstrainSwapSpace": "yes"}
+    (found,) = settings_against_caps(sound | change)
+    assert word in found
+
+
+def test_a_reservation_concerns_the_partitions_on_its_nodes_or_all_if_it_is_new():
+    known = {100: frozenset({"debug"}), 900: frozenset({"main"})}
+    assert [time_to_next(known, names, 10, (100, 900)) for names in ("main", "debug,main", "gpu")] == [890, 90, inf]
+    assert time_to_next(known, "main", 10, (50,)) == 40
 
 
 def test_the_tightest_limit_counts():

@@ -137,6 +137,14 @@ def test_what_protects_memory_leaves_the_time_to_be_fitted(reason):
         ),
         ({"assume_rerunnable": False}, "memory:not_rerunnable time:capped"),
         ({"assume_rerunnable": False, "request": {"traits": {"asks_requeue"}}}, "capped"),
+        ({"request": {"traits": {"deadline"}}}, "deadline"),
+        ({"request": {"traits": {"unclear_ending"}}}, "memory:unclear_ending time:capped"),
+        ({"request": {"traits": {"limit_mail"}}}, "memory:capped time:limit_mail"),
+        ({"site": {"caps_kill": False}}, "memory:slurm_settings time:capped"),
+        ({"site": {"updates_refused": True}, "require_guardian": False}, "updates_refused"),
+        ({"site": {"extendable": 110}, "family": {"time_caps_in_flight": 109}}, "capped"),
+        ({"site": {"extendable": 110}, "family": {"time_caps_in_flight": 110}}, "memory:capped time:rate_limit"),
+        ({"allowance": Allowance(limits_running_minutes=True)}, "memory:capped time:time_quota"),
         ({"expected": {"memory": None, "time": None}}, "no_model"),
         ({"expected": {"time_past": replace(PAST, user_runs=2)}}, "memory:capped time:little_history"),
         ({"expected": {"memory_past": replace(PAST, unmeasured=True)}}, "memory:unmeasured time:capped"),
@@ -156,7 +164,7 @@ def test_what_protects_memory_leaves_the_time_to_be_fitted(reason):
         ({"site": {"epilog_installed": False}, "require_guardian": False}, "capped"),
         ({"site": {"ingest_stale": True}}, "stale_ingest"),
         ({"terms": replace(TERMS, kill=None, extension=None)}, "over_budget"),
-        ({"site": {"maintenance_in_s": 7000}}, "memory:capped time:maintenance"),
+        ({"site": {"reservation_in_s": 7000}}, "memory:capped time:maintenance"),
         ({"memory": {"cap": False}, "time": {"cap": False}}, "switched_off"),
     ],
     ids=str,
@@ -274,3 +282,11 @@ def test_no_limit_is_ever_zero_fractional_or_out_of_bounds(mib, minutes, least_m
     )
     assert memory is None or (isinstance(memory, int) and 1 <= memory <= mib * 1.2 and memory != mib)
     assert time is None or (time % 60 == 0 and max(60, request["time_min_s"]) <= time <= minutes * 70)
+    if dying:
+        assert (memory, time) == (
+            int(mib * 1.2) if mib >= 5 else None,
+            minutes * 70 // 60 * 60 if minutes >= 6 else None,
+        )
+    elif needs <= 0.3:
+        assert mib < 10 or needs * mib * 0.99 <= memory <= mib / 2
+        assert minutes < 10 or least_minutes > minutes / 2 or time < minutes * 60

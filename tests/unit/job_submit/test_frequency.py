@@ -51,7 +51,7 @@ def test_a_job_gets_its_familys_frequency_and_the_time_that_the_clock_can_cost()
         ("no_room_to_extend", {"allowance": Allowance(max_time_s=179 * 60)}),
         ("over_site_limit", {"allowance": Allowance(max_time_s=60)}),
         ("time_quota", {"allowance": Allowance(has_time_quota=True)}),
-        ("maintenance", {"site": {"maintenance_in_s": 3.5 * 3600}}),
+        ("maintenance", {"site": {"reservation_in_s": 3.5 * 3600}}),
         ("paused", {"site": {"paused": True}}),
         ("cannot_set_frequency", {"site": {"takes_frequency": False}}),
         ("no_task_prolog", {"site": {"task_prolog_installed": False}, "settings": {"require_guardian": False}}),
@@ -86,18 +86,22 @@ def test_the_time_for_a_frequency_stays_within_the_sites_limit():
     assert restoration(job, generated_limits(0)) == Remedy(2880)
 
 
+class Recorded(list):
+    append_with_no_space = list.append
+
+
 def test_the_guardian_extends_a_slowed_job_near_its_own_limit_and_restores_one_near_maintenance(tmp_path, monkeypatch):
     monkeypatch.setattr(slurm, "update_job", update := Mock())
-    monitor = QueueMonitor(parse_config({"state_dir": str(tmp_path)}), journal := [])
+    monitor = QueueMonitor(parse_config({"state_dir": str(tmp_path)}), journal := Recorded())
     for used_s, minutes in ((6000, 120), (7100, 120), (10_700, 180)):
         monitor.extend([replace(SLOWED, used_s=used_s, minutes=minutes)], None)
     update.assert_called_once_with("9", TimeLimit=180)
     now = journal[0].time
     for start_in_s in (4 * 3600, 3 * 3600):
-        monitor.restore_pending([replace(SLOWED, state="PENDING")], None, (now + start_in_s,))
+        monitor.restore_pending([replace(SLOWED, state="PENDING")], None, {now + start_in_s: {"main"}})
     assert [event.detail for event in journal] == [
         "time limit 03:00:00, because it runs at a lower CPU frequency",
-        "no lower CPU frequency, because maintenance is near",
+        "no lower CPU frequency, because a reservation is near",
     ]
 
 

@@ -6,19 +6,22 @@ from msgspec.structs import replace
 from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker
+from feature_store.resource import TIME
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError, SlurmTimeout
 from feature_store.slurm.limits import Bounds
 from job_submit.cli.demo.history import generated_limits
 from job_submit.guardian.actions import CALLS_IN_COMMAND, apply_remedies
+from job_submit.guardian.endings import cap_reached
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import (
     Remedy,
     extension,
+    for_deadline,
     has_our_time_limit,
     needs_extension,
     restoration,
-    without_time_raise,
+    whole_raise,
 )
 
 MARKER = Marker("0" * 18, 1, Change(8192, 300), False, Change(120, 5))
@@ -58,10 +61,23 @@ def test_a_raise_is_not_taken_back():
     assert not restoration(replace(PENDING, marker=raised), None)
 
 
-def test_a_raise_goes_for_a_deadline_only_while_the_job_waits_and_nobody_has_changed_it():
-    raised = replace(PENDING, marker=replace(MARKER, minutes=Change(3, 5)))
-    assert without_time_raise(raised) == Remedy(3)
-    assert not any(map(without_time_raise, (replace(raised, state="RUNNING"), replace(raised, minutes=4), PENDING)))
+def test_a_deadline_takes_back_a_waiting_jobs_changes_and_bounds_a_running_jobs_time():
+    raised = replace(PENDING, marker=Marker("0" * 18, 1, minutes=Change(3, 5)), min_minutes=3)
+    assert (whole_raise(raised), whole_raise(replace(raised, deadline=240))) == (Remedy(min_minutes=0), Remedy())
+
+    def remedy(job, deadline):
+        return for_deadline(replace(job, deadline=deadline), None, (), now=0)
+
+    assert remedy(raised, 240) == Remedy(3)
+    assert remedy(replace(raised, state="RUNNING"), 240) == Remedy(4)
+    assert remedy(replace(raised, minutes=4), 240) == Remedy()
+    assert (remedy(PENDING, 9000), remedy(RUNNING, 9000)) == (Remedy(120, 8192), Remedy(120))
+    assert (remedy(PENDING, 3600), remedy(RUNNING, 3600)) == (Remedy(120, 8192, min_minutes=1), Remedy(60))
+
+
+def test_a_time_out_is_the_caps_only_at_the_cap():
+    timed_out = replace(RUNNING, state="COMPLETING", reason="TimeLimit")
+    assert [cap_reached(replace(timed_out, used_s=used_s)) for used_s in (299, 300)] == [None, TIME]
 
 
 def test_a_job_that_slurm_is_expediting_waits():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from feature_store.marker import Change, Marker, find_marker, late_size
+from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
 from feature_store.slurm.limits import Allowance
 from job_submit.policy.outcomes import ending_of
@@ -26,9 +26,9 @@ MARKER = Marker("a" * 18, 7)
         ({}, "planned"),
         ({"request": {"traits": {"signal", "no_requeue"}}}, "planned"),
         ({"site": SOFT_TIME | {"guardian_alive": False, "epilog_installed": False}}, "planned"),
-        ({"site": SOFT_TIME | {"maintenance_in_s": 1e6}}, "planned"),
-        ({"site": SOFT_TIME | {"maintenance_in_s": 1e6, "guardian_alive": False}}, "maintenance"),
-        ({"site": SOFT_TIME | {"maintenance_in_s": 7000}}, "maintenance"),
+        ({"site": SOFT_TIME | {"reservation_in_s": 1e6}}, "planned"),
+        ({"site": SOFT_TIME | {"reservation_in_s": 1e6, "guardian_alive": False}}, "maintenance"),
+        ({"site": SOFT_TIME | {"reservation_in_s": 7000}}, "maintenance"),
         ({"request": {"traits": {"reads_end_time"}}}, "reads_end_time"),
         ({"request": {"traits": {"deadline"}}}, "deadline"),
         ({"request": {"time_min_s": 60}}, "own_time_min"),
@@ -82,7 +82,7 @@ def test_waiting_tasks_are_sized_so_that_the_running_ones_stay_within_the_bound(
     request = {"tasks": 500, "waiting": Waiting(running=running, starting=starting)}
     memory, time = decided(request=request, family={"caps_in_flight": (in_flight, 0)}, **LENDING)
     assert (memory.tasks, time.limit) == (tasks, None)
-    assert (memory.reason, memory.limit) == (("capped", 807) if tasks else ("burst", None))
+    assert (memory.reason, memory.limit) == (("capped", 800) if tasks else ("burst", None))
 
 
 changes = st.none() | st.builds(Change, st.integers(1, 10**6), st.integers(1, 10**6))
@@ -95,11 +95,13 @@ def test_a_marker_reads_back_as_it_was_written(memory, minutes, planned, late_mi
     assert find_marker(f"site: {marker} more") == marker
 
 
-def test_a_late_size_reads_as_a_cap_and_a_persons_figure_does_not():
-    marker = replace(MARKER, late_mib=8192)
-    sized, theirs = (with_original_request(run(requested_memory_mib=mib), marker) for mib in (late_size(300), 300))
-    assert (sized.requested_memory_mib, sized.applied_memory_mib) == (8192, 307)
-    assert (theirs.requested_memory_mib, theirs.applied_memory_mib) == (300, None)
+@pytest.mark.parametrize(
+    ("given", "mib", "expected"),
+    [(Change(8192, 300), 300, (8192, 300)), (None, 307, (307, None)), (Change(8192, 300), 407, (407, None))],
+)
+def test_only_the_figure_in_the_marker_reads_as_a_cap(given, mib, expected):
+    accounted = with_original_request(run(requested_memory_mib=mib), replace(MARKER, late_mib=8192, memory_mib=given))
+    assert (accounted.requested_memory_mib, accounted.applied_memory_mib) == expected
 
 
 @pytest.mark.parametrize(
