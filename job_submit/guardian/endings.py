@@ -69,8 +69,10 @@ def was_cancelled_with_others(job: QueuedJob) -> bool:
     array, name = submission_id(job.job_id), next((row[2] for row in rows if row[0] == job.job_id), None)
     # Others may have failed at the same moment, and have been requeued too.
     others = [row for row in rows if row[0] != job.job_id and (row[5] == "0" or row[3] == "CANCELLED")]
+    # Times are whole seconds, and a scancel from before the job's submission was not meant for it.
+    since = max(job.end_time, token_time(job.marker.token) + 1)
     return any(
-        any(state == "CANCELLED" and int(end) >= job.end_time for *_, state, end, _ in group)
+        any(state == "CANCELLED" and int(end) >= since for *_, state, end, _ in group)
         and not any(state in ("PENDING", "RUNNING", "SUSPENDED") for *_, state, _, _ in group)
         for group in ([row for row in others if row[1] == array], [row for row in others if row[2] == name], others)
     )

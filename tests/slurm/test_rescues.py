@@ -255,6 +255,7 @@ def test_a_wide_scancel_that_comes_as_a_job_ends_is_not_followed_by_a_rerun(clus
     with stopped(cluster, "before", "early") as at_start:
         release_jobs(cluster, array, strangers)
         at_start(f"{array}_1"), at_start(strangers)
+        time.sleep(1)
         target = {"--user": f"--user={USER}", "--name": "--name=early", "array": array}[selection]
         cluster.run("scancel", target, user=USER, check=False)
     assert [state for state, _ in ends(cluster, f"{array}_1", strangers)] == ["CANCELLED", "COMPLETED"]
@@ -336,9 +337,7 @@ def test_guarding_and_rescuing_need_no_disk_space(cluster, monkeypatch):
         assert ends(cluster, f"{array}_1", dependent) == [RERAN, RAN]
         until(lambda: cluster.limits(long)[1] == "00:07:00")
         assert cluster.show(long)["Restarts"] == "0"
-        (cluster.site.state.root / "filler").unlink()
-        rescues = until(lambda: cluster.site.json("log", "--harmed", "-j", array))
-        assert rescues[0]["reruns"] == 1
+        assert ("rescued", "killed by its memory cap; rerun with memory 8G") in events_of(cluster, f"{array}_1")
 
 
 def test_tasks_that_the_controller_has_forgotten_count_too_however_long_slurmdbd_is_silent(cluster):
