@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -10,7 +11,7 @@ from feature_store.marker import find_marker
 from feature_store.original_request import with_original_request
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.gpus import Gpus, gpu_use
-from feature_store.readers.peaks import LIFELONG_STEPS, Step, is_trustworthy, job_peak_mib
+from feature_store.readers.peaks import LIFELONG_STEPS, Step, is_trustworthy, job_peak_mib, place_steps
 from feature_store.records import Run
 from feature_store.slurm.submit_line import SubmitFacts
 
@@ -22,9 +23,10 @@ MAX_STEPS = 200_000
 MAX_TEXT_LENGTH = 255
 MAX_COUNT = 2**31 - 1
 # A counter that wrapped, or Slurm's word for no value, reads as more than any machine has used.
-MAX_ENERGY_J = 2**50
+MAX_ENERGY_J, MAX_CPU_TIME_S, MAX_MIB_OF_GPU = 2**50, 2**42, 2**22
 # Slurm marks memory per CPU with a request's top bit, which some releases let through to sacct.
 PER_CPU_FLAG = 2**63
+Number = TypeVar("Number", int, float)
 
 
 class Job(Struct, gc=False, kw_only=True):
@@ -94,8 +96,9 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
     if len(steps) > MAX_STEPS:
         counts.skip(f"the peak of a job with over {MAX_STEPS:,} steps", job.place)
         job.lost_a_step = True
+    placed = place_steps(steps, job.nodes)
     # The step that is missing may have been the largest.
-    peak_mib = None if job.lost_a_step else job_peak_mib(steps, job.elapsed_s)
+    peak_mib = None if job.lost_a_step else _possible(job_peak_mib(placed, job.elapsed_s), MAX_COUNT)
     out_of_memory = job.state == "OUT_OF_MEMORY" or job.step_killed
     marker = find_marker(job.admin_comment) if job.admin_comment else None
     # With two threads a core, Slurm gives more CPUs than were asked, and memory for each of them.
@@ -104,7 +107,7 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
     user, name = _storable_word(job.user), storable(job.name)
     gpu_utilisation = gpu_memory_mib = None
     if job.gpus.number and not job.lost_a_step:
-        gpu_utilisation, gpu_memory_mib = gpu_use(job.gpus, steps, job.nodes, job.elapsed_s, sample_interval_s)
+        gpu_utilisation, gpu_memory_mib = gpu_use(job.gpus, steps, placed, job.nodes, job.elapsed_s, sample_interval_s)
     run = Run(
         cluster=_storable_word(job.cluster),
         job_id=storable(job.job_id),
@@ -126,9 +129,9 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         peak_memory_mib=peak_mib,
         peak_trusted=bool(peak_mib)
         and not out_of_memory
-        and is_trustworthy(steps, job.nodes, job.cpus, job.elapsed_s, sample_interval_s),
+        and is_trustworthy(steps, placed, job.nodes, job.cpus, job.elapsed_s, sample_interval_s),
         elapsed_s=job.elapsed_s,
-        cpu_time_s=job.cpu_time_s or None,
+        cpu_time_s=_possible(job.cpu_time_s or None, MAX_CPU_TIME_S),
         killed_at_mib=memory_mib if out_of_memory else None,
         timed_out=job.state == "TIMEOUT",
         size_hints=size_hints_in(job.comment),
@@ -136,7 +139,7 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         has_deadline=job.facts.has_deadline,
         gpus=job.gpus.number,
         gpu_utilisation=gpu_utilisation,
-        gpu_memory_mib=gpu_memory_mib,
+        gpu_memory_mib=_possible(gpu_memory_mib, min(MAX_COUNT, job.gpus.number * MAX_MIB_OF_GPU)),
         raw_job_id=None if job.job_id.isdecimal() else job.raw_job_id,
         energy_j=float(job.energy_j) if job.energy_j and job.energy_j < MAX_ENERGY_J else None,
         frequency_mhz=_frequency_mhz(steps),
@@ -147,6 +150,11 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         counts.skip("a number out of range", job.place)
         return None
     return run
+
+
+def _possible(measured: Number | None, most: float) -> Number | None:
+    """A counter that wrapped costs its own figure, and not the run."""
+    return measured if measured is None or measured <= most else None
 
 
 def requested_mhz(khz: float | None) -> int | None:

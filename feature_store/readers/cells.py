@@ -12,13 +12,16 @@ from feature_store.readers.accounting import FINISHED_STATES, PER_CPU_FLAG, Job,
 from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.gpus import Gpus, gpus_in
 from feature_store.readers.peaks import LIFELONG_STEPS, Step
-from feature_store.readers.spellings import Ambiguous, any_time, plain_number
+from feature_store.readers.spellings import Ambiguous, any_time, plain_duration, plain_number
 from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE, parse_mib, parse_seconds, parse_time, parse_tres
 
 T = TypeVar("T")
 
-_UNSET = frozenset({"", "unknown", "none", "n/a", "invalid", "unlimited", "infinite", "partition_limit", "partition+"})
+# sacct's words, and then those of pandas and of databases.
+_UNSET = frozenset(
+    ["", *"unknown none n/a invalid unlimited infinite partition_limit partition+ nan nat <na> null".split()]
+)
 _UNFINISHED_STATES = (
     "PENDING RUNNING SUSPENDED REVOKED COMPLETING CONFIGURING STOPPED SIGNALING STAGE_OUT SPECIAL_EXIT REQUEUE_HOLD "
     "REQUEUE_FED RESV_DEL_HOLD LAUNCH_FAILED RECONFIG_FAIL POWER_UP_NODE EXPEDITING"
@@ -91,7 +94,10 @@ def _time_parser(date_order: str | None) -> Callable[[str], int | None]:
     return time
 
 
-_cpu_time = _cell("duration")(parse_seconds)
+@_cell("duration")
+def _cpu_time(text: str) -> int | None:
+    # Slurm's counter can wrap, which gives billions of days.
+    return None if re.match(r"\d{6,}-", text) else parse_seconds(plain_duration(text))
 
 
 @_cell("duration")
@@ -99,7 +105,7 @@ def _duration(text: str) -> int:
     # sacct leaves out the hours only in CPU times, but a spreadsheet may leave out the seconds.
     if re.fullmatch(r"\d+:\d\d", text):
         raise Ambiguous("which may be hours or minutes. In a spreadsheet, format durations as [h]:mm:ss.")
-    return parse_seconds(text)
+    return parse_seconds(plain_duration(text))
 
 
 @_cell("count")
@@ -130,7 +136,8 @@ def _state(text: str) -> str:
 
 @_cell("size")
 def _any_measured_mib(text: str) -> float | None:
-    return None if text.endswith("?") else parse_mib(plain_number(text), "B")
+    # A hundredth of a tebibyte, as --units=T prints it, is too coarse for a peak.
+    return None if re.search(r"\?$|^0\.\d\d[TP]$", text) else parse_mib(plain_number(text), "B")
 
 
 def _measured_mib(text: str) -> float | None:
@@ -180,9 +187,14 @@ def _frequency_mhz(text: str) -> int | None:
 
 
 def _gpu_use(text: str, tasks: int) -> tuple[float | None, float | None]:
-    """Percent and MiB, from the figures of one task or of all. A fixed-width export ends a cut value with +."""
-    tres = {name: value for name, value in parse_tres(text).items() if value[-1:] != "+"}
-    percent, mib = _count(tres.get("gres/gpuutil", "")), _measured_mib(tres.get("gres/gpumem", ""))
+    """Percent and MiB, from the figures of one task or of all."""
+    tres, percent, mib = parse_tres(text), None, None
+    # The job is worth having without these. Older releases scale the percentage by --units, and so round it to nothing.
+    with suppress(UnreadableCell):
+        if not (figure := tres.get("gres/gpuutil", "")).endswith(tuple("MGTP")):
+            percent = _count(figure)
+    with suppress(UnreadableCell):
+        mib = _measured_mib(tres.get("gres/gpumem", ""))
     return percent and percent * tasks, mib and mib * tasks
 
 
@@ -197,6 +209,7 @@ class CellReader:
             return itemgetter(*(found[0] if found else -1 for found in options))
 
         self.owner = getter("user/uid")
+        self.name = getter("jobname")
         self._times = getter("start end elapsedraw elapsed")
         self._step = getter("state nnodes/allocnodes ntasks")
         self._step_use = getter(

@@ -14,6 +14,11 @@ class ReadCounts:
     rows: int = 0
     runs: int = 0
     measured: int = 0
+    named: int = 0
+    with_memory: int = 0
+    with_time_limit: int = 0
+    # Of JobName, Account, Partition and QOS, those in which a fixed width shortened a value.
+    cut_columns: set[str] = field(default_factory=set)
     # Runs that the store left out, because their owners were forgotten.
     forgotten: int = 0
     # Headers below the first that name other columns.
@@ -24,6 +29,9 @@ class ReadCounts:
     def count(self, run: Run) -> None:
         self.runs += 1
         self.measured += run.peak_trusted
+        self.named += bool(run.name)
+        self.with_memory += bool(run.requested_memory_mib)
+        self.with_time_limit += bool(run.time_limit_s)
 
     def skip(self, reason: str, place: str) -> None:
         self.skipped[reason] += 1

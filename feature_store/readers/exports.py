@@ -15,7 +15,7 @@ from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.layout import find_layout
 from feature_store.readers.rows import numbered_lines, read_rows
-from feature_store.readers.sacct_json import read_sacct_json
+from feature_store.readers.sacct_json import path_of_jobs, read_sacct_json
 from feature_store.readers.sacct_text import times_in
 from feature_store.readers.spellings import date_order_of
 from feature_store.readers.swf import looks_like_swf, read_swf
@@ -60,8 +60,8 @@ class Export:
         if looks_like_swf(head):
             yield from read_swf(stream, self.counts, self.swf_header)
             return
-        if head.lstrip().startswith("{"):
-            yield from to_runs(read_sacct_json(stream, self.counts), self.counts, self.sample_interval_s)
+        if (path := path_of_jobs(head)) is not None:
+            yield from to_runs(read_sacct_json(stream, path, self.counts), self.counts, self.sample_interval_s)
         else:
             layout, lines = find_layout(numbered_lines(stream), self.columns)
             lines, ahead = tee(lines)

@@ -4,10 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from feature_store.readers.peaks import LIFELONG_STEPS, SAMPLES_NEEDED, Step, peak_together
+from feature_store.readers.peaks import (
+    LIFELONG_STEPS,
+    SAMPLES_NEEDED,
+    Placement,
+    Step,
+    measured_every_node,
+    peak_together,
+)
 
-# A slice of a GPU has a type such as a100_3g.20gb.
-_MIG_TYPE = re.compile(r"\dg\.\d+gb")
+# A site may shorten a slice's type, a100_3g.20gb, to a100_3g. A GPU has seven parts, so a100_80g is a whole one.
+_MIG_TYPE = re.compile(r"(?<!\d)[1-7]g(?!i?b)|mig|slice", re.IGNORECASE)
+# Many tasks may each count the same GPU, but more than this is a counter that wrapped.
+MAX_PERCENT = 2**30
 
 
 class Gpus(NamedTuple):
@@ -23,7 +32,7 @@ def gpus_in(counts: Mapping[str, int]) -> Gpus:
 
 
 def gpu_use(
-    gpus: Gpus, steps: Sequence[Step], nodes: int, elapsed_s: int, sample_interval_s: int
+    gpus: Gpus, steps: Sequence[Step], placed: Placement, nodes: int, elapsed_s: int, sample_interval_s: int
 ) -> tuple[float | None, float | None]:
     """Utilisation and peak memory, as in Run. Each is None where a low figure could come from a gap in measuring."""
     long_enough = SAMPLES_NEEDED * sample_interval_s
@@ -31,8 +40,9 @@ def gpu_use(
     numbered = [step for step in steps if step.name not in LIFELONG_STEPS]
     lasting = [step for step in numbered if step.elapsed_s >= long_enough]
     briefly_s = sum(step.elapsed_s for step in numbered if step.elapsed_s < long_enough)
-    # The batch step measures the first node only.
-    if gpus.are_slices or elapsed_s < max(1, long_enough, 2 * briefly_s) or (nodes > 1 and not numbered):
+    if gpus.are_slices or elapsed_s < max(1, long_enough, 2 * briefly_s):
+        return None, None
+    if not measured_every_node(placed, nodes, elapsed_s, long_enough):
         return None, None
 
     def is_known(figure: str) -> bool:
@@ -40,7 +50,8 @@ def gpu_use(
         return all(known) if lasting else any(known)
 
     busy_s = sum((step.gpu_percent or 0) / 100 * step.elapsed_s for step in steps)
+    has_percent = is_known("gpu_percent") and all((step.gpu_percent or 0) < MAX_PERCENT for step in steps)
     return (
-        min(1.0, busy_s / elapsed_s / gpus.number) if is_known("gpu_percent") else None,
+        min(1.0, busy_s / elapsed_s / gpus.number) if has_percent else None,
         peak_together(steps, elapsed_s, lambda step: step.gpu_memory_mib or 0) if is_known("gpu_memory_mib") else None,
     )

@@ -63,6 +63,10 @@ class Layout:
             return self._fit(cells[: len(self.columns)], check_text=False) or fitted
         return fitted
 
+    def cut_columns(self, cells: list[str]) -> list[str]:
+        """Those whose value sacct shortened."""
+        return []
+
     def makes_sense(self, cells: list[str]) -> bool:
         return self._fit(cells, check_text=False) is not None
 
@@ -100,6 +104,13 @@ class FixedWidthLayout(Layout):
         # sacct pads to a width in bytes. A name that was not UTF-8 has become one character for each bad byte.
         raw = text.replace("\ufffd", "?").encode()
         return [raw[start:end].decode(errors="replace").strip() for start, end in self._spans]
+
+    def cut_columns(self, cells: list[str]) -> list[str]:
+        return [
+            column
+            for column, cell, (start, end) in zip(self.columns, cells, self._spans, strict=False)
+            if cell.endswith("+") and len(cell.encode()) >= end - start
+        ]
 
 
 def find_layout(lines: Iterator[Line], columns: Sequence[str] = ()) -> tuple[Layout, Iterator[Line]]:

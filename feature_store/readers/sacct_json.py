@@ -1,5 +1,6 @@
 """Reads sacct --json one job at a time, in the shapes of Slurm 21.08 to 26.05."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -15,6 +16,8 @@ from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE
 
 MAX_JOB_BYTES = 64 * 2**20
+_START = re.compile(r"\s*(\[\s*)?\{")
+_TELLING_KEY = re.compile(r'"(jobs|job_id|account)"\s*:')
 _NO_VALUE = (2**32 - 2, 2**32 - 1, 2**64 - 2, 2**64 - 1)
 
 
@@ -31,11 +34,19 @@ class _MeteredSource:
         return chunk
 
 
-def read_sacct_json(stream: TextIO, counts: ReadCounts) -> Iterator[Job]:
+def path_of_jobs(head: str) -> str | None:
+    """As ijson writes it. None if the text is not JSON. jq may have put the jobs in a list, or one after another."""
+    if not (start := _START.match(head)):
+        return None
+    is_wrapped = not (key := _TELLING_KEY.search(head)) or key[1] == "jobs"
+    return ".".join(["item"] * bool(start[1]) + ["jobs.item"] * is_wrapped)
+
+
+def read_sacct_json(stream: TextIO, path: str, counts: ReadCounts) -> Iterator[Job]:
     source = _MeteredSource(stream)
     count = 0
     try:
-        for count, record in enumerate(ijson.items(source, "jobs.item", multiple_values=True), start=1):
+        for count, record in enumerate(ijson.items(source, path, multiple_values=True), start=1):
             source.bytes_in_job = 0
             counts.rows += 1
             try:

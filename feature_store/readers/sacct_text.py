@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import Job
 from feature_store.readers.cells import CellReader, UnreadableCell
-from feature_store.readers.columns import PRIVATE_TEXT
+from feature_store.readers.columns import EXPORT_COMMAND, PRIVATE_TEXT
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.layout import Layout
 from feature_store.readers.peaks import LIFELONG_STEPS
@@ -14,6 +14,7 @@ from feature_store.readers.rows import Damaged, Item
 
 # With this many unreadable jobs and no good one, the fault is the export's and not a row's.
 HOPELESS_AFTER_JOBS = 1000
+_NAMES = {"jobname": "JobName", "account": "Account", "partition": "Partition", "qos": "QOS"}
 _TIME_FIX = (
     "A time needs its year, month, day and time of day. In a spreadsheet, format it as yyyy-mm-dd hh:mm:ss; "
     "if sacct printed it so, unset SLURM_TIME_FORMAT."
@@ -46,8 +47,12 @@ def read_jobs(
             continue
         job_id, step_name = _split_id(cells[layout.id_index].strip())
         cells.append("")
+        if job and _is_cut_step(job, job_id, step_name) and not reader.owner(cells):
+            # JobName has the step's name too, unless that is a number.
+            job_id, name = job.job_id, reader.name(cells)
+            step_name = name if name in LIFELONG_STEPS else "0" if name else "+"
         # A spreadsheet shortens step 12.0 to 12, but only jobs have a user.
-        if step_name is None and job and job.job_id == job_id and not reader.owner(cells):
+        elif step_name is None and job and job.job_id == job_id and not reader.owner(cells):
             step_name = "0"
         # It may also write job 1200 as 1200.0 or 1,200.
         elif step_name and step_name.isdigit() and not (job and job.job_id == job_id) and reader.owner(cells):
@@ -63,7 +68,11 @@ def read_jobs(
                 if job_id.endswith("+"):
                     raise UnreadableCell("job id", job_id)
                 job = reader.job(job_id, cells, f"line {number}")
+                if not sound:
+                    _check_names(job, layout.cut_columns(cells), counts)
                 good += 1
+            elif step_name == "+":
+                raise UnreadableCell("step id", f"{job_id}.+")
             elif job and job.job_id == job_id:
                 job.add(reader.step(step_name, cells))
             else:
@@ -86,6 +95,22 @@ def read_jobs(
         yield job
     if bad and not good:
         raise SlurmfitError(first_fault)
+
+
+def _is_cut_step(job: Job, job_id: str, step_name: str | None) -> bool:
+    """Whether a fixed width left nothing of the step's name in the id, as in 24000121_7.+ or 24000121_77+."""
+    return job.job_id.startswith(job_id[:-1]) if job_id.endswith("+") else (job_id, step_name) == (job.job_id, "+")
+
+
+def _check_names(job: Job, cut_columns: list[str], counts: ReadCounts) -> None:
+    # No user's or cluster's name ends so, which also tells where a fixed-width export was turned into another form.
+    for kind, name in (("user", job.user), ("cluster", job.cluster)):
+        if name.endswith("+"):
+            raise SlurmfitError(
+                f"{job.place} has the {kind} {name[:40]!r}, which sacct cut short, so {kind}s cannot be told apart. "
+                f"Export it again with: {EXPORT_COMMAND}"
+            )
+    counts.cut_columns.update(_NAMES[column] for column in cut_columns if column in _NAMES)
 
 
 def times_in(layout: Layout, rows: Iterator[tuple[int, Item]]) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,4 @@
-"""Times and numbers as spreadsheets save them. Parsers raise ValueError."""
+"""Times, durations and numbers as spreadsheets and pandas save them. Parsers raise ValueError."""
 
 import re
 import time
@@ -15,6 +15,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019 \xa0\u202f])\d{3}(?:\1\d{3})*(?!
 # With three digits or more, which is right within 1%, or with every digit of a small number.
 _SCIENTIFIC = re.compile(r"\d(?:[.,]\d{2,15}E\+?\d\d?|[.,]\dE\+?0?[01]|E\+?00?)", re.IGNORECASE)
 _SERIAL_DATE, _SERIAL_ORIGIN = re.compile(r"[3-7]\d{4}[.,]\d+"), datetime(1899, 12, 30)
+_DAYS_IN_WORDS = re.compile(r"(\d+) days?(?:,? (\d+:\d\d:\d\d(?:\.\d+)?))?")
 _ORDER_FIX = "Give --date-order dmy (day first), mdy (month first) or ymd."
 
 
@@ -31,6 +32,12 @@ def plain_number(text: str) -> str:
     if match[0].count(".") == 1:
         raise Ambiguous("whose point may mark thousands or decimals. Save the file without thousands separators.")
     return match[0].replace(match[1], "") + text[match.end() :]
+
+
+def plain_duration(text: str) -> str:
+    """`1 days 02:00:00`, as pandas, Python and Postgres write it, in sacct's form."""
+    match = _DAYS_IN_WORDS.fullmatch(text)
+    return f"{match[1]}-{match[2] or 0}" if match else text
 
 
 def any_time(text: str, date_order: str | None) -> int:

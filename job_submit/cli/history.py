@@ -55,11 +55,31 @@ class ExportFile:
 def warn_of_gaps(name: str, counts: ReadCounts, expect_peaks: bool = True) -> None:
     for line in counts.skipped_lines():
         warn(f"{name}: {line}")
-    if expect_peaks and counts.runs and not counts.measured:
-        warn(
-            f"{name}: no run has a usable memory peak, so nothing can be learnt of memory from it. Peaks need "
-            f"JobAcctGatherType set and the step rows (no -X): {EXPORT_COMMAND}"
-        )
+    gaps = []
+    if expect_peaks and counts.runs:
+        gaps = [
+            gap
+            for known, gap in (
+                (
+                    counts.measured,
+                    "no run has a usable memory peak, so nothing can be learnt of memory from it. Peaks need "
+                    "JobAcctGatherType set and the step rows (no -X)",
+                ),
+                (
+                    counts.named,
+                    "no run has a JobName, so all of a user's jobs count as alike, and none as like a new job",
+                ),
+                (counts.with_memory, "no run has a ReqMem or AllocTRES, so no request for memory can be judged"),
+                (counts.with_time_limit, "no run has a Timelimit, so no time limit can be judged"),
+            )
+            if not known
+        ]
+    if cut := " and ".join(sorted(counts.cut_columns)):
+        gaps.append(f"sacct cut values of {cut} short, so different ones count as one, and none matches a new job's")
+    for gap in gaps:
+        warn(f"{name}: {gap}.")
+    if gaps:
+        warn(f"{name}: this export has all that is needed: {EXPORT_COMMAND}")
 
 
 class ClusterHistory(NamedTuple):

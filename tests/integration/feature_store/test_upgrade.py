@@ -16,8 +16,10 @@ from alembic.config import Config
 from msgspec.structs import replace
 
 import feature_store
+from feature_store.db import schema
 from feature_store.db.erasure import remove_expired_reports
 from feature_store.db.ingest import refresh_all_features
+from feature_store.db.run_table import read_runs
 from feature_store.marker import find_marker
 from feature_store.readers.parquet import write_parquet
 from feature_store.units import DAY
@@ -128,6 +130,17 @@ def test_stored_runs_gain_gpu_fields_and_features_for_their_hints(store, databas
     measured = replace(runs[0], gpus=2, gpu_utilisation=0.25, gpu_memory_mib=3072.0)
     assert add(store, [measured], "demo") == 1
     assert contents(store, "demo")[0][0] == measured
+
+
+def test_a_peak_that_was_overstated_on_several_nodes_is_corrected_by_ingesting_again(store, database_url, tmp_path):
+    restore(SEVENTH, database_url, tmp_path, "UPDATE runs SET nodes = 3 WHERE job_id = '900'")
+    with store.transaction() as connection:
+        (old,) = read_runs(connection, schema.runs.c.job_id == "900")
+    right = replace(old, peak_memory_mib=old.peak_memory_mib / 2, peak_trusted=False)
+    assert add(store, [replace(right, peak_memory_mib=None)], "demo") == 0
+    assert add(store, [right], "demo") == 1
+    with store.transaction() as connection:
+        assert list(read_runs(connection, schema.runs.c.job_id == "900")) == [right]
 
 
 def test_the_first_parquet_columns_are_enough(tmp_path):

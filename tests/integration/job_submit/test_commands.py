@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import time
@@ -84,6 +85,18 @@ def test_ingest_reports_rows_and_jobs_prints_the_contracted_fields(site, databas
     (job,) = site.json("jobs", "-u", "sage")
     assert list(job)[:12] == JOB_FIELDS.split()
     assert (job["submit_time"], job["peak_memory_mib"]) == ("2025-03-03T08:00:00+00:00", 878.91)
+
+
+@pytest.mark.parametrize("column", ["JobName", "ReqMem", "Timelimit", None])
+def test_ingest_says_what_an_export_lacks(site, column):
+    rows = [
+        "JobID|User|State|Submit|Elapsed|Timelimit|NTasks|ReqMem|MaxRSS|JobName".replace(column or "Layout", "Layout"),
+        "4301|alder|COMPLETED|2025-06-02T09:15:00|01:00:00|04:00:00||16G||mesh",
+        "4301.batch||COMPLETED|2025-06-02T09:15:00|01:00:00||1||512000K|batch",
+    ]
+    said = site.run("ingest", site.write("jobs.psv", rows)).stderr
+    assert re.findall(r"no run has a (\w+)", said) == ([column] if column else [])
+    assert ("sacct -a -D -P" in said) == bool(column)
 
 
 def test_parquet_carries_runs_whole_and_retention_removes_old_ones(served, site):

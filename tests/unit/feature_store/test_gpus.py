@@ -85,3 +85,34 @@ def test_parquet_keeps_them_and_a_copy_that_has_them_ranks_higher(tmp_path):
     write_parquet([run], tmp_path / "runs.parquet")
     assert read((tmp_path / "runs.parquet").read_bytes()).runs == [run]
     assert detail_of(run) > detail_of(read_job(TWO, ("batch", 0, 40, 1, "mem=1G")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_slice"),
+    [
+        *((kind, True) for kind in ("a100_3g", "1g.10gb", "h100_2g_20gb", "1g10gb", "A100-MIG", "h100_1c.3g.40gb")),
+        *((kind, False) for kind in ("a100_80g", "v100-32g", "a100_40gb", "gtx1060_6gb", "a10g", "mi250")),
+    ],
+)
+def test_slices_are_told_from_whole_gpus(kind, is_slice):
+    assert read_job(f"gres/gpu:{kind}=1", ("batch", 0, 40, 1, IDLE)).gpu_utilisation == (None if is_slice else 0)
+
+
+@pytest.mark.parametrize(
+    ("percent", "memory", "expected"),
+    [
+        ("0.00M", "3G", (None, 3072)),
+        ("0.10K", "3G", (0.51, 3072)),
+        ("18446744073709551614", "3G", (None, 3072)),
+        ("-1", "3G", (None, 3072)),
+        ("100", "64T", (0.5, None)),
+        ("100", "16.00E", (0.5, None)),
+    ],
+)
+def test_a_figure_that_says_nothing_costs_only_itself(percent, memory, expected):
+    run = read_job(TWO, ("batch", 0, 40, 1, f"gres/gpumem={memory},gres/gpuutil={percent},mem=1G"))
+    assert (run.gpu_utilisation, run.gpu_memory_mib, run.peak_memory_mib) == (*expected, 1024)
+
+
+def test_a_step_on_one_node_says_nothing_of_the_others_gpus():
+    assert figures(read_job(TWO, ("0", 0, 40, 1, IDLE), nodes=2)) == (2, None, None)

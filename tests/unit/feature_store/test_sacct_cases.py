@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -13,7 +14,7 @@ CASES = sorted(path for path in (SACCT / "cases").iterdir() if not path.name.end
 def test_each_kind_of_export_gives_the_right_values(path):
     expected = json.loads(path.with_suffix(".expected.json").read_text())
     if isinstance(expected, dict):
-        with pytest.raises(SlurmfitError, match=expected["refuse"]):
+        with pytest.raises(SlurmfitError, match=re.escape(expected["refuse"])):
             read(path.read_bytes())
         return
     runs = list(dict.fromkeys(read(path.read_bytes()).runs))

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import re
 import subprocess
 from collections import Counter
@@ -318,3 +319,58 @@ def test_an_export_read_in_chunks_equals_one_read_whole(monkeypatch, ending):
     assert len(whole.runs) > 190
     assert whole.counts.skipped.total() > 5
     assert parts == whole
+
+
+def fixed_width(rows, **widths):
+    """As sacct prints it without -P."""
+    sizes = [widths.get(name, 20) for name in rows[0]]
+    lines = [rows[0], ["-" * size for size in sizes], *rows[1:]]
+    cut = ([c if len(c) <= size else c[: size - 1] + "+" for c, size in zip(row, sizes, strict=True)] for row in lines)
+    return "".join(" ".join(map(str.rjust, row, sizes)) + " \n" for row in cut)
+
+
+@pytest.mark.parametrize("width", range(11, 18))
+def test_steps_are_known_however_much_of_their_ids_is_cut(width):
+    job, batch, step = rows_of("24000121_77")
+    extern = ["24000121_77.extern", "", "extern", "OUT_OF_MEMORY", *batch[4:-1], "0"]
+    rows = [COLUMNS, job, batch, extern, step]
+    assert read(fixed_width(rows, JobID=width, AllocTRES=30)).runs == read(text_of(rows)).runs
+
+
+def test_a_step_that_cannot_be_named_costs_the_peak():
+    rows = [[*row[:2], *row[3:]] for row in [COLUMNS, *rows_of("24000121_7")]]
+    (run,), counts = read(fixed_width(rows[:3], JobID=12))
+    assert (run.peak_memory_mib, dict(counts.skipped)) == (None, {"unreadable step id": 1})
+
+
+def test_a_cut_user_or_cluster_is_refused_and_other_cut_names_are_counted():
+    rows = [["Cluster", *COLUMNS], ["northern-lights", *rows_of(1, "align_reads")[0]], ["a", *rows_of(2, "c++")[0]]]
+    with pytest.raises(SlurmfitError, match=r"line 3 has the cluster 'northern-\+'"):
+        read(fixed_width(rows, Cluster=10))
+    with pytest.raises(SlurmfitError, match=r"line 2 has the user 'worksho\+'"):
+        read(CLEAN.replace("ada", "worksho+"))
+    assert [read(fixed_width(rows, JobName=width)).counts.cut_columns for width in (10, 11)] == [{"JobName"}, set()]
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("0 days 00:30:00", 1800), ("1 day, 2:00:00", 93600), ("2 days", 172800), ("0 days 00:00:01.5", 1), ("NaT", None)],
+)
+def test_durations_as_pandas_and_python_write_them(written, seconds):
+    (run,) = read(text_of([[*COLUMNS, "TotalCPU"], [*ROWS[1], written]]).replace("02:00:00", written)).runs
+    assert (run.time_limit_s, run.cpu_time_s) == (seconds, seconds)
+
+
+@pytest.mark.parametrize("peak", ["16384P", "0.01T"])
+def test_a_wrapped_or_rounded_away_figure_costs_only_itself(peak):
+    job, _, step = rows_of(1, peak=peak)
+    (run,) = read(text_of([[*COLUMNS, "TotalCPU"], [*job, "213503982334-14:25:51"], [*step, ""]])).runs
+    assert (run.peak_memory_mib, run.cpu_time_s, run.elapsed_s) == (None, None, 1800)
+
+
+def test_json_reads_the_same_with_or_without_its_wrapper():
+    content = (SACCT / "cases" / "041-json-24-05.json").read_bytes()
+    whole, expected = json.loads(content), read(content).runs
+    lines = "\n".join(map(json.dumps, whole["jobs"]))
+    for text in (json.dumps(whole["jobs"], indent=1), lines, json.dumps([whole]), json.dumps(whole, sort_keys=True)):
+        assert read(text).runs == expected

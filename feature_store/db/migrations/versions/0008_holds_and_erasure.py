@@ -1,4 +1,4 @@
-"""A rollback that lasts, users who stay forgotten, and agents' reports that expire."""
+"""A rollback that lasts, users who stay forgotten, agents' reports that expire, and peaks that can be corrected."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,6 +14,13 @@ def upgrade() -> None:
     op.execute(f"UPDATE clusters SET model_held = true WHERE model < ({newest})")
     op.add_column("node_reports", sa.Column("expires", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.create_index("node_reports_by_expiry", "node_reports", ["cluster", "expires", "end_time"])
+    # Of two copies of a run, the higher and trusted peak stays. On several nodes those were sometimes wrong, so they
+    # drop to the lowest rank of a peak, which lets the next copy that is ingested correct them.
+    peak_and_trust, lowest_peak = (2**45 - 1) << 12 | 1 << 58, 1 << 12
+    op.execute(
+        f"UPDATE runs SET detail = detail - (detail & {peak_and_trust}) + {lowest_peak} "
+        "WHERE nodes > 1 AND peak_memory_mib IS NOT NULL AND NOT peak_from_agent"
+    )
     op.create_table(
         "forgotten_users",
         sa.Column("name_digest", sa.Text(), primary_key=True),
