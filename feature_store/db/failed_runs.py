@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from feature_store.db.clusters import next_revision
 from feature_store.db.run_table import read_runs
-from feature_store.db.schema import decisions, events, runs
+from feature_store.db.schema import events, runs
 from feature_store.db.store import rows_among
 from feature_store.journal.records import EventKind
 from feature_store.records import Run
 
 # Slurm starts such a run again, so it says nothing of how the job fares. 22.05 calls every one of them REQUEUED.
 _INTERRUPTED = frozenset({"REQUEUED", "PREEMPTED", "NODE_FAIL"})
-_CORRECTED = ("applied_memory_mib", "killed_at_mib", "peak_trusted", "timed_out")
+_CORRECTED = ("killed_at_mib", "peak_trusted", "timed_out")
 
 
 def correct_failed_runs(connection: sa.Connection, cluster: str, tokens: Iterable[str | None]) -> None:
@@ -26,14 +26,11 @@ def correct_failed_runs(connection: sa.Connection, cluster: str, tokens: Iterabl
     listed = rows_among(connection, reruns, events.c.token, sorted(set(filter(None, tokens))))
     for token, job_id, rerun_at in list(listed):
         own = list(read_runs(connection, runs.c.cluster == cluster, runs.c.job_id == job_id, runs.c.token == token))
-        suspects = [run for run in own if run.start_time <= rerun_at and _may_have_been_capped(run)]
+        suspects = [run for run in own if run.start_time <= rerun_at and run.memory_capped]
         if not suspects or (failed := suspects[-1]).out_of_memory:
             continue
         if _rerun_completed(own[own.index(failed) + 1 :]):
-            cap_mib = failed.applied_memory_mib if failed.memory_capped else _late_size_mib(connection, failed)
-            judged = replace(
-                failed, applied_memory_mib=cap_mib, killed_at_mib=cap_mib, peak_trusted=False, timed_out=False
-            )
+            judged = replace(failed, killed_at_mib=failed.applied_memory_mib, peak_trusted=False, timed_out=False)
         else:
             # A requeued run that passed its time cap is read as stopped by it, but this one was extended.
             judged = replace(failed, timed_out=failed.state == "TIMEOUT")
@@ -41,28 +38,9 @@ def correct_failed_runs(connection: sa.Connection, cluster: str, tokens: Iterabl
             _write(connection, judged)
 
 
-def _may_have_been_capped(run: Run) -> bool:
-    # Slurm 22.05 writes the restored limits over a late size, which the marker does not hold.
-    return run.memory_capped or (run.state == "REQUEUED" and not run.applied_memory_mib)
-
-
 def _rerun_completed(later: Sequence[Run]) -> bool:
     rerun = next((run for run in later if run.state not in _INTERRUPTED), None)
     return rerun is not None and rerun.state == "COMPLETED" and not (rerun.out_of_memory or rerun.memory_capped)
-
-
-def _late_size_mib(connection: sa.Connection, run: Run) -> float:
-    """With no record, it is known only to have been less than the request."""
-    sized = sa.select(events.c.time).where(
-        events.c.token == run.token, events.c.job_id == run.job_id, events.c.kind == EventKind.SIZED
-    )
-    sized_at = max(connection.scalars(sized), default=run.start_time)
-    # The user is for the index.
-    late = sa.select(*decisions.c["memory_mib", "requested_memory_mib"]).where(
-        decisions.c.user == run.user, decisions.c.time <= sized_at, decisions.c.follows == run.token
-    )
-    given_mib, asked_mib = connection.execute(late.order_by(decisions.c.time.desc()).limit(1)).first() or (None, None)
-    return (run.requested_memory_mib or 0) * given_mib / asked_mib if given_mib and asked_mib else 1.0
 
 
 def _write(connection: sa.Connection, run: Run) -> None:

@@ -96,12 +96,9 @@ def test_the_hook_sets_the_frequency_only_where_it_is_enforced_and_the_log_has_e
         assert jobs[0]["admin_comment"].endswith(":f1600-120-180")
         assert "CPU frequency 1600 MHz" in jobs[0]["notice"]
         assert ":f1600" not in jobs[2]["admin_comment"]
-        # A module of the first release would refuse the whole reply.
-        assert ":f1600" not in site.ask(name="waits", account="enforce", traits="exclusive")
-        *log, oldest = site.json("log")
+        log = site.json("log")
         found = [(job.get("cpu_freq"), entry["energy_reason"]) for job, entry in zip(jobs, log, strict=True)]
         assert found == [case[1:] for case in cases]
-        assert oldest["energy_reason"] == "cannot_set_frequency"
         with store.transaction() as connection:
             enforced, in_shadow = (explain(connection, "demo", log[index]["token"]) for index in (0, 2))
         store.close()

@@ -7,14 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 from feature_store.db.clusters import read_state
-from feature_store.db.decision_log import write_records
+from feature_store.db.decision_log import link_runs, write_records
 from feature_store.db.decision_queries import HARMED, read_log
 from feature_store.db.feature_table import summaries_of
 from feature_store.db.ingest import refresh_all_features, store_runs
 from feature_store.db.run_table import read_runs
 from feature_store.db.schema import runs
 from feature_store.features.families import keys_of
-from feature_store.journal.records import DecisionRecord, Event, EventKind
+from feature_store.journal.records import DecisionRecord, Event, EventKind, Sighting
 from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
@@ -41,18 +41,17 @@ FAILURES = {
 class Job:
     """Each has its own user. It asks for 8G and two hours, is capped to 400M and 5 minutes, and first runs for 10."""
 
-    def __init__(self, store, number, first, rerun_state="COMPLETED", kind=EventKind.RERUN, late=False):
+    def __init__(self, store, number, first, rerun_state="COMPLETED", kind=EventKind.RERUN):
         self.store, self.id, self.user = store, str(number), f"user{number}"
         plain = run(number, user=self.user, submit_time=START, elapsed_s=600)
         self.token = f"{number:018x}"
-        limits = {"late_mib": 8192} if late else {"memory_mib": Change(8192, 400), "minutes": Change(120, 5)}
+        limits = {"memory_mib": Change(8192, 400), "minutes": Change(120, 5)}
         marker = Marker(self.token, plain.family, **limits)
         rerun = run(number, user=self.user, submit_time=START + 601, peak_memory_mib=300.0, state=rerun_state)
         self.first, self.rerun = (with_original_request(each, marker) for each in (replace(plain, **first), rerun))
         asked = {"requested_memory_mib": 8192, "requested_time_limit_s": 7200, "time_limit_s": 7200, "mode": "enforce"}
         decided = DecisionRecord(self.token, "demo", START - 9, self.user, memory_mib=400, marker=str(marker), **asked)
-        sized = replace(decided, token="f" + self.token[1:], follows=self.token, time=START - 5)
-        self.write(*([replace(decided, memory_mib=8192), sized] if late else [decided]))
+        self.write(decided)
         self.event = Event(self.token, self.id, kind, CAUSE, "demo", START + 601, self.user, plain.family, 600)
 
     def write(self, *records):
@@ -146,13 +145,17 @@ def test_explain_blames_the_cap_and_keeps_slurms_state(store):
     assert [each.state for each in story.runs] == ["FAILED", "COMPLETED"]
 
 
-def test_a_late_size_that_accounting_lost_comes_from_its_decision(store):
-    Job(store, 1, FAILURES["22.05"], late=True).receive_all()
+def test_a_late_size_comes_from_its_decision_if_another_tool_overwrote_the_marker(store):
+    plain = run(1, submit_time=START)
+    submitted = Marker("1" * 18, plain.family, late_mib=8192)
+    late = Marker("2" * 18, plain.family, Change(8192, 400))
     with store.transaction() as connection:
-        assert [(each.killed_by_cap, each.killed_at_mib) for each in read_runs(connection)] == [
-            (True, 400),
-            (False, None),
-        ]
+        for marker, follows in ((submitted, None), (late, submitted.token)):
+            decided = DecisionRecord(marker.token, "demo", START, plain.user, marker=str(marker), follows=follows)
+            write_records(connection, [decided, Sighting("demo", "1_1", plain.user, str(marker), 1)])
+        tasks = [replace(plain, job_id=f"1_{mib}", requested_memory_mib=mib) for mib in (400, 407)]
+        linked = link_runs(connection, "demo", tasks)
+    assert [(each.requested_memory_mib, each.applied_memory_mib) for each in linked] == [(8192, 400), (407, None)]
 
 
 def test_runs_that_were_preempted_are_passed_over(store):
