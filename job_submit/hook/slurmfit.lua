@@ -30,14 +30,25 @@ end
 -- The bits of mail_type for TIME_LIMIT_90, _80 and _50 start here. And the bit of bitflags for --stepmgr.
 local LIMIT_MAILS, OWN_STEP_MANAGER = 2 ^ 5, 2 ^ 41
 local NOT_MEMORY_WORDS = { "bind", "member" }
--- These choose a heap or a cache from what their cgroup allows, and then run slowly or do less, without failing.
-local SELF_SIZING_PROGRAMS = set_of([[java scala groovy gatk picard nextflow spark-submit pyspark hadoop dotnet node
-  nodejs duckdb clickhouse clickhouse-local mongod elasticsearch ray canu cellranger spaceranger]])
-local SESSION_PROGRAMS = set_of([[batchspawner-singleuser jupyterhub-singleuser jupyter-lab jupyter-notebook
-  jupyter-server rserver rsession code-server openvscode-server vncserver xvnc xpra sshd ttyd tensorboard pvserver]])
-local SESSION_COMMANDS = set_of([[jupyter,lab jupyter,notebook jupyter,server jupyter,console code,tunnel
-  code,serve-web marimo,edit streamlit,run sleep,infinity]])
-local STEP_PROGRAMS = set_of("srun mpirun mpiexec")
+local PROGRAMS, NOTHING = {}, {}
+for kind, names in pairs({
+  -- These choose a heap or a cache from what their cgroup allows, and then run slowly or do less, without failing.
+  memory = [[java scala groovy gatk picard nextflow spark-submit pyspark hadoop dotnet node nodejs duckdb clickhouse
+    clickhouse-local mongod elasticsearch ray canu cellranger spaceranger]],
+  session = [[batchspawner-singleuser jupyterhub-singleuser jupyter-lab jupyter-notebook jupyter-server rserver rsession
+    code-server openvscode-server vncserver xvnc xpra sshd ttyd tensorboard pvserver]],
+  steps = "srun mpirun mpiexec",
+  trap = "trap",
+  scancel = "scancel",
+}) do
+  for name in names:gmatch("%S+") do
+    PROGRAMS[name] = kind
+  end
+end
+local SESSION_COMMANDS = {
+  jupyter = set_of("lab notebook server console"), code = set_of("tunnel serve-web"), marimo = set_of("edit"),
+  streamlit = set_of("run"), sleep = set_of("infinity"),
+}
 -- Variables that hold a program's options, and those that are a memory figure themselves.
 local OPTION_VARIABLES = {
   "JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "JDK_JAVA_OPTIONS", "JAVA_OPTS", "JVM_OPTS", "NXF_OPTS", "NODE_OPTIONS",
@@ -130,7 +141,7 @@ end
 -- Such as 3g, 1.5gb or 500m, alone or straight after a short option.
 local function is_size(word)
   local digits, unit = word:match("^%-?%a?(%d[%d.]*)([mgt])i?b?$")
-  return digits and (unit ~= "m" or #digits >= 3) and word:find("^[%d-]")
+  return digits and (unit ~= "m" or #digits >= 3)
 end
 
 -- Such as --mem, --maxMemory, -Xmx7g, --max-ram and MEM_GB=, but not --mem-bind or --members.
@@ -142,18 +153,22 @@ end
 
 -- What the words of some commands show. A path counts by its last part.
 local function kinds_of_words(code)
-  local found, before = {}, ""
+  local found, seen, before = {}, {}, ""
   for word, after in code:lower():gmatch("([%w_.-]+)([=/]?)") do
-    local is_setting = after == "=" or word:byte() == 45
-    if after ~= "/" then
-      found.memory = found.memory or SELF_SIZING_PROGRAMS[word] and not is_setting or is_size(word)
-        or is_setting and names_memory(word)
-      found.session = found.session or SESSION_PROGRAMS[word] or SESSION_COMMANDS[before .. "," .. word]
-      found.steps = found.steps or STEP_PROGRAMS[word]
-      found.trap = found.trap or word == "trap"
-      found.scancel = found.scancel or word == "scancel"
-      before = word
+    if after == "=" then
+      found.memory = found.memory or names_memory(word)
+    elseif after == "" then
+      found.session = found.session or (SESSION_COMMANDS[before] or NOTHING)[word]
+      seen[word], before = true, word
     end
+  end
+  for word in pairs(seen) do
+    local kind, first = PROGRAMS[word], word:byte()
+    -- A minus or a digit.
+    if first == 45 or (first >= 48 and first <= 57) then
+      kind = (is_size(word) or first == 45 and names_memory(word)) and "memory"
+    end
+    found[kind or "other"] = true
   end
   return found
 end
@@ -161,7 +176,7 @@ end
 -- A handler for more than the shell's own EXIT or ERR. The --signal that it waits for may be on the command line.
 local function catches_signal(code)
   for line in code:gmatch("%f[%w]trap[ \t]([^\n]*)") do
-    local signals = line:match(".*['\"](.*)") or line:match("%S+(.*)") or ""
+    local signals = line:match("^.*['\"](.*)") or line:match("%S+(.*)") or ""
     for signal in signals:match("[^;&|]*"):upper():gmatch("%w+") do
       if signal ~= "EXIT" and signal ~= "ERR" and signal ~= "0" then
         return true

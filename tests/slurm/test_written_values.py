@@ -19,7 +19,7 @@ SETTINGS = {"mode": "enforce", "burst": 1000, "require_guardian": False}
 KINDS = (kind("steady"), kind("slow", uses_s=9000), kind("starved", asked_mib=100, uses_mib=130))
 PARTITIONS = ("plain", "endless", "usual", "plain,usual")
 TIMES = ([], ["-t120"], ["-tUNLIMITED"], ["--time-min=10"], ["-t120", "--time-min=10"], ["--deadline=now+150minutes"])
-SHAPES = (["--mem=8G"], ["--mem-per-cpu=4G", "-c2"], [], ["--export=NONE"], ["-n2"], ["--array=1-2"])
+SHAPES = (["--mem=8G"], ["--mem-per-cpu=4G", "-c2"], [], ["--export=NIL"], ["-n2"], ["--array=1-2"])
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def assert_all_run_with_sane_limits(cluster, jobs):
     """A job that runs shows its end. One that has ended shows only its limit."""
     for job_id, options in jobs.items():
         job = cluster.wait(job_id + "_1" * ("--array=1-2" in options), {"COMPLETED", "FAILED", "DEADLINE"}, 200)
-        assert job["JobState"] == "COMPLETED", options
+        assert (job["JobState"], job["Scheduler"][:8]) == ("COMPLETED", "Backfill"), options
         limit, end = (cluster.work / f"end.{job['JobId']}").read_text().split()
         if limit == "UNLIMITED":
             assert "-pendless" in options
