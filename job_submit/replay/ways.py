@@ -58,7 +58,7 @@ def replay_with_gains(
 
     def position(change: dict[str, Any]) -> int:
         changed = parse_config(overlaid(overlaid(config.values, _SWITCHED_ON), change), config.path)
-        if changed.settings == config.settings:
+        if changed.policy_version == config.policy_version:
             return 0
         configs.append(changed)
         return len(configs) - 1
@@ -66,7 +66,12 @@ def replay_with_gains(
     has_peaks = any(run.peak_trusted and run.requested_memory_mib for run in runs)
     positions = {TIME: 0 if config.settings.time.cap else position({})}
     if has_peaks:
-        positions |= {LOAN: position(WITH_LOANS), HARD_CAP: position(WITH_HARD_CAPS)}
+        # A job that a rule lends to would get no hard cap, and so hide what one would free.
+        rules = [
+            overlaid(rule, {"memory": {"lend": False}}) if rule.get("memory", {}).get("lend") else rule
+            for rule in config.values.get("rule", [])
+        ]
+        positions |= {LOAN: position(WITH_LOANS), HARD_CAP: position(WITH_HARD_CAPS | {"rule": rules})}
     results = replay(runs, configs, progress)
     return results[0], Gains({way: gain_of(way, results[at]) for way, at in positions.items()})
 

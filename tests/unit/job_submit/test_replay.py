@@ -75,6 +75,13 @@ def test_each_way_shows_what_it_would_free_while_the_decisions_stay_those_of_the
         assert way.share_freed > 0.3
 
 
+def test_a_rule_that_lends_does_not_hide_what_hard_caps_would_free():
+    config = parse_config(HARD_CAPS.values | {"rule": [{"match": {"user": "*"}, "memory": {"lend": True}}]})
+    jobs, gains = replay_with_gains([run(number) for number in range(200)], config)
+    _, loan, cap = ways_of(gains, job_table(jobs)).values()
+    assert (loan.jobs_now > 50, cap.jobs_now, cap.share_freed > 0.3) == (True, 0, True)
+
+
 def test_what_memory_would_be_freed_is_unknown_without_peaks():
     runs = [replace(each, peak_memory_mib=None, peak_trusted=False) for each in generated_runs(300, NOISY)]
     jobs, gains = replay_with_gains(runs, parse_config({"time": {"cap": False}}))
