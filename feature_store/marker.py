@@ -6,7 +6,8 @@
 the same for time, in minutes. That is enough to undo a change from the queue alone. `p` is like `t`, but the second
 figure is only what the scheduler plans with. `l` gives the request of a job whose memory may be sized while it waits;
 the guardian then writes the `m` part.
-`lent` makes the `m` part a loan, and a node adds `over` when the job was killed at its owner's own request.
+`lent` makes the `m` part a loan; with only an `l` part, the job may get a loan but no hard cap. A node adds `over` when
+the job was killed at its owner's own request.
 `f` gives a lower CPU frequency in MHz, the owner's time limit, and the longest that so much work can then take. It is
 last, so that the nodes' plugin need not know it.
 """

@@ -91,6 +91,11 @@ class Run(Struct, frozen=True, gc=False):
         )
 
     @property
+    def paused_s(self) -> int:
+        """The time for which it waited for memory on a full node. The store does not hold it yet."""
+        return 0
+
+    @property
     def peak_source(self) -> str | None:
         if not self.peak_memory_mib:
             return None

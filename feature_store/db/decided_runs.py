@@ -27,8 +27,9 @@ TIME_LIMIT_S = sa.func.coalesce(
     sa.case((_IN_SHADOW & (_run.time_limit_s > 0), _decision.time_limit_s), else_=_run.applied_time_limit_s),
     _run.time_limit_s,
 )
-# A rerun has its own request, and so no loan.
-LENT = _decision.lent & (_run.requested_memory_mib > MEMORY_MIB)
+# A job that was sized while it waited has the decision of its submission, whose marker says what kind of size it got.
+# A job that got its own request back has no loan.
+LENT = (_decision.lent | _decision.marker.contains(":lent")) & (_run.requested_memory_mib > MEMORY_MIB)
 # As Run.killed_by_cap.
 KILLED_BY_CAP = _CAPPED & (_run.killed_at_mib != _run.requested_memory_mib)
 

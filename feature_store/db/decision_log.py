@@ -116,7 +116,7 @@ def _rebuilt(seen: Sighting, marker: Marker) -> DecisionRecord:
         requested_time_limit_s=minutes.requested * MINUTE if minutes else own_s,
         time_limit_s=minutes.applied * MINUTE if minutes else own_s,
         marker=str(marker),
-        lent=marker.lent,
+        lent=marker.lent and bool(marker.memory_mib),
         planned_time_s=planned.applied * MINUTE if planned else None,
         energy_mode="enforce" if marker.frequency else None,
         energy_reason=REBUILT if marker.frequency else None,

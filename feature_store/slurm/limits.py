@@ -103,6 +103,8 @@ class Allowance(Struct, frozen=True, gc=False):
     min_time_s: float = 0
     # Every node that the job could get is known to lend memory.
     nodes_lend: bool = False
+    # The memory of the smallest node that could hold the request.
+    node_mib: float = inf
     # A time limit of None is then a partition's default, which Slurm keeps within the limits itself.
     time_by_partition: bool = False
 
@@ -264,6 +266,7 @@ class SiteLimits(Struct, frozen=True):
             limits_running_minutes=any(bounds.limits_running_minutes for bounds, _ in applying),
             has_memory_quota=any(bounds.max_mib_per_job is not None or bounds.memory for bounds, _ in applying),
             nodes_lend=all(each.nodes_lend for each in partitions),
+            node_mib=_smallest_node_mib(partitions, job),
             time_by_partition=job.time_by_partition,
         )
 
@@ -290,6 +293,12 @@ def _charge(weights: Weights, partition: Partition, job: Shape) -> Charge:
         uncounted=inf if weights.bills_unseen else weights.all_gres * job.has_gres,
         memory_growth=cpus / job.cpus if job.per_cpu else nodes / job.nodes,
     )
+
+
+def _smallest_node_mib(partitions: list[Partition], job: Shape) -> float:
+    asked_mib = (job.memory_mib or 0) * (ceil(job.cpus / job.nodes) if job.per_cpu else 1)
+    sizes = [kind.memory_mib for each in partitions for kind in each.nodes]
+    return min((mib for mib in sizes if mib >= asked_mib), default=max(sizes))
 
 
 def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape) -> tuple[float, float]:

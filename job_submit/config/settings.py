@@ -41,9 +41,7 @@ class Memory(Section, frozen=True):
     raise_: Annotated[bool, _doc("Raise the memory of jobs whose kind runs out of it.")] = field(
         default=True, name="raise"
     )
-    lend: Annotated[
-        bool, _doc("Lend where a cap would be made, on nodes that have the plugin. An eviction counts as a kill.")
-    ] = False
+    lend: Annotated[bool, _doc("Make loans, and no hard caps, where the nodes can lend.")] = True
     floor: Annotated[Mib, _doc("Never cap below this, per node.")] = Mib(256)
     max_cut: Annotated[float, _doc("Largest share of a request that a cap may take.", ge=0, le=1)] = 0.98
     max_raise: Annotated[float, _doc("Largest factor by which to raise a request.", ge=1, le=100)] = 2.0
@@ -52,7 +50,7 @@ class Memory(Section, frozen=True):
         _doc("Round caps up to this many sizes, learnt from history, that divide the nodes. 0 is off.", ge=0, le=32),
     ] = 0
     max_killed: Annotated[float, _doc("Share of jobs that a cap may send to a rerun.", ge=0, le=1)] = 0.005
-    max_core_hours_lost: Annotated[float, _doc("Share of core-hours that those first runs may take.", ge=0, le=1)] = (
+    max_core_hours_lost: Annotated[float, _doc("Share of core-hours that kills and pauses may take.", ge=0, le=1)] = (
         0.03
     )
 
@@ -88,12 +86,12 @@ class Exempt(Section, frozen=True):
     exclusive: Annotated[bool, _doc("--exclusive, and exclusive partitions.")] = True
     memory_per_gpu: Annotated[bool, _doc("--mem-per-gpu. If false, only their time is changed.")] = True
     script_memory: Annotated[
-        bool, _doc("The memory of scripts with a figure of their own, such as srun --mem or -Xmx.")
+        bool, _doc("Hard caps and raises for scripts with a memory figure, such as -Xmx. Loans for Dask.")
     ] = True
     opt_out: Annotated[bool, _doc("Jobs whose owner opted out.")] = True
     signal: Annotated[bool, _doc("The time limit of jobs that use --signal. Soft time is still set.")] = True
     reads_end_time: Annotated[bool, _doc("The time limit of scripts that read SLURM_JOB_END_TIME.")] = True
-    no_requeue: Annotated[bool, _doc("Time caps and loans on jobs that Slurm would not requeue.")] = True
+    no_requeue: Annotated[bool, _doc("Time caps on jobs that Slurm would not requeue.")] = True
 
 
 class JobSettings(Section, frozen=True, kw_only=True):
@@ -108,7 +106,7 @@ class JobSettings(Section, frozen=True, kw_only=True):
         float, _doc("Share of jobs left untouched, so that effects can be measured.", ge=0, le=1)
     ] = 0.05
     notice: Annotated[bool, _doc("Tell the submitter what changed. Workflow managers are never told.")] = True
-    min_history: Annotated[int, _doc("Finished runs that a user needs before their jobs are changed.", ge=0, le=16)] = 3
+    min_history: Annotated[int, _doc("Finished runs that a user needs for any change but a loan.", ge=0, le=16)] = 3
     burst: Annotated[int, _doc("Capped jobs of an unproven family that may be in the queue at once.", ge=1)] = 3
     complexity: Annotated[str | None, _doc('How run time grows with the size hints, such as "n log n / cpus".')] = None
     memory_complexity: Annotated[str | None, _doc('The same for memory, such as "n^2".')] = None
@@ -148,7 +146,9 @@ class Ingest(Section, frozen=True):
 
 
 class Replay(Section, frozen=True):
-    max_memory: Annotated[Mib | None, _doc("Largest raise, per node. Unset: the largest request so far.")] = None
+    max_memory: Annotated[
+        Mib | None, _doc("A node's memory, which bounds raises and loans. Unset: the largest request so far.")
+    ] = None
     max_time: Annotated[Seconds | None, _doc("Longest raise. Unset: the longest request so far.")] = None
     cpus: Annotated[Count | None, _doc("CPUs of the simulated cluster. Unset: the most seen in use.")] = None
     memory: Annotated[Mib | None, _doc("Memory of the simulated cluster. Unset: the most seen in use.")] = None

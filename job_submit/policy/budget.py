@@ -8,6 +8,8 @@ from job_submit.policy.outcomes import Outcomes, Spending
 # At the default budgets a kill costs this many jobs' worth of memory, once for the job and once for its core-hours.
 # A price never falls below LEAST_PRICE, because a kill also leaves its family uncapped for a while.
 KILL_PRICE, LEAST_PRICE = 8, 2
+# In MiB booked, for each MiB that a job borrows. Jobs do not peak together, so with no pauses the median is enough.
+BORROWING_PRICE = 2
 # In accuracy, for a job that needs an extension. Lower prices only add extensions that gain nothing.
 EXTENSION_PRICE = 0.1
 # A price follows spending, as a share of the budget, to this power, and rises at most so many times.
@@ -30,6 +32,8 @@ class Terms(Struct, frozen=True, gc=False, kw_only=True):
     # In MiB-seconds of memory saved: for a kill, and for each core-second that it loses. None if there is no budget.
     kill: float | None
     core_second: float
+    # In MiB booked, for each MiB that a job uses beyond its booking. None if there is no budget.
+    borrowing: float | None
     # In accuracy, which is min(run, limit) / max(run, limit), for a job that needs an extension.
     extension: float | None
     mean_run_s: float
@@ -52,7 +56,10 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
     overrun = max(1, own.killed / _kills_allowed(own, memory))
     debt = max(0, own.killed - memory.max_killed * own.measured_jobs)
 
-    kill, core_second, extension = None, 0.0, None
+    kill, core_second, borrowing, extension = None, 0.0, None, None
+    if memory.max_core_hours_lost:
+        tightness = _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
+        borrowing = BORROWING_PRICE + tightness * _rise(lost / loss_allowed, jobs)
     if memory.max_killed and memory.max_core_hours_lost:
         of_kill = KILL_PRICE * _DEFAULT_MEMORY.max_killed / memory.max_killed * _rise(killed / kills_allowed, jobs)
         of_loss = KILL_PRICE * _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
@@ -64,6 +71,7 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
     return Terms(
         kill=kill,
         core_second=core_second,
+        borrowing=borrowing,
         extension=extension,
         mean_run_s=max(1, spent.run_seconds / max(1, spent.jobs)),
         jobs_at_stake=max(0, memory.max_killed * max(LEAST_JOBS, jobs) - debt),

@@ -71,6 +71,8 @@ class Choice(Struct, frozen=True, gc=False):
     tasks: int = 0
     # The job's memory may be sized while it waits, once there is more evidence or less at stake.
     may_size_late: bool = False
+    # That size would be a loan.
+    awaits_loan: bool = False
 
 
 class Decision(NamedTuple):

@@ -11,9 +11,10 @@ from feature_store.slurm.limits import Allowance
 from feature_store.units import HOUR, MINUTE
 from job_submit.policy import pricing
 from job_submit.policy.choice import ROUNDING, Choice, Decision, Policy
+from job_submit.policy.loan import loan, loan_barred
 from job_submit.policy.memory_cap import memory_cap
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import ASKS_REQUEUE, USES_BOOKING, Request
+from job_submit.policy.request import ASKS_REQUEUE, AWAITS_LOAN, Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns
 
@@ -30,10 +31,19 @@ EXEMPTIONS = {
     MEMORY: (Reason.WHOLE_NODE_MEMORY, Reason.EXCLUSIVE, Reason.MEMORY_PER_GPU, Reason.SCRIPT_MEMORY),
     TIME: (Reason.SIGNAL, Reason.READS_END_TIME),
 }
+# What still holds where the job keeps its own limit, and only the scheduler is told of a lower one.
+SOFT_EXEMPTIONS = {
+    MEMORY: (Reason.WHOLE_NODE_MEMORY, Reason.EXCLUSIVE, Reason.MEMORY_PER_GPU),
+    TIME: (Reason.READS_END_TIME,),
+}
 # Waiting can change these.
 PASSING_REASONS = (Reason.BURST, Reason.LITTLE_HISTORY, Reason.BACKED_OFF, Reason.WAVE_OF_KILLS)
 # These too, for an array, or where the family has yet to show what it uses.
-PRICED_REASONS = (Reason.CAPPED, Reason.LENT, Reason.FITS, Reason.OVER_BUDGET, Reason.TOO_MUCH_AT_STAKE)
+PRICED_REASONS = (Reason.CAPPED, Reason.FITS, Reason.OVER_BUDGET, Reason.TOO_MUCH_AT_STAKE)
+# A loan waits only for a forecast that shows room for one.
+LOAN_REASONS = (Reason.NO_MODEL, Reason.STALE_INGEST, Reason.FITS)
+# One draw decides for a whole array, so a larger one would give up many jobs for a single sample.
+MOST_CONTROL_TASKS = 20
 # Of the latest four runs.
 SHORT_RUNS_FOR_RAISE = 2
 # The guardian needs time to see a job before it can restore it.
@@ -49,27 +59,35 @@ def decide(request: Request, forecast: Forecast, policy: Policy) -> Decision:
     if request.waiting:
         return Decision(_late_choice(request, forecast, policy, policy.allowance), Choice(Reason.FITS))
     decision = Decision(*[_choose(resource, request, forecast, policy, policy.allowance) for resource in RESOURCES])
-    if policy.in_control_group:
+    if policy.in_control_group and request.tasks <= MOST_CONTROL_TASKS:
         # Only jobs that would have changed join the control group, so that it compares with those that did.
         return Decision.unchanged(Reason.CONTROL) if decision.changes_job else decision
     if _may_size_late(decision.memory.reason, request, forecast, policy, policy.allowance):
-        return Decision(replace(decision.memory, may_size_late=True), decision.time)
+        awaits_loan = _nodes_lend(policy, policy.allowance)
+        return Decision(replace(decision.memory, may_size_late=True, awaits_loan=awaits_loan), decision.time)
     return decision
 
 
 def _may_size_late(reason: Reason, request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> bool:
     is_unsettled = request.tasks > 1 or forecast.past[MEMORY].family_runs < WINDOW_RUNS
+    if allowance.has_memory_quota:
+        return False
+    # The queue will not show a job's traits again, so those that bar a size are checked now.
+    if _nodes_lend(policy, allowance):
+        return reason in LOAN_REASONS and is_unsettled and not loan_barred(request, policy)
     if not (reason in PASSING_REASONS or (reason in PRICED_REASONS and is_unsettled)):
         return False
-    # The queue will not show these again. A late size is always a hard cap, since a loan needs the marker.
     if any(policy.outgrown) or _exempt_for(EXEMPTIONS[MEMORY], request, policy):
         return False
-    return not (_rerun_barred(request, policy, lend=False) or allowance.has_memory_quota) and policy.settings.memory.cap
+    return policy.settings.memory.cap and not _rerun_barred(request, policy)
 
 
 def _late_choice(request: Request, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:
     if allowance.has_memory_quota:
         return Choice(Reason.MEMORY_QUOTA)
+    # The job was found fit for either a loan or a hard cap, and lending may have started or stopped since.
+    if (AWAITS_LOAN in request.traits) != _nodes_lend(policy, allowance):
+        return Choice(Reason.NOT_RERUNNABLE)
     choice = _choose(MEMORY, request, forecast, policy, allowance)
     return Choice(Reason.FITS) if choice.reason is Reason.RAISED else choice
 
@@ -99,48 +117,43 @@ def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Po
     asked, curve = (request.memory_mib, request.time_limit_s)[resource], forecast.curves[resource]
     if resource is MEMORY and not policy.site.memory_scheduled:
         return Choice(Reason.NOT_SCHEDULED)
-    soft, exemption = _is_soft(resource, request, policy, allowance), _exempt_for(EXEMPTIONS[resource], request, policy)
-    if exemption and (
-        reason := _exempt_for(_soft_exemptions(resource, request), request, policy) if soft else exemption
-    ):
+    soft = _nodes_lend(policy, allowance) if resource is MEMORY else _time_is_soft(policy)
+    exemption = _exempt_for(EXEMPTIONS[resource], request, policy)
+    if exemption and (reason := _exempt_for(SOFT_EXEMPTIONS[resource], request, policy) if soft else exemption):
         return Choice(reason)
     if asked is None:
         per_gpu = resource is MEMORY and Reason.MEMORY_PER_GPU in request.traits
         return Choice(Reason.MEMORY_PER_GPU if per_gpu else Reason.NO_REQUEST)
     if resource is TIME and allowance.has_time_quota:
         return Choice(Reason.TIME_QUOTA)
-    if resource is TIME or not policy.brief_runs:
-        if curve is None:
-            return Choice(Reason.NO_MODEL)
-        if forecast.past[resource].user_runs < policy.settings.min_history:
-            return Choice(Reason.LITTLE_HISTORY)
-        if (share := _share_needed(resource, curve, forecast.past[resource], policy)) > ROUNDING:
-            # A raise changes the real limit, so every exemption holds.
-            return Choice(exemption) if exemption else _raise(resource, request, asked, share, policy, allowance)
+    has_history = forecast.past[resource].user_runs >= policy.settings.min_history
+    by_forecast = resource is TIME or not policy.brief_runs
+    share = _share_needed(resource, curve, forecast.past[resource], policy) if curve and has_history else 1
+    if by_forecast and share > ROUNDING:
+        # A raise changes the real limit, so every exemption holds.
+        return Choice(exemption) if exemption else _raise(resource, request, asked, share, policy, allowance)
+    if resource is MEMORY and soft:
+        return loan(request, asked, forecast, policy, allowance)
+    if by_forecast and not (curve and has_history):
+        return Choice(Reason.LITTLE_HISTORY if curve else Reason.NO_MODEL)
     if resource is TIME and allowance.limits_running_minutes:
         return Choice(Reason.TIME_QUOTA)
     if resource is TIME and soft and curve:
         barred = _plan_barred(request, asked, forecast, policy)
         return Choice(barred) if barred else _lower_time(Reason.PLANNED, request, asked, curve, policy, allowance)
-    if reason := _cap_barred(resource, request, asked, forecast, policy, soft):
+    if reason := _cap_barred(resource, request, asked, forecast, policy):
         return Choice(reason)
     if resource is TIME and curve:
         return _time_cap(request, asked, curve, forecast.past[TIME], policy, allowance)
-    return memory_cap(request, asked, forecast, policy, allowance, lend=soft)
+    return memory_cap(request, asked, forecast, policy, allowance)
 
 
-def _is_soft(resource: Resource, request: Request, policy: Policy, allowance: Allowance) -> bool:
-    """Whether the job can keep its own limit while the scheduler plans with less."""
-    if request.waiting:
-        return False
-    if resource is MEMORY:
-        return policy.settings.memory.lend and allowance.nodes_lend
+def _nodes_lend(policy: Policy, allowance: Allowance) -> bool:
+    return policy.settings.memory.lend and allowance.nodes_lend
+
+
+def _time_is_soft(policy: Policy) -> bool:
     return policy.settings.time.soft and policy.site.time_min_is_soft
-
-
-def _soft_exemptions(resource: Resource, request: Request) -> list[Reason]:
-    needless = (Reason.SIGNAL,) if USES_BOOKING in request.traits else (Reason.SIGNAL, Reason.SCRIPT_MEMORY)
-    return [reason for reason in EXEMPTIONS[resource] if reason not in needless]
 
 
 def _share_needed(resource: Resource, curve: Curve, past: PastRuns, policy: Policy) -> float:
@@ -171,21 +184,21 @@ def _raise(
 
 
 def _cap_barred(
-    resource: Resource, request: Request, asked: float, forecast: Forecast, policy: Policy, lend: bool
+    resource: Resource, request: Request, asked: float, forecast: Forecast, policy: Policy
 ) -> Reason | None:
     settings, site = policy.settings, policy.site
     needs_rescuers = settings.require_guardian and settings.mode == "enforce"
     if not settings.of(resource).cap:
         return Reason.SWITCHED_OFF
-    if resource is MEMORY and (reason := _rerun_barred(request, policy, lend)):
+    if resource is MEMORY and (reason := _rerun_barred(request, policy)):
         return reason
     # With the guardian dead a time cap kills too, and only a rerun saves the job.
     if Reason.NO_REQUEUE in request.traits and settings.exempt.no_requeue:
         return Reason.NO_REQUEUE
     if forecast.past[resource].unmeasured and not policy.brief_runs:
         return Reason.UNMEASURED
-    # A retry with more memory keeps its time as well. With a loan, it has all that it asked for.
-    if not lend and any(policy.outgrown[each] or forecast.past[each].retry for each in {MEMORY, resource}):
+    # A retry with more memory keeps its time as well.
+    if any(policy.outgrown[each] or forecast.past[each].retry for each in {MEMORY, resource}):
         return Reason.RETRY
     if policy.backed_off:
         return Reason.BACKED_OFF
@@ -204,15 +217,14 @@ def _cap_barred(
     return Reason.OVER_BUDGET if (policy.terms.kill, policy.terms.extension)[resource] is None else None
 
 
-def _rerun_barred(request: Request, policy: Policy, lend: bool) -> Reason | None:
+def _rerun_barred(request: Request, policy: Policy) -> Reason | None:
     """A hard memory cap stands on a rerun, which cannot be made safe from outside the job."""
-    if not lend:
-        if Reason.NO_REQUEUE in request.traits:
-            return Reason.NO_REQUEUE
-        if not (ASKS_REQUEUE in request.traits or policy.settings.assume_rerunnable):
-            return Reason.NOT_RERUNNABLE
-        if not policy.site.caps_kill:
-            return Reason.SLURM_SETTINGS
+    if Reason.NO_REQUEUE in request.traits:
+        return Reason.NO_REQUEUE
+    if not (ASKS_REQUEUE in request.traits or policy.settings.assume_rerunnable):
+        return Reason.NOT_RERUNNABLE
+    if not policy.site.caps_kill:
+        return Reason.SLURM_SETTINGS
     return next((trait for trait in (Reason.DEADLINE, Reason.UNCLEAR_ENDING) if trait in request.traits), None)
 
 

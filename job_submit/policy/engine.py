@@ -50,7 +50,7 @@ class Engine:
         decision = decide(request, expected, policy)
         if not request.waiting:
             self._attempts.add(request.submission, expected, now)
-        if decision.memory.tasks or decision.time.reason is Reason.CAPPED:
+        if Reason.CAPPED in (decision.memory.reason, decision.time.reason):
             self.in_flight.add(token, request, decision, now, in_shadow=settings.mode == "shadow")
         return decision
 

@@ -72,7 +72,8 @@ class CapsInFlight:
             unproven_for=None if decision.memory.proven else request.user,
             in_shadow=in_shadow,
         )
-        self._set(token, [decision.memory.tasks, request.tasks * (decision.time.reason is Reason.CAPPED)])
+        tasks = (decision.memory.tasks, request.tasks)
+        self._set(token, [tasks[each] * (decision[each].reason is Reason.CAPPED) for each in RESOURCES])
 
     def end(self, token: str, job_id: str) -> None:
         if (submission := self._by_token.get(token)) and submission.tasks:

@@ -1,4 +1,4 @@
-"""Chooses a memory cap by its price, and bounds it by the evidence for it."""
+"""Chooses a hard memory cap by its price, and bounds it by the evidence for it."""
 
 from math import ceil, floor
 
@@ -19,31 +19,24 @@ from trainer.model.forecast import Forecast
 STEADY_MARGIN, STEADY_STAKE = 2, 0.25
 # Unless the model sees a real chance that even this kills the job.
 STEADY_CHANCE = 0.2
-# A borrower is taken to be evicted once it borrows this share of its request: less usually finds room on the node.
-EVICTED_AT = 1 / 3
-# Most loans that miss cost nothing, so a family may have this many times as many of them in flight.
-LOAN_STAKE = 4
 # A job's core-hours at stake are those of a run as long as this quantile, and may take this share of their budget.
 LONG_RUN, SHARE_AT_STAKE = 0.95, 0.5
 
 
-def memory_cap(
-    request: Request, asked: float, forecast: Forecast, policy: Policy, allowance: Allowance, lend: bool
-) -> Choice:
+def memory_cap(request: Request, asked: float, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:
     settings, terms, time = policy.settings, policy.terms, forecast.curves[TIME]
     node_mib = asked * request.units_per_node
     least_mib = max(
         settings.memory.floor,
         allowance.min_mib_per_job / request.nodes,
         node_mib * (1 - settings.memory.max_cut),
-        0 if lend else MARGIN * policy.too_low_mib,
+        MARGIN * policy.too_low_mib,
     )
     if policy.brief_runs:
         options = _brief_options(node_mib, least_mib, policy)
     else:
-        options = _forecast_options(node_mib, least_mib, kill_cost(request, node_mib, time, terms), lend, forecast)
+        options = _forecast_options(node_mib, least_mib, kill_cost(request, node_mib, time, terms), forecast)
 
-    jobs_at_stake = terms.jobs_at_stake * (LOAN_STAKE if lend else 1)
     reason = Reason.OVER_BUDGET if terms.overspent else Reason.FITS
     for mib, fitted_runs, stake in options:
         rounded_mib = next((size for size in policy.size_classes_mib if size >= mib), mib)
@@ -53,14 +46,14 @@ def memory_cap(
             continue
         proven = fitted_runs >= max(1, settings.min_history)
         # A family's jobs share one mistake, so its caps in flight grow only with the runs that would have fitted.
-        room = jobs_at_stake * stake * fitted_runs / WINDOW_RUNS - policy.caps_in_flight[MEMORY]
+        room = terms.jobs_at_stake * stake * fitted_runs / WINDOW_RUNS - policy.caps_in_flight[MEMORY]
         if not proven:
             room = min(room, terms.jobs_at_stake - policy.unproven_in_flight)
         covers_every_run = proven and mib >= forecast.past[MEMORY].family_max * node_mib / ROUNDING**2
         if not (covers_every_run or policy.brief_runs or _can_afford_loss(request, time, terms)):
             reason = Reason.TOO_MUCH_AT_STAKE
         elif tasks := _tasks_allowed(request, settings.burst + room, policy.caps_in_flight[MEMORY]):
-            return Choice(Reason.LENT if lend else Reason.CAPPED, cap, proven, tasks)
+            return Choice(Reason.CAPPED, cap, proven, tasks)
         else:
             reason = Reason.BURST
     return Choice(reason)
@@ -70,13 +63,6 @@ def kill_cost(request: Request, node_mib: float, time: Curve | None, terms: Term
     """In multiples of the job's own request: the run that is lost, and the two prices."""
     run_s = (request.time_limit_s or UNLIMITED_S) * (pricing.expected_share(time) if time else 1)
     return 1 + ((terms.kill or 0) / run_s + terms.core_second * request.cpus) / (node_mib * request.nodes)
-
-
-def priced_share(curve: Curve, lowest: float, cost: float, lend: bool) -> float:
-    """The share of the request to book or to cap at, given the cost of a kill."""
-    if lend:
-        return pricing.best_booking(curve, lowest, 1 + cost / EVICTED_AT)
-    return pricing.best_memory_cap(curve, lowest, cost)
 
 
 def _can_afford_loss(request: Request, time: Curve | None, terms: Terms) -> bool:
@@ -97,12 +83,11 @@ def _tasks_allowed(request: Request, room: float, in_flight: int) -> int:
 _Options = list[tuple[float, float, float]]
 
 
-def _forecast_options(node_mib: float, least_mib: float, cost: float, lend: bool, forecast: Forecast) -> _Options:
+def _forecast_options(node_mib: float, least_mib: float, cost: float, forecast: Forecast) -> _Options:
     curve, past, lowest = forecast.curves[MEMORY], forecast.past[MEMORY], least_mib / node_mib
     assert curve
-    share = priced_share(curve, lowest, cost, lend)
-    # A miss does not end a loan, so every run of the family is evidence for it.
-    options = [(share, past.family_runs if lend or share >= past.family_max else 0, 1.0)]
+    share = pricing.best_memory_cap(curve, lowest, cost)
+    options = [(share, past.family_runs if share >= past.family_max else 0, 1.0)]
     # Prices pass over a short job, however safe its cap, and over every job after an overspend.
     steady = max(STEADY_MARGIN * past.steady_max, lowest)
     if steady < options[0][0] and curve.chance_above(steady) <= STEADY_CHANCE:

@@ -15,7 +15,7 @@ USERS_IN_WAVE, JOBS_IN_WAVE = 3, 10
 
 
 class Spending(Struct, frozen=True, gc=False, array_like=True):
-    """Jobs, and the harm that caps did them. The first three count only jobs known to be killed or spared."""
+    """Jobs, and the harm that slurmfit did them. The first three count only jobs known to be killed or spared."""
 
     measured_jobs: int = 0
     core_seconds: int = 0
@@ -24,11 +24,12 @@ class Spending(Struct, frozen=True, gc=False, array_like=True):
     jobs: int = 0
     run_seconds: int = 0
     killed: int = 0
+    # In runs that were killed, and in pauses.
     core_seconds_lost: int = 0
     extended: int = 0
-    # Jobs with a loan that used more than their booking, and those of them that were killed.
+    # Jobs with a loan that used more than their booking, and jobs that were paused.
     borrowed: int = 0
-    evicted: int = 0
+    paused: int = 0
 
     def plus(self, other: "Spending", times: int = 1) -> "Spending":
         return Spending(*[ours + times * theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)])
@@ -46,9 +47,9 @@ class Spending(Struct, frozen=True, gc=False, array_like=True):
         return self.extended / max(1, self.jobs)
 
     def passes_memory_budget(self, settings: JobSettings) -> bool:
-        # One kill says nothing about a rate.
+        # One kill or pause says nothing about a rate.
         budget = settings.memory
-        return self.killed > 1 and (
+        return self.killed + self.paused > 1 and (
             self.killed_share > budget.max_killed or self.lost_share > budget.max_core_hours_lost
         )
 
@@ -74,7 +75,7 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
 
 
 def is_killed(run: Run, memory_mib: float | None, lent: bool = False) -> bool:
-    """Whether this limit killed the run, or would have. A loan kills only a run that was evicted."""
+    """Whether this limit killed the run, or would have. Only the loans of an earlier release could kill."""
     if lent:
         return run.killed_by_cap
     given_mib = memory_mib or 0
@@ -88,6 +89,8 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
         (memory_mib or 0) < (run.requested_memory_mib or 0),
     )
     killed, outgrew = is_killed(run, memory_mib, lent), is_killed(run, memory_mib)
+    # An admin or a preemption may suspend any job.
+    paused_s = run.paused_s if lent and run.memory_capped else 0
     if memory_capped and (memory_mib or 0) < (run.applied_memory_mib or run.requested_memory_mib or 0):
         # The limit was never tried, so only a trusted peak within it shows that it would have done no harm.
         measured = killed or (run.peak_trusted and not outgrew)
@@ -106,12 +109,12 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
             jobs=1,
             run_seconds=run.elapsed_s,
             killed=int(killed),
-            core_seconds_lost=killed * run.cpus * run.elapsed_s,
+            core_seconds_lost=run.cpus * (killed * run.elapsed_s + paused_s),
             extended=int(time_capped and run.elapsed_s > (time_limit_s or 0)),
             borrowed=int(lent and outgrew),
-            evicted=int(lent and killed),
+            paused=int(paused_s > 0),
         ),
-        capped=time_capped or memory_capped,
+        capped=time_capped or (memory_capped and not lent),
         is_rerun=memory_capped and not lent and run.failed,
         killed_at_mib=(run.killed_at_mib or 0) if run.killed_by_cap and not lent else 0,
         peak_mib=run.peak_memory_mib or 0,

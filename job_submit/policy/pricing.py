@@ -49,17 +49,12 @@ def best_memory_cap(memory: Curve, lowest: float, kill_cost: float) -> float:
     return best
 
 
-def best_booking(memory: Curve, lowest: float, borrowing_cost: float) -> float:
-    """The least of limit + memory borrowed x cost. A borrower takes what it uses, so the cost is 1 or more."""
-    uses = [(min(1, use), chance) for use, chance in distribution(memory)]
-    best = least_cost = 1.0
-    for limit, _ in _points(memory):
-        if (limit := max(limit, lowest)) > LARGEST_CAP:
-            break
-        borrowed = sum([chance * (use - limit) for use, chance in uses if use > limit])
-        if (cost := limit + borrowed * borrowing_cost) < least_cost:
-            best, least_cost = limit, cost
-    return best
+def best_booking(memory: Curve, borrowing_price: float) -> float:
+    """The least of booking + memory borrowed x price. At a price of 2 that is the median use, and at 10 its top tenth.
+
+    One MiB more of booking always keeps CPUs from other jobs, and spares a pause only if the job would have used it.
+    """
+    return min(1, share_covering(memory, 1 - 1 / borrowing_price))
 
 
 def best_time_cap(time: Curve, lowest: float, request_s: float, extension_price: float, mean_run_s: float) -> float:

@@ -10,10 +10,12 @@ from feature_store.units import DAY
 
 # A family keeps a trait from its command line until it has run for this long without it. Idle time proves nothing.
 TRAIT_LASTS_S = 14 * DAY
-# A trait of scripts whose own memory figure Slurm checks against the booking, so that a loan does not help them.
+# A trait of scripts that size themselves by RLIMIT_RSS, as Dask does. Slurm sets that to the booking, even with a loan.
 USES_BOOKING = "uses_booking"
 # A trait of jobs whose owner gave --requeue, and so has said that they may run twice.
 ASKS_REQUEUE = "asks_requeue"
+# A trait of waiting jobs that were found fit for a loan at their submission. Nobody has said that they may run twice.
+AWAITS_LOAN = "awaits_loan"
 
 
 class Waiting(Struct, frozen=True, gc=False, kw_only=True):

@@ -83,6 +83,7 @@ class _SimulatedSite:
             max_time_s=limits.max_time or max(self._longest_s, run.time_limit_s or inf),
             max_mib_per_node=limits.max_memory or max(self._largest_mib, run.requested_memory_mib or 0),
             nodes_lend=True,
+            node_mib=limits.max_memory or max(self._largest_mib, run.requested_memory_mib or 0),
         )
 
     def end(self, token: str) -> None:

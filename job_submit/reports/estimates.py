@@ -17,7 +17,7 @@ from job_submit.config.loading import Config
 from job_submit.config.settings import JobSettings
 from job_submit.policy import pricing
 from job_submit.policy.budget import Terms, terms_for
-from job_submit.policy.memory_cap import kill_cost, priced_share
+from job_submit.policy.memory_cap import kill_cost
 from job_submit.policy.outcomes import Outcomes, ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
@@ -97,7 +97,9 @@ def _memory_share(job: _Job, asked_mib: float, terms: Terms, lend: bool) -> floa
         return 1
     lowest = max(job.settings.memory.floor / asked_mib, 1 - job.settings.memory.max_cut)
     request = Request(**asdict(job.run.submission), per_cpu=False)
-    return priced_share(job.memory, lowest, kill_cost(request, asked_mib, job.time, terms), lend)
+    if lend:
+        return min(1, max(lowest, pricing.best_booking(job.memory, terms.borrowing or 2)))
+    return pricing.best_memory_cap(job.memory, lowest, kill_cost(request, asked_mib, job.time, terms))
 
 
 def _time_limit_s(job: _Job, asked_s: int, terms: Terms) -> int | None:

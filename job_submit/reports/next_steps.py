@@ -19,7 +19,7 @@ class NextStep(NamedTuple):
 _WIDER_BUDGET = "raise it; slurmfit tune shows the gain"
 _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.CAPPED: ("memory.lend", "set it to true and install the node plugin, since a loan needs less margin"),
-    Reason.LENT: ("memory.max_killed", _WIDER_BUDGET),
+    Reason.LENT: (None, "ask the owners to lower --mem, since a loan is at most a quarter of a node"),
     Reason.FITS: ("memory.max_killed", _WIDER_BUDGET),
     Reason.OVER_BUDGET: ("memory.max_killed", _WIDER_BUDGET),
     Reason.TOO_MUCH_AT_STAKE: ("memory.max_core_hours_lost", _WIDER_BUDGET),
@@ -28,7 +28,8 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
         "memory.lend",
         "set it to true and install the node plugin; or use --requeue or assume_rerunnable",
     ),
-    Reason.NO_REQUEUE: ("exempt.no_requeue", "set it to false in a rule, which allows loans but never a hard cap"),
+    Reason.NO_REQUEUE: (None, "install the node plugin, since a loan needs no rerun"),
+    Reason.SPANS_NODES: (None, "ask the owners for --nodes=1 where one node is enough, or to lower --mem"),
     Reason.BURST: ("burst", "raise it"),
     Reason.BACKED_OFF: ("guardian.backoff", "shorten it"),
     Reason.WAVE_OF_KILLS: (None, "nothing: each family is capped again once one of its runs has ended"),
@@ -95,7 +96,7 @@ def next_step(reason: str, resource: Resource = MEMORY, lending: bool = False) -
     if lending and reason == Reason.CAPPED:
         return NextStep("memory.max_killed", "raise it, and see that slurmfit doctor finds every node able to lend")
     if lending and reason == Reason.NOT_RERUNNABLE:
-        return NextStep("assume_rerunnable", "set it for jobs that may safely run twice, or let their nodes lend")
+        return NextStep("assume_rerunnable", "set it for jobs that may safely run twice, or install the node plugin")
     if step := _BY_REASON.get(reason) or _BY_TIME_REASON.get(reason):
         return NextStep(*step)
     if reason in Exempt.__struct_fields__:

@@ -17,7 +17,7 @@ from job_submit.config.loading import Config
 from job_submit.policy.choice import Decision
 from job_submit.policy.frequency import FrequencyDecision, decide_frequency
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
+from job_submit.policy.request import AWAITS_LOAN, Request
 from job_submit.server.evidence import pack_evidence
 from job_submit.server.protocol import UNSET, HookRequest, LateSize, encode_reply, notice_of, parse_request, time_facts
 from job_submit.server.resolve import resolve
@@ -82,6 +82,8 @@ class RequestHandler:
         submitted = find_marker(hook.marker) if hook.waiting else None
         if hook.waiting and not (submitted and submitted.family == job.family and settings.mode == "enforce"):
             return _NO_LATE_SIZE
+        if submitted and submitted.lent:
+            request = replace(request, traits={AWAITS_LOAN, *request.traits})
         expected = known.forecaster.forecast(job, known.features.summaries, now)
         in_control_group = random.random() < settings.control_share
         memory, time = decision = known.engine.submit(
@@ -206,5 +208,5 @@ def _marker(token: str, request: Request, decision: Decision) -> Marker:
         minutes=None if is_planned else minutes,
         planned_minutes=minutes if is_planned else None,
         late_mib=round(request.memory_mib or 0) if decision.memory.may_size_late else None,
-        lent=decision.memory.reason is Reason.LENT,
+        lent=decision.memory.reason is Reason.LENT or decision.memory.awaits_loan,
     )

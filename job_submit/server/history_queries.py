@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from feature_store.db.decided_runs import read_decided_runs
-from feature_store.db.schema import HAS_SUBMIT_FACTS, decisions, events, features, runs
+from feature_store.db.schema import HAS_SUBMIT_FACTS, events, features, runs
 from feature_store.journal.records import EventKind
 from feature_store.units import DAY
 from job_submit.policy.outcomes import WINDOW_DAYS, WINDOW_JOBS, Ending, Spending, ending_of
@@ -28,13 +28,11 @@ def accounted_endings(connection: sa.Connection, *conditions: sa.ColumnElement[b
 def reported_kills(connection: sa.Connection, cluster: str, since: float) -> Iterator[Ending]:
     """The epilog reports a kill at once, well before ingest does."""
     kills = events.c.kind.in_([EventKind.RESCUED, EventKind.KILLED])
-    query = sa.select(events, decisions.c.lent).outerjoin(decisions, decisions.c.token == events.c.token)
-    for event in connection.execute(query.where(events.c.cluster == cluster, events.c.time >= since, kills)):
-        # Accounting's word on the same kill is dropped, so an eviction must be counted here.
-        lost, lent = event.core_seconds, int(bool(event.lent))
-        spending = Spending(
-            jobs=1, measured_jobs=1, killed=1, core_seconds=lost, core_seconds_lost=lost, borrowed=lent, evicted=lent
-        )
+    for event in connection.execute(
+        sa.select(events).where(events.c.cluster == cluster, events.c.time >= since, kills)
+    ):
+        lost = event.core_seconds
+        spending = Spending(jobs=1, measured_jobs=1, killed=1, core_seconds=lost, core_seconds_lost=lost)
         yield Ending(
             token=event.token,
             job_id=event.job_id,

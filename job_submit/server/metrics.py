@@ -57,9 +57,9 @@ class _SiteCollector(Collector):
         for kind, count in summary.events.items():
             interventions.add_metric([kind], count)
         yield interventions
-        loans = GaugeMetricFamily("slurmfit_loans", "Loans in that window that passed their booking.", labels=["kind"])
+        loans = GaugeMetricFamily("slurmfit_loans", "Loans in that window that borrowed or paused.", labels=["kind"])
         loans.add_metric(["borrowed"], spent.borrowed)
-        loans.add_metric(["evicted"], spent.evicted)
+        loans.add_metric(["paused"], spent.paused)
         yield loans
 
         for name, meaning, value in (
@@ -67,7 +67,7 @@ class _SiteCollector(Collector):
             ("model_age_seconds", "Time since the model was trained or checked.", now - summary.model_checked_at),
             ("model_version", "The model being served; 0 for none.", status.model or 0),
             ("server_lag_seconds", "Time since the server's loop last reported.", now - status.time),
-            ("jobs_at_stake", "Unfinished jobs with a memory cap.", status.jobs_at_stake),
+            ("jobs_at_stake", "Unfinished jobs with a hard memory cap.", status.jobs_at_stake),
             ("journal_backlog_bytes", "Records that have not reached the store.", backlog_bytes(state.journal)),
             ("journal_writable", "Whether decisions can be recorded.", not status.journal_problem),
             ("store_up", "Whether the store answers.", "store" not in problems),

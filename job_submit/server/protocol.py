@@ -111,4 +111,4 @@ def notice_of(marker: Marker) -> str:
         parts.append(f"time {asked} -> {given}" if marker.minutes else f"time planned as {given}, may run {asked}")
     if marker.frequency:
         parts.append(f"CPU frequency {marker.frequency.mhz} MHz to save energy")
-    return f"slurmfit: {', '.join(parts)}, going by your past jobs. To opt out, add the script line # slurmfit: off"
+    return f"slurmfit: {', '.join(parts)}, going by past jobs. To opt out, add the script line # slurmfit: off"

@@ -44,6 +44,9 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
             memory_mib, per_cpu = _default_memory(partitions, traits)
         elif memory_mib == 0 and not per_cpu:
             memory_mib = min(kind.memory_mib for each in partitions for kind in each.nodes)
+    may_spread = hook.nodes == UNSET and hook.tasks > 1
+    if may_spread and any(sum(kind.count for kind in each.nodes) > 1 for each in partitions):
+        traits.add(Reason.SPANS_NODES)
     request = Request(
         user=user,
         name=name,
@@ -69,7 +72,7 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
         nodes=nodes,
         cpus=cpus,
         constrained="constrained" in traits,
-        may_spread=hook.nodes == UNSET and hook.tasks > 1,
+        may_spread=may_spread,
         has_gres="gres" in traits,
         exclusive=Reason.EXCLUSIVE in traits,
         memory_mib=request.memory_mib,

@@ -178,7 +178,7 @@ class StoreSync:
     def _warn_of_budget_and_ingest(self, now: float) -> None:
         settings, ingested_at = self.config.settings, self.summary.ingested_at
         if self.outcomes.spent.passes_memory_budget(settings):
-            problem = "kills have passed the budget, so only the safest memory caps are made. See `slurmfit report`."
+            problem = "kills or pauses have passed the budget, so memory is lowered less. See `slurmfit report`."
             self.problems.report("budget", problem)
         else:
             self.problems.clear("budget")

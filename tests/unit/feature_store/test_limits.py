@@ -90,6 +90,21 @@ def test_partitions_with_different_default_times_admit_a_job_that_names_no_time(
     assert (found.min_mib_per_job, found.max_mib_per_node) == (0, 2000)
 
 
+def test_a_loan_is_measured_against_the_smallest_node_that_could_hold_the_request():
+    assert [allowance(memory_mib=mib).node_mib for mib in (None, 64_000, 65_000)] == [64_000, 64_000, 512_000]
+    assert allowance(memory_mib=20_000, per_cpu=True).node_mib == 512_000
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tasks", "kinds", "spans"),
+    [(-1, 4, NODES, True), (1, 4, NODES, False), (-1, 1, NODES, False), (-1, 4, NODES[1:], False)],
+)
+def test_several_tasks_may_span_nodes_unless_one_is_named_or_there_is_no_other(nodes, tasks, kinds, spans):
+    limits = replace(LIMITS, partitions={"main": replace(LIMITS.partitions["main"], nodes=kinds)})
+    request, _, _ = resolve(HookRequest(2, "1", "bo", nodes=nodes, cpus=4, tasks=tasks), limits, "north")
+    assert ("spans_nodes" in request.traits) == spans
+
+
 def test_nodes_lend_only_if_they_do_in_every_partition_that_the_job_can_use():
     limits = replace(
         LIMITS, partitions=LIMITS.partitions | {"main": replace(LIMITS.partitions["main"], nodes_lend=True)}

@@ -23,6 +23,7 @@ NO_LIMITS = Allowance()
 TERMS = Terms(
     kill=1000,
     core_second=1000,
+    borrowing=2,
     extension=0.1,
     mean_run_s=1e9,
     jobs_at_stake=30,

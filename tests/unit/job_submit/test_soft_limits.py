@@ -8,15 +8,11 @@ from msgspec.structs import replace
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
 from feature_store.slurm.limits import Allowance
-from job_submit.policy.outcomes import ending_of
 from job_submit.policy.request import Waiting
-from job_submit.replay.evictions import with_evictions
-from job_submit.replay.scores import Fitted
-from tests.support.runs import START, run
+from tests.support.runs import run
 from tests.unit.job_submit.test_decide import PAST, SHORT, decided
 
 SOFT_TIME = {"time_min_is_soft": True}
-LENDING = {"allowance": Allowance(nodes_lend=True), "memory": {"lend": True}}
 MARKER = Marker("a" * 18, 7)
 
 
@@ -42,32 +38,15 @@ def test_time_is_planned_only_where_that_costs_the_job_nothing(situation, reason
 
 
 @pytest.mark.parametrize(
-    ("situation", "reason"),
-    [
-        ({}, "lent"),
-        ({"request": {"traits": {"script_memory"}}}, "lent"),
-        ({"request": {"traits": {"script_memory", "uses_booking"}}}, "script_memory"),
-        ({"request": {"traits": {"script_memory"}}, "allowance": Allowance()}, "script_memory"),
-        ({"request": {"traits": {"no_requeue"}}}, "no_requeue"),
-        ({"request": {"traits": {"no_requeue"}}, "exempt": {"no_requeue": False}}, "lent"),
-        ({"allowance": Allowance()}, "capped"),
-        ({"memory": {}}, "capped"),
-    ],
-)
-def test_memory_is_lent_only_where_every_node_can_lend_it(situation, reason):
-    assert decided(**LENDING | situation).memory.reason == reason
-
-
-@pytest.mark.parametrize(
     ("situation", "may"),
     [
         ({}, True),
         ({"request": {"tasks": 1}}, False),
         ({"request": {"tasks": 1}, "expected": {"memory_past": replace(PAST, family_runs=2)}}, True),
-        ({"request": {"tasks": 500, "traits": {"script_memory"}}, **LENDING}, False),
+        ({"request": {"tasks": 500, "traits": {"script_memory"}}}, False),
         ({"allowance": Allowance(has_memory_quota=True)}, False),
         ({"family": {"outgrown": (True, False)}}, False),
-        ({"control": True}, False),
+        ({"control": True, "request": {"tasks": 5}}, False),
     ],
 )
 def test_only_a_job_that_nothing_exempts_may_be_sized_late(situation, may):
@@ -80,7 +59,7 @@ def test_only_a_job_that_nothing_exempts_may_be_sized_late(situation, may):
 )
 def test_waiting_tasks_are_sized_so_that_the_running_ones_stay_within_the_bound(running, starting, in_flight, tasks):
     request = {"tasks": 500, "waiting": Waiting(running=running, starting=starting)}
-    memory, time = decided(request=request, family={"caps_in_flight": (in_flight, 0)}, **LENDING)
+    memory, time = decided(request=request, family={"caps_in_flight": (in_flight, 0)})
     assert (memory.tasks, time.limit) == (tasks, None)
     assert (memory.reason, memory.limit) == (("capped", 800) if tasks else ("burst", None))
 
@@ -102,22 +81,3 @@ def test_a_marker_reads_back_as_it_was_written(memory, minutes, planned, late_mi
 def test_only_the_figure_in_the_marker_reads_as_a_cap(given, mib, expected):
     accounted = with_original_request(run(requested_memory_mib=mib), replace(MARKER, late_mib=8192, memory_mib=given))
     assert (accounted.requested_memory_mib, accounted.applied_memory_mib) == expected
-
-
-@pytest.mark.parametrize(
-    ("killed_at_mib", "over", "spent"), [(None, False, (1, 0, 0)), (300.0, False, (1, 1, 1)), (300.0, True, (1, 0, 0))]
-)
-def test_a_loan_counts_as_a_kill_only_if_it_was_evicted(killed_at_mib, over, spent):
-    marker = replace(MARKER, memory_mib=Change(8192, 300), lent=True, over=over)
-    accounted = run(requested_memory_mib=300.0, peak_memory_mib=2000.0, killed_at_mib=killed_at_mib)
-    spending = ending_of(with_original_request(accounted, marker), "", 300, 7200, lent=True).spending
-    assert (spending.borrowed, spending.evicted, spending.killed) == spent
-
-
-def test_a_full_node_evicts_the_borrower_that_has_done_least():
-    def job(number, start, booked, peak):
-        started = run(number, submit_time=START + start, elapsed_s=1000, peak_memory_mib=peak)
-        return Fitted(run=started, memory_mib=booked, time_limit_s=None, lent=booked < 8192)
-
-    jobs = [job(1, 0, 1000, 3000), job(2, 10, 1000, 3000), job(3, 20, 6000, 4000), job(4, 2000, 1000, 8000)]
-    assert [each.evicted for each in with_evictions(jobs)] == [False, True, False, False]
