@@ -22,6 +22,7 @@ from job_submit.guardian.monitor import QueueMonitor, queue_listing
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import has_our_plan
 from job_submit.guardian.store_thread import StoreThread
+from job_submit.guardian.unanswered import UnansweredArrays
 from job_submit.state.directory import publish
 from job_submit.state.harm import forget_harm, forget_refusals, list_near_limit
 from job_submit.state.problem_log import ProblemLog, log
@@ -37,6 +38,7 @@ class GuardianDaemon:
         self._problems = ProblemLog()
         self._journal = Journal(self._state.journal)
         self._late_sizing, self._early_ingest = LateSizing(config.settings.socket, self._journal), EarlyIngest(config)
+        self._unanswered = UnansweredArrays(config.settings.socket, self._journal)
         self._reservations: Reservations = {}
         self._heartbeat = Heartbeat(time=0, fresh_until=0)
         self._powerless = False
@@ -135,7 +137,8 @@ class GuardianDaemon:
         # It shares a rate limit with the rescues, so it gets only what they leave of this cycle.
         until = time.monotonic() + seen_at + monitor.settings.interval - time.time()
         with self._problems.catching("sizing"):
-            late.size([job for job in jobs if job.marker.family not in harmed], until)
+            late.size([job for job in jobs if job.marker.lent or job.marker.family not in harmed], until)
+            self._unanswered.lend(monitor.unanswered)
 
     def _stop(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
         with suppress(OSError):

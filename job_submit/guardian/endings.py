@@ -10,7 +10,7 @@ from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError, SlurmJobFinished
 from feature_store.units import MINUTE
 from job_submit.guardian.queue import QueuedJob
-from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit
+from job_submit.guardian.remedies import has_hard_cap, has_our_time_limit
 
 # A scancel is lost for as long as the epilog waits.
 ACCOUNTING_WAIT_S = 1
@@ -18,8 +18,7 @@ ACCOUNTING_WAIT_S = 1
 
 def cap_reached(job: QueuedJob, theirs: Container[str] = ()) -> Resource | None:
     """The cap that the queue shows to have stopped the job."""
-    # A job that passed its own request under a loan would have been killed anyway.
-    if job.reason == "OutOfMemory" and has_our_memory_limit(job) and not job.marker.over:
+    if job.reason == "OutOfMemory" and has_hard_cap(job):
         return MEMORY
     # Slurm gives this reason also when an allocation runs out or a reservation ends.
     at_limit = job.reason == "TimeLimit" and job.used_s >= (job.minutes or 0) * MINUTE

@@ -1,7 +1,6 @@
 """Sizes the memory of jobs that are already waiting, such as the tasks of an array. The server decides."""
 
 import random
-import socket
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -14,19 +13,15 @@ from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
 from feature_store.marker import Change, find_marker, with_marker
 from feature_store.records import submission_id
-from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmDenied
 from job_submit.guardian.actions import apply_remedies, record
+from job_submit.guardian.late_requests import ask_server, read_labels, request_for
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit
 from job_submit.policy.request import Waiting
-from job_submit.server.protocol import PROTOCOL, UNSET, HookRequest, LateSize, as_sent
 
-ANSWER_WAIT_S = 1
 # The next look can find more tasks started than the last did.
 STARTS_MARGIN = 2
-# Keeps the list of ids within the 128 KiB that Linux allows an argument.
-NAMES_IN_QUERY = 5000
 _NOT_YET_ELIGIBLE = ("JobHeld", "Dependency", "BeginTime")
 
 
@@ -56,7 +51,7 @@ class LateSizing:
         """The guardian itself gives requests back in a family that was harmed."""
         waiting = [job for job in jobs if job.waiting and not job.restarts and job.marker.late_mib]
         changed = [job for job in waiting if job.job_id in self._sized and not has_our_memory_limit(job)]
-        self._left_as_set |= {job.marker.token for job in changed if job.marker.family not in harmed}
+        self._left_as_set |= {job.marker.token for job in changed if job.marker.lent or job.marker.family not in harmed}
         self._left_as_set &= {job.marker.token for job in waiting}
         self._sized = {job.job_id for job in waiting if has_our_memory_limit(job)}
 
@@ -80,7 +75,9 @@ class LateSizing:
         for token, tasks in submissions.items():
             if time.monotonic() > until or self.denied or token not in self._labels:
                 return
-            answer = self._ask(tasks, waiting)
+            own = tasks[0].marker
+            request = request_for(tasks, self._labels[token], waiting, own.late_mib, own.per_cpu)
+            answer = ask_server(self._socket_path, request)
             marker = find_marker(answer.marker)
             if not (marker and marker.memory_mib):
                 return
@@ -94,47 +91,15 @@ class LateSizing:
             self.denied = any(isinstance(refusal, SlurmDenied) for refusal in refusals)
             waiting = Waiting(running=waiting.running, starting=waiting.starting - len(chosen))
 
-    def _ask(self, tasks: list[QueuedJob], waiting: Waiting) -> LateSize:
-        job, (name, comment) = tasks[0], self._labels[tasks[0].marker.token]
-        marker, mib = job.marker, job.marker.late_mib or UNSET
-        request = HookRequest(
-            protocol=PROTOCOL,
-            id=marker.token,
-            user=as_sent(job.user),
-            account=as_sent(job.account),
-            partition=as_sent(job.partition),
-            qos=as_sent(job.qos),
-            name=as_sent(name),
-            comment=as_sent(comment),
-            nodes=job.nodes,
-            cpus=job.cpus,
-            mib_per_node=UNSET if marker.per_cpu else mib,
-            mib_per_cpu=mib if marker.per_cpu else UNSET,
-            minutes=marker.minutes.requested if marker.minutes else job.minutes or 0,
-            requeue=int(job.can_requeue),
-            job_id=job.job_id,
-            marker=str(marker),
-            waiting_tasks=len(tasks),
-            waiting=waiting,
-        )
-        with socket.socket(socket.AF_UNIX) as server:
-            server.settimeout(ANSWER_WAIT_S)
-            server.connect(self._socket_path)
-            server.sendall(msgspec.json.encode(request) + b"\n")
-            return msgspec.json.decode(server.makefile("rb").read(), type=LateSize)
-
     def _read_labels(self, jobs: list[QueuedJob]) -> None:
-        """Apart from the main look at the queue, which must not depend on text that users write."""
         ids = {job.marker.token: submission_id(job.job_id) for job in jobs}
         self._labels = {token: label for token, label in self._labels.items() if token in ids}
-        unknown = dict([(job_id, token) for token, job_id in ids.items() if token not in self._labels][:NAMES_IN_QUERY])
-        rows = slurm.queue(["ArrayJobID", "Name", "Comment"], f"--jobs={','.join(unknown)}") if unknown else []
-        for job_id, name, comment in (row for row in rows if row[0] in unknown):
-            self._labels[unknown[job_id]] = (name, "" if comment == "(null)" else comment)
+        unknown = {job_id: token for token, job_id in ids.items() if token not in self._labels}
+        self._labels |= {unknown[job_id]: label for job_id, label in read_labels(unknown).items()}
 
 
 def _sized(job: QueuedJob, size: Change) -> Remedy:
-    comment = with_marker(job.admin_comment, replace(job.marker, memory_mib=size, lent=False, over=False))
+    comment = with_marker(job.admin_comment, replace(job.marker, memory_mib=size))
     return Remedy(memory_mib=size.applied, per_cpu=job.marker.per_cpu, admin_comment=comment)
 
 

@@ -48,7 +48,7 @@ def queue_listing(jobs: list[QueuedJob], seen_at: float) -> QueueListing:
             family=tasks[0].marker.family,
             time=seen_at,
             tasks=len(tasks),
-            caps=(sum(map(remedies.has_our_memory_limit, tasks)), sum(map(remedies.has_our_time_limit, tasks))),
+            caps=(sum(map(remedies.has_hard_cap, tasks)), sum(map(remedies.has_our_time_limit, tasks))),
         )
         for token, tasks in unfinished.items()
     ]
@@ -61,6 +61,7 @@ class QueueMonitor:
         self._state, self._journal = config.state, journal
         last = read_published(self._state.heartbeat, Heartbeat) or Heartbeat(time=0, fresh_until=0)
         self.command_lines = CommandLines(last.traits_seen_at)
+        self.unanswered: list[QueuedJob] = []
         self._left_as_set = set(last.left_as_set)
         self._extensions_behind = False
         self._markers: dict[str, Marker] = {}
@@ -74,7 +75,9 @@ class QueueMonitor:
         return self.config.settings.guardian
 
     def look(self) -> list[QueuedJob]:
-        jobs = read_queue(remembered=self._markers)
+        listed = read_queue(remembered=self._markers)
+        jobs = [job for job in listed if job.marker.token]
+        self.unanswered = [job for job in listed if not job.marker.token]
         self._markers = {job.job_id: job.marker for job in jobs}
         return jobs
 
@@ -217,15 +220,15 @@ class QueueMonitor:
         now, harmed, refused = time.time(), self.harmed_families(), harm.refused_accounts(self._state)
         due: defaultdict[str, list[tuple[QueuedJob, Remedy]]] = defaultdict(list)
         for job in (job for job in jobs if job.waiting):
-            is_capped = remedies.has_our_memory_limit(job) or remedies.has_our_time_limit(job)
+            is_capped = remedies.has_hard_cap(job) or remedies.has_our_time_limit(job)
             causes = {
                 "a cap harmed its family": job.marker.family in harmed,
                 "it was requeued": is_capped and job.restarts,
-                "it cannot be requeued": job.marker.memory_cap and not (job.marker.lent or job.can_requeue),
+                "it cannot be requeued": remedies.has_hard_cap(job) and not job.can_requeue,
                 "Slurm refuses the updates that a rerun needs": is_capped and refused,
             }
             if cause := next((cause for cause, holds in causes.items() if holds), None):
-                due[cause].append((job, remedies.restoration(job, limits, self._left_as_set)))
+                due[cause].append((job, remedies.without_caps(job, limits, self._left_as_set)))
             elif reservations and _reaches_reservation(job, reservations, now):
                 due["a reservation is near"].append(self._time_back(job, limits))
         return [refusal for cause in due for refusal in self._apply(due[cause], EventKind.RESTORED, cause)]

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feature_store.journal.records import Event, EventKind, Sighting
-from feature_store.marker import Marker, find_marker
+from feature_store.marker import UNANSWERED, Marker, find_marker
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits import Allowance, Shape, SiteLimits
 from feature_store.units import MINUTE, parse_mib, parse_seconds
@@ -129,7 +129,10 @@ def _with_comments(jobs: list[QueuedJob], options: tuple[str, ...]) -> list[Queu
     return [replace(job, comment=comments.get(job.job_id, "")) if job.marker.frequency else job for job in jobs]
 
 
-_marker = lru_cache(maxsize=1024)(find_marker)
+@lru_cache(maxsize=1024)
+def _marker(admin_comment: str) -> Marker | None:
+    """That of an unanswered array has no token."""
+    return find_marker(admin_comment) or (Marker("", 0) if UNANSWERED.search(admin_comment) else None)
 
 
 @lru_cache(maxsize=4096)

@@ -81,6 +81,10 @@ def has_our_memory_limit(job: QueuedJob) -> bool:
     return cap is not None and job.memory_mib == cap.applied
 
 
+def has_hard_cap(job: QueuedJob) -> bool:
+    return has_our_memory_limit(job) and not job.marker.lent
+
+
 def has_our_raise(job: QueuedJob) -> bool:
     change = job.marker.minutes
     return change is not None and job.minutes == change.applied > change.requested
@@ -146,6 +150,12 @@ def restoration(job: QueuedJob, limits: SiteLimits | None, left_as_set: Containe
     return Remedy(
         minutes, memory_mib, job.marker.per_cpu, without_plan(job).min_minutes, without_frequency(job).comment
     )
+
+
+def without_caps(job: QueuedJob, limits: SiteLimits | None, left_as_set: Container[str] = ()) -> Remedy:
+    """A restoration that leaves a loan, since that can cost the job nothing."""
+    remedy = restoration(job, limits, left_as_set)
+    return replace(remedy, memory_mib=None) if job.marker.lent else remedy
 
 
 def whole_raise(job: QueuedJob) -> Remedy:

@@ -20,13 +20,12 @@ from feature_store.records import submission_id
 from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError, SlurmJobFinished
-from feature_store.slurm.lending import EVICTED, find_eviction
 from feature_store.units import MINUTE, parse_seconds
 from job_submit.guardian import endings
 from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
 from job_submit.guardian.command_lines import read_command_lines, signalled_early
 from job_submit.guardian.queue import QueuedJob, read_queue
-from job_submit.guardian.remedies import has_our_memory_limit, has_our_time_limit, restoration, with_note
+from job_submit.guardian.remedies import has_hard_cap, has_our_time_limit, restoration, with_note, without_caps
 from job_submit.state import harm
 from job_submit.state.directory import StateDir
 from job_submit.state.problem_log import log, log_to_stderr
@@ -51,10 +50,9 @@ class Rescue:
         if job.restarts:
             return self._after_requeue_by_another()
         cap = endings.cap_reached(job, self._theirs)
-        step_killed = step_status in _OUT_OF_MEMORY_STATUSES and has_our_memory_limit(job) and not job.marker.over
+        step_killed = step_status in _OUT_OF_MEMORY_STATUSES and has_hard_cap(job)
         cap = cap or (MEMORY if step_killed else None) or (TIME if self._was_signalled_early() else None)
-        has_hard_cap = has_our_memory_limit(job) and not job.marker.lent
-        if not (cap or has_hard_cap):
+        if not (cap or has_hard_cap(job)):
             return
         if job.reason == "None" and not (step_status and endings.exited_with_0(job)):
             return
@@ -103,10 +101,7 @@ class Rescue:
         job = self._job
         if not endings.is_requeued(job):
             return
-        if eviction := find_eviction(job.admin_comment):
-            self._job = replace(job, used_s=eviction.used_s)
-            return self.after_requeue(MEMORY)
-        remedy = restoration(job, best_known_limits(self._state), self._theirs)
+        remedy = without_caps(job, best_known_limits(self._state), self._theirs)
         apply_remedies([(job, remedy)], EventKind.RESTORED, ", because it was requeued", self._journal)
 
     def _was_signalled_early(self) -> bool:
@@ -128,12 +123,10 @@ class Rescue:
         with suppress(SlurmError):
             limits, waiting = best_known_limits(state), read_queue("--states=PENDING", f"--user={job.user}")
             family = [each for each in waiting if each.marker.family == job.marker.family and not each.restarts]
-            remedies = [(each, restoration(each, limits, self._theirs)) for each in family]
+            remedies = [(each, without_caps(each, limits, self._theirs)) for each in family]
             apply_remedies(remedies, EventKind.RESTORED, ", because a cap harmed its family", self._journal)
 
     def _cause(self, cap: Resource | None) -> str:
-        if cap is MEMORY and self._job.marker.lent:
-            return EVICTED
         return f"killed by its {cap} cap" if cap else "failed under its memory cap"
 
     def _record_not_rerun(self, cap: Resource | None, why: str) -> None:

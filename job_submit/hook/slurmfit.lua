@@ -199,11 +199,8 @@ local function note_script(script, traits)
   local function holds(word)
     return code:find(word, 1, true)
   end
-  -- Slurm sets RLIMIT_RSS to the booking after every plugin has run, and Dask stops a worker that comes near it.
-  local reads_booking = is_long or holds("SLURM_MEM_PER_") or holds("dask")
   local words = kinds_of_words(code)
-  note("script_memory", reads_booking or words.memory or holds("/sys/fs/cgroup"))
-  note("uses_booking", reads_booking or (holds("srun") and (code:find("%-%-mem[%s=]") or holds("--mem-per-"))))
+  note("script_memory", is_long or words.memory or holds_any(code, { "SLURM_MEM_PER_", "dask", "/sys/fs/cgroup" }))
   note("signal", holds("--signal") or directives:find("--signal", 1, true) or catches_signal(code))
   note("deadline", holds("--deadline") or directives:find("--deadline", 1, true))
   note("reads_end_time", is_long or holds("SLURM_JOB_END_TIME"))
@@ -308,11 +305,11 @@ local REQUEST = '{"protocol":%d,"id":"%s","user":"%s","account":"%s","default_ac
   .. '"tasks":%.0f,"mib_per_node":%.0f,"mib_per_cpu":%.0f,"minutes":%.0f,"min_minutes":%.0f,"requeue":%.0f,'
   .. '"reservations":[%s]}\n'
 
-local function describe(job, id)
+local function describe(job, id, traits)
   local minutes = job.time_limit
   return REQUEST:format(
     PROTOCOL, id, text(job.user_name), text(job.account), text(job.default_account), text(job.partition),
-    text(job.qos), text(job.default_qos), text(job.name), text(job.comment), text(job.array_inx), traits_of(job),
+    text(job.qos), text(job.default_qos), text(job.name), text(job.comment), text(job.array_inx), traits,
     count(job.min_nodes, NO_VAL), count(job.min_cpus, NO_VAL), count(job.num_tasks, NO_VAL),
     size(job.min_mem_per_node), size(job.min_mem_per_cpu),
     minutes == INFINITE and 0 or count(minutes, NO_VAL), count(job.time_min, NO_VAL), count(job.requeue, NO_VAL16),
@@ -391,14 +388,15 @@ local function parse(reply, id, job)
   local planned = marker:match(":p%d+%-(%d+)")
   local expected = "^slurmfit:%x+:%x+" .. (change.mib and ":m%d+" .. form .. "%-" .. mib or "")
     .. (change.minutes and ":t%d+%-" .. minutes or "") .. (planned and ":p%d+%-" .. planned or "")
-    .. (marker:match(":l%d+[nc]") or "") .. (change.mib and marker:match(":lent") or "") .. "$"
+    .. (marker:match(":l%d+[nc]") or "") .. (marker:match(":lent") or "") .. "$"
   assert(marker:find(expected) or (marker == "" and mib .. minutes == ""), "the reply's marker does not match it")
   local has_time_min, asked = count(job.time_min, NO_VAL) > 0, tonumber(marker:match(":t(%d+)") or "")
   assert(not (planned and has_time_min), "the reply replaces the owner's --time-min")
   assert(not planned or job.time_limit < NO_VAL or change.default_minutes, "the reply plans a job with no limit")
   change.min_minutes = limit(planned or "")
   local asked_mib = tonumber(marker:match(":m(%d+)") or "")
-  change.may_cap_memory = marker:find(":l%d") or asked_mib == 0 or asked_mib and asked_mib > change.mib
+  local may_lower = marker:find(":l%d") or asked_mib == 0 or asked_mib and asked_mib > change.mib
+  change.may_cap_memory = may_lower and not marker:find(":lent")
   -- We cannot see a --deadline. Slurm judges one by time_min, and then gives as much of the limit as fits.
   if asked and asked > 0 and change.minutes > asked and not has_time_min then
     change.min_minutes = asked
@@ -452,27 +450,44 @@ local function pair_time_min(job, default_minutes)
 end
 
 -- Returns the time limit that Slurm would give the job, if it has none and the server knows.
+local function ask_and_apply(job, traits)
+  if not gettime then
+    load_transport()
+  end
+  local now = gettime()
+  assert(now < rest_from or now >= rest_until, "the server was late, and is left alone for a while")
+  calls = calls + 1
+  local id = string.format("%.0f-%d", now * 1e6, calls % 1000)
+  local change = parse(ask(describe(job, id, traits)), id, job)
+  time_min_is_soft = change.soft
+  if change.marker ~= "" then
+    apply(change, job)
+  end
+  return change.default_minutes
+end
+
 local function adjust(job)
   -- A site's hook may copy users' text into AdminComment. The guardian must never take that for a marker.
   local comment = job.admin_comment
   if comment and comment:find("slurmfit:", 1, true) then
     job.admin_comment = comment:gsub("slurmfit:", "slurmfit_")
   end
-  if not gettime then
-    load_transport()
+  local traits = traits_of(job)
+  local answered, result = pcall(ask_and_apply, job, traits)
+  if answered then
+    return result
   end
-  local now = gettime()
-  if now >= rest_from and now < rest_until then
-    return
+  -- One missed reply must not forfeit a whole array. The guardian can ask again, but cannot see what we do.
+  if is_set(job.array_inx) and not traits:find("opt_out", 1, true) then
+    local may_spread = job.min_nodes == NO_VAL and count(job.num_tasks, NO_VAL) > 1
+    local mib = job.min_mem_per_cpu or job.min_mem_per_node
+    traits = traits .. (may_spread and " spans_nodes" or "") .. (mib == 0 and " whole_node_memory" or "")
+    local note = ("slurmfit:unanswered:%.0f%s,%s"):format(
+      size(mib or 0), job.min_mem_per_cpu and "c" or "n", (traits:gsub(" ", ","))
+    )
+    job.admin_comment = is_set(job.admin_comment) and job.admin_comment .. " " .. note or note
   end
-  calls = calls + 1
-  local id = string.format("%.0f-%d", now * 1e6, calls % 1000)
-  local change = parse(ask(describe(job, id)), id, job)
-  time_min_is_soft = change.soft
-  if change.marker ~= "" then
-    apply(change, job)
-  end
-  return change.default_minutes
+  error(result, 0)
 end
 
 -- Fits one job's request. Never raises an error, and returns slurm.SUCCESS.
@@ -508,7 +523,7 @@ local function give_back(update, job)
   if tonumber(capped_minutes or "") == job.time_limit and update.time_limit == NO_VAL then
     update.time_limit = math.max(job.time_limit, tonumber(minutes))
   end
-  local mib, form, capped_mib = parts:match(":m(%d+)([nc])%-(%d+)")
+  local mib, form, capped_mib = (parts:find(":lent") and "" or parts):match(":m(%d+)([nc])%-(%d+)")
   local field = form == "c" and "min_mem_per_cpu" or "min_mem_per_node"
   if mib and tonumber(capped_mib) == job[field] and not (update.min_mem_per_node or update.min_mem_per_cpu) then
     update[field] = mib == "0" and 0 or math.max(job[field], tonumber(mib))

@@ -80,9 +80,10 @@ class RequestHandler:
         facts = time_facts(job.time_limit_s if has_default else None, site.time_min_is_soft or not known.limits(now))
         # A waiting job that its owner has renamed is in another family, whose caps the guardian would not count.
         submitted = find_marker(hook.marker) if hook.waiting else None
-        if hook.waiting and not (submitted and submitted.family == job.family and settings.mode == "enforce"):
+        if hook.waiting and (settings.mode != "enforce" or (submitted and submitted.family != job.family)):
             return _NO_LATE_SIZE
-        if submitted and submitted.lent:
+        # Tasks with no marker are those of an array that the hook got no reply for.
+        if hook.waiting and (not submitted or submitted.lent):
             request = replace(request, traits={AWAITS_LOAN, *request.traits})
         expected = known.forecaster.forecast(job, known.features.summaries, now)
         in_control_group = random.random() < settings.control_share
@@ -97,7 +98,7 @@ class RequestHandler:
             in_control_group=in_control_group,
         )
         # The guardian asks again at each look, so only a change is recorded.
-        if submitted and not memory.tasks:
+        if hook.waiting and not memory.tasks:
             return _NO_LATE_SIZE
         is_planned = time.reason is Reason.PLANNED
         marker = _marker(token, request, decision) if settings.mode == "enforce" else Marker(token, job.family)
@@ -112,7 +113,7 @@ class RequestHandler:
             qos=subject.qos,
             name=subject.name,
             family=job.family,
-            tasks=memory.tasks if submitted else request.tasks,
+            tasks=memory.tasks if hook.waiting else request.tasks,
             mode=settings.mode,
             reason=decision.reason,
             memory_reason=memory.reason,
@@ -131,7 +132,7 @@ class RequestHandler:
             planned_time_s=time.limit if is_planned else None,
             follows=submitted.token if submitted else None,
         )
-        if settings.energy_mode != "off" and not submitted:
+        if settings.energy_mode != "off" and not hook.waiting:
             policy = known.engine.policy_for(request, expected, now, settings, site, allowance, in_control_group)
             plan = known.summary.frequency_plans.get(subject.partition, {}).get(job.family)
             record, marker = _with_frequency(record, marker, decide_frequency(request, expected, plan, policy))
@@ -141,10 +142,10 @@ class RequestHandler:
         except OSError as error:
             self.report_journal(error)
             known.engine.in_flight.remove(token)
-            return _NO_LATE_SIZE if submitted else encode_reply(hook.id, facts)
+            return _NO_LATE_SIZE if hook.waiting else encode_reply(hook.id, facts)
         self._problems.clear("journal")
         self._counts[record.mode, record.memory_reason, record.time_reason] += 1
-        if submitted:
+        if hook.waiting:
             return msgspec.json.encode(LateSize(tasks=memory.tasks, marker=record.marker))
         if marker.time_cap and not site.guardian_alive:
             # With no guardian to list the jobs that may time out, the epilog must look at them all.

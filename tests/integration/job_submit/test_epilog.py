@@ -47,6 +47,7 @@ def calls(site, tmp_path, monkeypatch):
         (f"{MARKER}:p120-5:l8192n", LOOK),
         (f"{MARKER}:m8192n-400", LOOK),
         (TIME_CAPPED, LOOK),
+        (f"{CAPPED}:p120-5:lent", LOOK),
         (f"{MARKER}:m8192c-300", RERUN),
         (f"{MARKER}:m0n-300", RERUN),
         (f"site: * | {MARKER}:m8192n-300:t120-5:l8192n $(more)", RERUN),

@@ -111,7 +111,7 @@ def test_the_script_and_environment_never_leave_the_hook(site, hook):
         "#!/bin/sh\n" + "echo hunter2\n" * 400_000,
     ]
     submit(hook, *({"script": script, "environment": {"KEY": "hunter2"}} for script in scripts))
-    assert [request["traits"] for request in server.requests] == ["", "script_memory uses_booking reads_end_time"]
+    assert [request["traits"] for request in server.requests] == ["", "script_memory reads_end_time"]
     assert "hunter2" not in json.dumps(server.requests)
 
 
@@ -131,10 +131,10 @@ TRAITS = {
     'echo "step # 1"; java -Xmx7g a': "script_memory",
     "echo 'step # 1'; java -Xmx7g a": "script_memory",
     "srun worker --memory-limit 2GiB": "script_memory",
-    "srun \\\n  --mem=4G ./a": "script_memory uses_booking",
-    "python -m distributed.cli.dask_worker --memory-limit 2GiB": "script_memory uses_booking workflow",
-    "srun --mem-per-cpu 1G ./a": "script_memory uses_booking",
-    "./a -m $SLURM_MEM_PER_NODE": "script_memory uses_booking",
+    "srun \\\n  --mem=4G ./a": "script_memory",
+    "python -m distributed.cli.dask_worker --memory-limit 2GiB": "script_memory workflow",
+    "srun --mem-per-cpu 1G ./a": "script_memory",
+    "./a -m $SLURM_MEM_PER_NODE": "script_memory",
     "./a --stop-at $SLURM_JOB_END_TIME": "reads_end_time",
     "sort -S20G in": "script_memory",
     "STAR --limitBAMsortRAM 30000000000": "script_memory",
@@ -199,6 +199,15 @@ def test_no_time_min_is_left_without_a_limit_where_it_may_be_soft(site, hook, ve
     ScriptedServer(site.socket, f"{{id}} m {reply} \n")
     (job,) = submit(hook, {"time_limit": NO_VAL, "time_min": time_min}, version=version)
     assert (job["time_limit"], job["time_min"]) == expected
+
+
+def test_an_array_that_gets_no_reply_is_noted_for_the_guardian(hook):
+    array = {"array_inx": "1-9", "admin_comment": "site"}
+    noted, opted_out = submit(
+        hook, array | {"num_tasks": 2, "shared": 0}, array | {"script": "#!/bin/sh\n# slurmfit: off"}
+    )
+    assert without_log(noted) == UNCHANGED | {"admin_comment": "site slurmfit:unanswered:8192n,exclusive,spans_nodes"}
+    assert opted_out == UNCHANGED | {"admin_comment": "site"}
 
 
 def test_cpus_for_each_task_are_not_taken_for_gres(site, hook):
