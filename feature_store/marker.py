@@ -27,7 +27,7 @@ _PATTERN = re.compile(
     r"(?::f(?P<mhz>[1-9]\d{0,4})-(?P<f>[1-9]\d{0,6})-(?P<f_longest>[1-9]\d{0,6}))?",
     re.ASCII,
 )
-# In a marker's place, on an array for which the hook got no reply: its memory request, 0 if it has none, and its traits.
+# In a marker's place on an array for which the hook got no reply: its memory request, or 0, and its traits.
 UNANSWERED = re.compile(r"slurmfit:unanswered:(?P<mib>\d{1,10})(?P<form>[nc])(?P<traits>[a-z_,]*)", re.ASCII)
 # Notes in the job's Comment. The first tells slurmfit-task-prolog that the `f` part no longer holds.
 FREQUENCY_NOTE = "slurmfit restored the CPU frequency"
