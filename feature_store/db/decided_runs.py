@@ -30,6 +30,8 @@ TIME_LIMIT_S = sa.func.coalesce(
 # A job that was sized while it waited has the decision of its submission, whose marker says what kind of size it got.
 # A job that got its own request back has no loan.
 LENT = (_decision.lent | _decision.marker.contains(":lent")) & (_run.requested_memory_mib > MEMORY_MIB)
+# As Run.paused_s.
+PAUSED_S = sa.literal(0)
 # As Run.killed_by_cap.
 KILLED_BY_CAP = _CAPPED & (_run.killed_at_mib != _run.requested_memory_mib)
 

@@ -156,6 +156,10 @@ class Replay(Section, frozen=True):
         None
     )
 
+    @property
+    def node_mib(self) -> float | None:
+        return self.memory / self.nodes if self.memory and self.nodes else self.max_memory
+
 
 class Advice(Section, frozen=True):
     host: Annotated[str, _doc("Address on which `slurmfit advise` listens, and at which users reach it.")] = "127.0.0.1"

@@ -51,5 +51,5 @@ def loan(request: Request, asked: float, forecast: Forecast, policy: Policy, all
 
 
 def booking_mib(curve: Curve, asked_mib: float, least_mib: float, node_mib: float, borrowing_price: float) -> float:
-    share = pricing.best_booking(curve, borrowing_price)
+    share = pricing.best_booking(curve, borrowing_price, asked_mib / node_mib)
     return max(share * asked_mib / ROUNDING, least_mib, asked_mib - LARGEST_LOAN * node_mib)

@@ -159,10 +159,13 @@ class Outcomes(Struct, tag=True):
             self.note_harm(ending.family, ending.time)
         if ending.capped or ending.spending.killed:
             self._watch_for_wave(ending)
-        day = int(ending.time // DAY)
+        self.spend(ending.user, ending.time, ending.spending)
+
+    def spend(self, user: str, time: float, spending: Spending) -> None:
+        day = int(time // DAY)
         is_new_day, by_user = day not in self.spent_by_day, self.spent_by_day.setdefault(day, {})
-        by_user[ending.user] = by_user.get(ending.user, Spending()).plus(ending.spending)
-        self._count(ending.user, ending.spending, 1)
+        by_user[user] = by_user.get(user, Spending()).plus(spending)
+        self._count(user, spending, 1)
         if is_new_day:
             self._drop_days_before(day - WINDOW_DAYS)
 

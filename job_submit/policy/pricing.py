@@ -10,6 +10,8 @@ from trainer.model.curve import ROUNDING, Curve
 RESCUE_WORTH = 6.0
 # Smaller cuts are not worth a changed job.
 LARGEST_CAP = 0.95
+# The share of a node at which borrowing costs double. Jobs don't peak together, so smaller misses mostly cancel out.
+PRICE_DOUBLES_AT = 1 / 16
 # In accuracy, for running past a cap by the mean job's length. That delays the job which backfill was protecting.
 OVERRUN_PRICE = 0.2
 # In accuracy, for lowering by a factor e the limit of a job that ends within a minute. Its wait is most of its life.
@@ -49,12 +51,26 @@ def best_memory_cap(memory: Curve, lowest: float, kill_cost: float) -> float:
     return best
 
 
-def best_booking(memory: Curve, borrowing_price: float) -> float:
-    """The least of booking + memory borrowed x price. At a price of 2 that is the median use, and at 10 its top tenth.
+def best_booking(memory: Curve, borrowing_price: float, node_share: float) -> float:
+    """The least of booking + memory borrowed x price. The request is this share of a node.
 
-    One MiB more of booking always keeps CPUs from other jobs, and spares a pause only if the job would have used it.
+    Memory that is booked keeps other jobs off the node's CPUs, and a pause idles them. For a small job, a price of 2
+    gives the median use. The more of the node a job borrows, the likelier a pause, so the more each MiB costs.
     """
-    return min(1, share_covering(memory, 1 - 1 / borrowing_price))
+    uses = [(min(1, use), chance) for use, chance in distribution(memory)]
+    growth = node_share / PRICE_DOUBLES_AT
+
+    def cost(limit: float) -> float:
+        borrowed = [chance * (use - limit) * (1 + growth * (use - limit)) for use, chance in uses if use > limit]
+        return limit + borrowing_price * sum(borrowed)
+
+    # The cost has one minimum, so the search can stop where it first rises.
+    best, least_cost = 1.0, inf
+    for limit in sorted({min(1, limit) for limit in memory.limits.tolist()}):
+        if (next_cost := cost(limit)) > least_cost:
+            break
+        best, least_cost = limit, next_cost
+    return best
 
 
 def best_time_cap(time: Curve, lowest: float, request_s: float, extension_price: float, mean_run_s: float) -> float:

@@ -21,7 +21,14 @@ RUN_COLUMNS = {
     **dict.fromkeys(("peak_trusted", "timed_out"), "bool"),
 }
 # What was decided. `given_mib` and `given_s` are what the scheduler plans with.
-LIMIT_COLUMNS = {"given_mib": "float64", "given_s": "float64", "lent": "bool", "evicted": "bool", "reason": TEXT}
+LIMIT_COLUMNS = {
+    "given_mib": "float64",
+    "given_s": "float64",
+    "lent": "bool",
+    "paused_s": "int64",
+    "killed": "bool",
+    "reason": TEXT,
+}
 _CHUNK_ROWS = 20_000
 
 
@@ -42,13 +49,16 @@ def with_outcomes(jobs: pd.DataFrame, untried: "pd.Series[bool] | bool") -> pd.D
     jobs["measured"] = (asked > 0) & ((peak > 0) | out_of_memory)
     jobs["memory_capped"], jobs["memory_raised"] = given < asked, given > asked
     jobs["outgrew_cap"] = jobs.memory_capped & (out_of_memory | (peak > given))
-    jobs["killed"] = jobs.pop("evicted").where(jobs.lent, jobs.outgrew_cap)
+    # The store may hold borrowers that an earlier release killed.
+    jobs["killed"] = jobs.killed.where(jobs.lent, jobs.outgrew_cap)
     jobs["failed_twice"] = jobs.memory_capped & untried & jobs.failed & ~(jobs.lent | jobs.killed)
     # A reading that cannot be trusted is only a lower bound.
     jobs["harm_unknown"] = jobs.memory_capped & untried & ~(jobs.peak_trusted | out_of_memory | jobs.killed)
     jobs["time_capped"] = jobs.given_s.fillna(0) < jobs.time_limit_s
     jobs["extended"] = jobs.time_capped & (jobs.elapsed_s > jobs.given_s.fillna(0))
     jobs["core_hours"] = jobs.elapsed_s / HOUR * jobs.cpus
+    jobs["core_hours_paused"] = jobs.paused_s / HOUR * jobs.cpus
+    jobs["core_hours_lost"] = jobs.core_hours * jobs.killed + jobs.core_hours_paused
 
     # Waste is in GiB-hours, and unknown for a job that was not measured.
     need = jobs.killed_at_mib.where(jobs.killed_at_mib > 0, peak)

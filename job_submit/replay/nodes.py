@@ -1,30 +1,142 @@
-"""The nodes of a simulated cluster, on which free CPUs and free memory may not lie together."""
+"""The one model of the nodes: where jobs fit, and when a borrower waits for room. docs/replay.md describes it."""
 
-import numpy as np
-from numpy.typing import NDArray
+import heapq
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice
+from math import ceil, inf
+from typing import NamedTuple
 
-# The nodes, and the CPUs and MiB taken on each.
-Placement = tuple[NDArray[np.intp], int, int]
+from job_submit.node.banker import Claim, can_all_finish
+
+# Accounting does not say when a job reached its peak. A borrower is taken to do so after this share of its run.
+GROWS_AFTER = 0.25
+
+
+class Demand(NamedTuple):
+    """What a job takes of each of its nodes. Its request is above its booking only if it has a loan."""
+
+    cpus: int
+    booking_mib: float
+    request_mib: float
+    # 0 is unknown.
+    peak_mib: float
+    run_s: int
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    number: int
+    nodes: list["_Node"]
+    cpus: int
+    booking: int
+    request: int
+    # What it must be granted for each part of its run that is still to come, and how long that part lasts.
+    parts: list[tuple[int, int]]
+    waiting_since: int
+    waited_s: int = 0
+    granted: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    number: int
+    free_cpus: float
+    unbooked: int
+    ungranted: int
+    begun: set[_Job] = field(default_factory=set)
+    waiting: list[_Job] = field(default_factory=list)
 
 
 class Nodes:
-    def __init__(self, count: int, cpus: int, memory_mib: int) -> None:
-        self._cpus, self._mib = cpus // count, memory_mib // count
-        self._free = np.array([[self._cpus] * count, [self._mib] * count])
-        self._held: dict[int, Placement] = {}
+    """Equal nodes. Without a count there are as many as the jobs need."""
 
-    def place(self, job: int, nodes: int, cpus: int, mib: int) -> bool:
-        """Takes the fullest nodes with room, if there are enough. A job too large for its nodes gets more of them."""
-        nodes = min(self._free.shape[1], max(nodes, -(-cpus // self._cpus), -(-mib // self._mib) if self._mib else 1))
-        cpus, mib = min(self._cpus, cpus // nodes), min(self._mib, mib // nodes)
-        roomy = np.flatnonzero((self._free[0] >= cpus) & (self._free[1] >= mib))
-        if len(roomy) < nodes:
+    def __init__(self, memory_mib: int, cpus: float = inf, node_count: int | None = None) -> None:
+        self._mib, self._cpus, self._is_fixed = memory_mib, cpus, node_count is not None
+        self._nodes: list[_Node] = []
+        # The unbooked memory, free CPUs and number of each node, the fullest first.
+        self._by_room: list[tuple[int, float, int]] = []
+        self._part_ends: list[tuple[int, int, _Job]] = []
+        self._order = count()
+        for _ in range(node_count or 0):
+            self._add_node()
+
+    @property
+    def next_change(self) -> float:
+        return self._part_ends[0][0] if self._part_ends else inf
+
+    def place(self, number: int, demand: Demand, now: int, node_count: int = 1) -> bool:
+        """On the fullest nodes with room for the booking, if there are enough. One where a job waits is closed."""
+        booking, request = (min(self._mib, ceil(mib)) for mib in (demand.booking_mib, demand.request_mib))
+        cpus, first = int(min(self._cpus, demand.cpus)), bisect_left(self._by_room, (booking, 0, 0))
+        roomy = (self._nodes[self._by_room[at][2]] for at in range(first, len(self._by_room)))
+        nodes = list(islice((node for node in roomy if node.free_cpus >= cpus and not node.waiting), node_count))
+        if self._is_fixed and len(nodes) < node_count:
             return False
-        chosen = roomy[np.lexsort(self._free[:, roomy])[:nodes]]
-        self._held[job] = (chosen, cpus, mib)
-        self._free[:, chosen] -= [[cpus], [mib]]
+        nodes += [self._add_node() for _ in range(node_count - len(nodes))]
+        job = _Job(number, nodes, cpus, booking, request, _parts(demand, booking, request), now)
+        self._book(job, 1)
+        self._wait(job, now)
         return True
 
-    def release(self, job: int) -> None:
-        chosen, cpus, mib = self._held.pop(job)
-        self._free[:, chosen] += [[cpus], [mib]]
+    def advance(self, now: float) -> Iterator[tuple[int, int]]:
+        """Yields the number of each job that has ended by now, and the seconds for which it waited for room."""
+        while self._part_ends and self._part_ends[0][0] <= now:
+            time, _, job = heapq.heappop(self._part_ends)
+            if job.parts:
+                self._wait(job, time)
+                continue
+            self._book(job, -1)
+            for node in job.nodes:
+                node.begun.remove(job)
+                node.ungranted += job.granted
+            for node in job.nodes:
+                for waiting in list(node.waiting):
+                    self._try_grant(waiting, time)
+            yield job.number, job.waited_s
+
+    def _add_node(self) -> _Node:
+        node = _Node(len(self._nodes), self._cpus, self._mib, self._mib)
+        self._nodes.append(node)
+        insort(self._by_room, (node.unbooked, node.free_cpus, node.number))
+        return node
+
+    def _book(self, job: _Job, times: int) -> None:
+        for node in job.nodes:
+            del self._by_room[bisect_left(self._by_room, (node.unbooked, node.free_cpus, node.number))]
+            node.unbooked -= times * job.booking
+            node.free_cpus -= times * job.cpus
+            insort(self._by_room, (node.unbooked, node.free_cpus, node.number))
+
+    def _wait(self, job: _Job, now: int) -> None:
+        job.waiting_since = now
+        for node in job.nodes:
+            node.waiting.append(job)
+        self._try_grant(job, now)
+
+    def _try_grant(self, job: _Job, now: int) -> None:
+        wanted, seconds = job.parts[0]
+        if not all(self._may_hold(node, job, wanted) for node in job.nodes):
+            return
+        for node in job.nodes:
+            node.waiting.remove(job)
+            node.begun.add(job)
+            node.ungranted -= wanted - job.granted
+        del job.parts[0]
+        job.granted, job.waited_s = wanted, job.waited_s + now - job.waiting_since
+        heapq.heappush(self._part_ends, (now + seconds, next(self._order), job))
+
+    def _may_hold(self, node: _Node, job: _Job, wanted: int) -> bool:
+        # A job that could finish first leaves the others as safe as they were, which saves sorting them.
+        if job.request - job.granted <= node.ungranted:
+            return True
+        others = (Claim(each.request, each.granted) for each in node.begun if each is not job)
+        return can_all_finish(self._mib, [*others, Claim(job.request, wanted)])
+
+
+def _parts(demand: Demand, booking: int, request: int) -> list[tuple[int, int]]:
+    if booking >= request:
+        return [(request, demand.run_s)]
+    peak, first_s = min(request, ceil(demand.peak_mib)) or booking, round(GROWS_AFTER * demand.run_s)
+    return [(peak, demand.run_s)] if peak <= booking else [(booking, first_s), (peak, demand.run_s - first_s)]

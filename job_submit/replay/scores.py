@@ -20,9 +20,11 @@ class Fitted(Struct, frozen=True, gc=False):
     time_limit_s: int | None
     reason: str = ""
     kill_chance: float = 0
-    # Its memory is a loan, so it is killed only if it is evicted from a full node.
+    # Its memory is a loan, so it is never killed, but may wait for room on a full node.
     lent: bool = False
-    evicted: bool = False
+    paused_s: int = 0
+    # Its time limit is only what the scheduler plans with.
+    planned: bool = False
 
     @property
     def memory_capped(self) -> bool:
@@ -30,14 +32,14 @@ class Fitted(Struct, frozen=True, gc=False):
 
     @property
     def killed(self) -> bool:
-        return self.evicted if self.lent else is_killed(self.run, self.memory_mib)
+        return not self.lent and is_killed(self.run, self.memory_mib)
 
 
 def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:
-    limits = ("memory_mib", "time_limit_s", "lent", "evicted", "reason", "kill_chance")
+    limits = ("memory_mib", "time_limit_s", "lent", "paused_s", "killed", "reason", "kill_chance", "planned")
     rows = map(attrgetter(*(f"run.{name}" for name in RUN_COLUMNS), *limits), jobs)
-    table = with_outcomes(table_of(rows, {"kill_chance": "float64"}), untried=True)
-    return table.assign(rerun=table.killed, planned=False, in_shadow=False, changed=False, in_control_group=False)
+    table = with_outcomes(table_of(rows, {"kill_chance": "float64", "planned": "bool"}), untried=True)
+    return table.assign(rerun=table.killed, in_shadow=False, changed=False, in_control_group=False)
 
 
 class MemoryScore(Struct, frozen=True, kw_only=True):
@@ -47,7 +49,12 @@ class MemoryScore(Struct, frozen=True, kw_only=True):
     unknown_jobs: int = 0
     # None if all jobs with a lower limit are such.
     killed: float | None
+    # To kills and to pauses.
     core_hours_lost: float | None
+    paused_jobs: int
+    paused: float | None
+    # In core-hours, where `core_hours_lost` is a share.
+    core_hours_paused: float
     waste_cut: float
     gib_hours_saved: float
     capped: float
@@ -72,7 +79,7 @@ def is_harm_known(jobs: pd.DataFrame) -> bool:
 
 
 def memory_score(jobs: pd.DataFrame) -> MemoryScore | None:
-    measured, killed = jobs.measured, jobs.measured & jobs.killed
+    measured, killed, paused = jobs.measured, jobs.measured & jobs.killed, jobs.paused_s > 0
     if not measured.any():
         return None
     # What a run that Slurm killed would have needed is unknown, so it cannot be counted as saved.
@@ -84,7 +91,10 @@ def memory_score(jobs: pd.DataFrame) -> MemoryScore | None:
         killed_jobs=int(killed.sum()),
         unknown_jobs=int(jobs.harm_unknown.sum()),
         killed=share(killed.sum(), judged.sum()) if is_known else None,
-        core_hours_lost=share(jobs.core_hours[killed].sum(), jobs.core_hours[judged].sum()) if is_known else None,
+        core_hours_lost=share(jobs.core_hours_lost[judged].sum(), jobs.core_hours[judged].sum()) if is_known else None,
+        paused_jobs=int(paused.sum()),
+        paused=share(paused[judged].sum(), judged.sum()) if is_known else None,
+        core_hours_paused=float(jobs.core_hours_paused.sum()),
         waste_cut=share(saved, jobs.waste_as_requested.sum()),
         gib_hours_saved=saved,
         capped=float(jobs.memory_capped[measured].mean()),

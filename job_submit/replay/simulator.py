@@ -1,13 +1,13 @@
 """A queue under first-come EASY backfilling, with the cluster's CPUs and memory as two pools.
 
 Given nodes, a job also needs room on them to start; the first job's reservation is still planned on the pools.
-A job that reaches a time cap gets its own request back. One that a memory cap kills holds its place for its whole
-run, then queues again as its owner asked.
+A job that reaches a time cap or its plan gets its own request back. One that a memory cap kills holds its place for its
+whole run, then queues again as its owner asked. A paused borrower holds its place too.
 """
 
 import heapq
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from msgspec import Struct
 from feature_store.units import HOUR, MINUTE
 from job_submit.config.settings import Replay
 from job_submit.replay.nodes import Nodes
+from job_submit.replay.pauses import demand_of
 from job_submit.replay.scores import Fitted
 
 # Slowdown counts a shorter run as this long, or the shortest jobs would swamp it.
@@ -89,7 +90,7 @@ class _Simulation:
         self.ended_at: dict[int, int] = {}
         self.memory_seconds = 0
         self._free_cpus, self._free_mib, nodes = cluster
-        self._nodes = Nodes(nodes, cluster.cpus, cluster.memory_mib) if nodes else None
+        self._nodes = Nodes(cluster.memory_mib // nodes, cluster.cpus // nodes, nodes) if nodes else None
         # Rows are (time limit, CPUs, MiB, job) in the queue, and (planned end, CPUs, MiB, job) once running.
         self._queue, self._running = _Table(), _Table()
         self._started_at: dict[int, int] = {}
@@ -100,8 +101,8 @@ class _Simulation:
     def run(self) -> None:
         # Until something ends or is extended, jobs that could not be backfilled still cannot.
         scan_from = 0
-        while self._events:
-            now, kind, index = heapq.heappop(self._events)
+        while event := self._next_event():
+            now, kind, index = event
             job = self.jobs[index]
             if kind == _SUBMIT:
                 self._enqueue(index, job)
@@ -115,6 +116,15 @@ class _Simulation:
             self._schedule(now, scan_from)
             scan_from = self._queue.count
 
+    def _next_event(self) -> tuple[int, int, int] | None:
+        # With nodes, it is they that say when a job ends.
+        while self._nodes and (time := self._nodes.next_change) < inf:
+            if self._events and self._events[0][0] < time:
+                break
+            for index, _ in self._nodes.advance(time):
+                heapq.heappush(self._events, (int(time), _END, index))
+        return heapq.heappop(self._events) if self._events else None
+
     def _enqueue(self, index: int, job: Fitted) -> None:
         run, rerun = job.run, index in self._reruns
         mib = ceil(((run.requested_memory_mib if rerun else job.memory_mib) or 0) * run.nodes)
@@ -127,8 +137,6 @@ class _Simulation:
     def _end(self, index: int, job: Fitted, now: int, cpus: int, mib: int) -> None:
         self._free_cpus += cpus
         self._free_mib += mib
-        if self._nodes:
-            self._nodes.release(index)
         self.memory_seconds += mib * (now - self._started_at.pop(index))
         if job.killed and index not in self._reruns:
             self._reruns.add(index)
@@ -140,7 +148,7 @@ class _Simulation:
         limit_s, cpus, mib, index = self._queue.columns[:, position].tolist()
         if cpus > self._free_cpus or mib > self._free_mib:
             return False
-        if self._nodes and not self._nodes.place(index, self.jobs[index].run.nodes, cpus, mib):
+        if self._nodes and not self._place(self._nodes, index, mib, now):
             return False
         self._queue.pop(position)
         self._free_cpus -= cpus
@@ -148,10 +156,22 @@ class _Simulation:
         self._started_at[index] = now
         self._plan(now + limit_s, cpus, mib, index)
         run_s = run_time_s(self.jobs[index])
-        heapq.heappush(self._events, (now + run_s, _END, index))
+        if not self._nodes:
+            heapq.heappush(self._events, (now + run_s + self.jobs[index].paused_s, _END, index))
         if limit_s < run_s:
             heapq.heappush(self._events, (now + limit_s, _EXTEND, index))
         return True
+
+    def _place(self, nodes: Nodes, index: int, mib: int, now: int) -> bool:
+        """A job that is too large for its nodes gets more of them, and then borrows nothing."""
+        job, (all_cpus, all_mib, most) = self.jobs[index], self._cluster
+        assert most
+        for_cpus, for_memory = ceil(job.run.cpus / (all_cpus // most)), ceil(mib / max(1, all_mib // most))
+        count = min(most, max(job.run.nodes, for_cpus, for_memory))
+        demand = demand_of(job)._replace(cpus=job.run.cpus // count, booking_mib=mib // count, run_s=run_time_s(job))
+        if count > 1 or not job.lent:
+            demand = demand._replace(request_mib=demand.booking_mib)
+        return nodes.place(index, demand, now, count)
 
     def _schedule(self, now: int, scan_from: int) -> None:
         queue = self._queue
@@ -194,7 +214,7 @@ def run_time_s(job: Fitted) -> int:
 
 
 def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
-    """A killed job's lost run counts as waiting. Jobs wider than the cluster are left out."""
+    """A killed job's lost run counts as waiting, and so does a pause. Jobs wider than the cluster are left out."""
     jobs = [job for job in jobs if job.run.cpus <= cluster.cpus]
     if not jobs:
         return None

@@ -16,7 +16,7 @@ from job_submit.replay.scores import Fitted, is_harm_known, job_table, share
 TIME, LOAN, HARD_CAP = "time", "loan", "hard_memory_cap"
 NEEDS = {
     TIME: "time_min_as_soft_limit in Slurm, or the guardian",
-    LOAN: "memory.lend = true, and the plugin on the nodes",
+    LOAN: "the node package, with memory.lend left true",
     HARD_CAP: "--requeue on the job, or assume_rerunnable = true",
 }
 WITH_LOANS = {"memory": {"lend": True}}
@@ -28,6 +28,7 @@ class Gain(NamedTuple):
     # Of what the requests waste, and of the jobs.
     share_freed: float
     share_killed: float
+    share_paused: float = 0
 
 
 class Gains(NamedTuple):
@@ -44,6 +45,7 @@ class Way(Struct, frozen=True, kw_only=True):
     unit: str
     share_freed: float | None
     share_killed: float | None
+    share_paused: float | None
     # The jobs that the present settings lower in this way.
     jobs_now: int
     needs: str
@@ -81,7 +83,9 @@ def gain_of(way: str, fitted: Sequence[Fitted]) -> Gain | None:
     if not (jobs.peak_trusted & jobs.measured).any() or not is_harm_known(jobs):
         return None
     freed, killed = (waste - jobs.waste)[lowered].sum(), jobs.killed[lowered].sum()
-    return Gain(share(freed, waste.sum()), share(killed, (jobs.measured & ~jobs.harm_unknown).sum()))
+    judged = jobs.measured & ~jobs.harm_unknown
+    paused = (jobs.paused_s > 0)[lowered & judged].sum()
+    return Gain(share(freed, waste.sum()), share(killed, judged.sum()), share(paused, judged.sum()))
 
 
 def ways_of(gains: Gains, jobs: pd.DataFrame) -> dict[str, Way]:
@@ -94,6 +98,7 @@ def ways_of(gains: Gains, jobs: pd.DataFrame) -> dict[str, Way]:
             unit="core-hours" if way == TIME else "GiB-hours",
             share_freed=gain.share_freed if gain else None,
             share_killed=gain.share_killed if gain else None,
+            share_paused=gain.share_paused if gain else None,
             jobs_now=int(_lowered(way, jobs).sum()),
             needs=needs,
             estimated_from=gains.estimated_from,

@@ -17,12 +17,13 @@ from job_submit.config.loading import Config
 from job_submit.config.settings import JobSettings
 from job_submit.policy import pricing
 from job_submit.policy.budget import Terms, terms_for
+from job_submit.policy.loan import booking_mib
 from job_submit.policy.memory_cap import kill_cost
 from job_submit.policy.outcomes import Outcomes, ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.replay import ways
-from job_submit.replay.evictions import with_evictions
+from job_submit.replay.pauses import with_pauses
 from job_submit.replay.scores import Fitted
 from job_submit.server.evidence import unpack_evidence
 from trainer.model.curve import Curve
@@ -36,6 +37,12 @@ _COULD_BE_LOWERED = frozenset(
         *(Reason.NOT_RERUNNABLE, Reason.SWITCHED_OFF, Reason.NO_GUARDIAN, Reason.NO_EPILOG, Reason.STALE_INGEST),
     }
 )
+# A loan needs none of a hard cap's guards.
+_COULD_BE_LENT = _COULD_BE_LOWERED | {
+    *(Reason.LITTLE_HISTORY, Reason.UNMEASURED, Reason.RETRY, Reason.BACKED_OFF, Reason.WAVE_OF_KILLS),
+    *(Reason.TOO_MUCH_AT_STAKE, Reason.NO_REQUEUE, Reason.UNCLEAR_ENDING, Reason.SLURM_SETTINGS),
+    *(Reason.UPDATES_REFUSED, Reason.SCRIPT_MEMORY),
+}
 
 
 class _Job(NamedTuple):
@@ -54,7 +61,8 @@ def estimate_gains(
     connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]], config: Config, node_mib: float | None
 ) -> ways.Gains:
     jobs = _latest_jobs(connection, conditions, config)
-    played = {way: with_evictions(_play(way, jobs, config), node_mib) for way in ways.NEEDS if jobs}
+    node_mib = node_mib or max((job.run.requested_memory_mib or 0 for job in jobs), default=0)
+    played = {way: with_pauses(_play(way, jobs, config, node_mib), node_mib) for way in ways.NEEDS if jobs}
     return ways.Gains({way: ways.gain_of(way, fitted) for way, fitted in played.items()}, len(jobs))
 
 
@@ -73,7 +81,7 @@ def _latest_jobs(connection: sa.Connection, conditions: Sequence[sa.ColumnElemen
     return list(jobs.values())[::-1]
 
 
-def _play(way: str, jobs: Sequence[_Job], config: Config) -> list[Fitted]:
+def _play(way: str, jobs: Sequence[_Job], config: Config, node_mib: float) -> list[Fitted]:
     outcomes, first, results = Outcomes(), jobs[0].run, []
     # Prices are multiples of the mean job, so they need one to start from.
     outcomes.add(ending_of(first, "", first.requested_memory_mib, first.time_limit_s))
@@ -83,23 +91,35 @@ def _play(way: str, jobs: Sequence[_Job], config: Config) -> list[Fitted]:
         if way == ways.TIME and run.time_limit_s:
             fitted = replace(fitted, time_limit_s=_time_limit_s(job, run.time_limit_s, terms))
         elif way != ways.TIME and (asked_mib := run.requested_memory_mib):
-            share = _memory_share(job, asked_mib, terms, lend=way == ways.LOAN)
-            fitted = replace(fitted, memory_mib=share * asked_mib, lent=way == ways.LOAN and share < 1)
+            is_loan = way == ways.LOAN
+            share = _booked_share(job, asked_mib, terms, node_mib) if is_loan else _capped_share(job, asked_mib, terms)
+            fitted = replace(fitted, memory_mib=share * asked_mib, lent=is_loan and share < 1)
         outcomes.add(ending_of(run, run.token or "", fitted.memory_mib, fitted.time_limit_s, fitted.lent))
         results.append(fitted)
     return results
 
 
-def _memory_share(job: _Job, asked_mib: float, terms: Terms, lend: bool) -> float:
-    if job.memory_reason == (Reason.LENT if lend else Reason.CAPPED):
+def _booked_share(job: _Job, asked_mib: float, terms: Terms, node_mib: float) -> float:
+    if job.memory_reason == Reason.LENT:
+        return job.memory_share
+    if job.memory_reason not in _COULD_BE_LENT or not (job.memory and terms.borrowing) or job.run.nodes > 1:
+        return 1
+    least_mib = _lowest_share(job, asked_mib) * asked_mib
+    share = booking_mib(job.memory, asked_mib, least_mib, node_mib, terms.borrowing) / asked_mib
+    return share if share <= pricing.LARGEST_CAP else 1
+
+
+def _capped_share(job: _Job, asked_mib: float, terms: Terms) -> float:
+    if job.memory_reason == Reason.CAPPED:
         return job.memory_share
     if job.memory_reason not in _COULD_BE_LOWERED or not job.memory or terms.kill is None:
         return 1
-    lowest = max(job.settings.memory.floor / asked_mib, 1 - job.settings.memory.max_cut)
-    request = Request(**asdict(job.run.submission), per_cpu=False)
-    if lend:
-        return min(1, max(lowest, pricing.best_booking(job.memory, terms.borrowing or 2)))
-    return pricing.best_memory_cap(job.memory, lowest, kill_cost(request, asked_mib, job.time, terms))
+    cost = kill_cost(Request(**asdict(job.run.submission), per_cpu=False), asked_mib, job.time, terms)
+    return pricing.best_memory_cap(job.memory, _lowest_share(job, asked_mib), cost)
+
+
+def _lowest_share(job: _Job, asked_mib: float) -> float:
+    return max(job.settings.memory.floor / asked_mib, 1 - job.settings.memory.max_cut)
 
 
 def _time_limit_s(job: _Job, asked_s: int, terms: Terms) -> int | None:

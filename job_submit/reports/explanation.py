@@ -226,7 +226,7 @@ def explanation_lines(story: Explanation) -> Iterator[str]:
         "Memory per node", story.memory, format_mib, would + ("booked" if story.lent else "applied")
     )
     if story.lent:
-        yield "  A loan: it may use all that it asked for, and is evicted only from a full node"
+        yield "  A loan: it may use all that it asked for, and on a full node is paused until there is room"
     if late := story.late:
         title = f"Memory while it waited, as of {late.time[:19]}"
         yield from _resource_lines(title, late.memory, format_mib, "applied")

@@ -31,6 +31,9 @@ class Headline(Struct, frozen=True, kw_only=True):
     jobs_failed_twice: int = 0
     # Jobs with a loan or a hard memory cap.
     jobs_lowered: int = 0
+    # Jobs with a loan that waited for room on a full node.
+    jobs_paused: int = 0
+    core_hours_paused: float = 0
 
 
 def headline_of(jobs: pd.DataFrame, waits: Waits, node_mib: float | None, replayed: bool) -> Headline:
@@ -55,7 +58,9 @@ def headline_of(jobs: pd.DataFrame, waits: Waits, node_mib: float | None, replay
         gib_hours_in_shadow=float(saved[~counted].sum()),
         jobs_lowered=int(jobs.memory_capped[counted].sum()),
         jobs_failed_twice=int(jobs.failed_twice[counted].sum()),
-        jobs_unknown=int(jobs.harm_unknown[counted].sum()),
+        jobs_unknown=int((jobs.harm_unknown & ~jobs.lent)[counted].sum()),
+        jobs_paused=int((jobs.paused_s > 0)[counted].sum()),
+        core_hours_paused=float(jobs.core_hours_paused[counted].sum()),
     )
 
 
@@ -84,6 +89,11 @@ def figures(headline: Headline) -> list[Figure]:
         of_reruns += f" Another {headline.jobs_failed_twice:,} {failed} twice, with a hard cap and then without."
     if headline.jobs_unknown:
         of_reruns += f" It is unknown for {headline.jobs_unknown:,} more, which have no trustworthy peak."
+    if headline.jobs_paused:
+        of_reruns += (
+            f" Loans {'paused' if real else 'would pause'} {headline.jobs_paused:,}, "
+            f"at a cost of {amount(headline.core_hours_paused)} core-hours."
+        )
     reruns = Figure(rerun, f"{'at least ' * bool(headline.jobs_unknown)}{headline.jobs_rerun:,}", of_reruns)
     if headline.waste_cut is None:
         why = "No job has both a memory request and a measured peak."

@@ -9,16 +9,25 @@ import pandas as pd
 import sqlalchemy as sa
 
 from feature_store.db.clusters import read_limits
-from feature_store.db.decided_runs import DECIDED_RUNS, KILLED_BY_CAP, LENT, MEMORY_MIB, MEMORY_SHARE, TIME_LIMIT_S
+from feature_store.db.decided_runs import (
+    DECIDED_RUNS,
+    KILLED_BY_CAP,
+    LENT,
+    MEMORY_MIB,
+    MEMORY_SHARE,
+    PAUSED_S,
+    TIME_LIMIT_S,
+)
 from feature_store.db.decision_queries import CHANGES_JOB
 from feature_store.db.schema import decisions, runs
 from feature_store.records import FAILURE_STATES
 from feature_store.resource import MEMORY
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY
+from job_submit.policy.decide import MOST_CONTROL_TASKS
 from job_submit.policy.reasons import Reason
-from job_submit.replay.evictions import evicted_rows
 from job_submit.replay.job_table import RUN_COLUMNS, table_of, with_outcomes
+from job_submit.replay.pauses import paused_seconds
 from job_submit.reports.next_steps import UNDECIDED
 from job_submit.server.evidence import unpack_evidence
 
@@ -36,6 +45,7 @@ _FLAGS = {
     "in_shadow": decisions.c.mode == "shadow",
     "changed": _ENFORCED & CHANGES_JOB,
     "in_control_group": (_ENFORCED & (decisions.c.reason == Reason.CONTROL.value)) | _FREQUENCY_CONTROL,
+    "in_large_array": decisions.c.tasks > MOST_CONTROL_TASKS,
     "frequency_lowered": _SETS_FREQUENCY & decisions.c.frequency_mhz.is_not(None),
     "frequency_control": _FREQUENCY_CONTROL,
 }
@@ -49,7 +59,7 @@ def default_start(connection: sa.Connection, cluster: str, end: float | None) ->
 def read_jobs(
     connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]], node_mib: float | None = None
 ) -> pd.DataFrame:
-    """A row for each job. Loans in shadow mode are packed on nodes of `node_mib`, to see which would be evicted."""
+    """A row for each job. Loans in shadow mode are packed on nodes of `node_mib`, to see which would be paused."""
     selected = sa.select().select_from(DECIDED_RUNS).where(*conditions)
     latest_caps = selected.add_columns(runs.c.end_time).where(MEMORY_SHARE < 1).order_by(runs.c.end_time.desc())
     since = connection.scalar(latest_caps.offset(FORECASTS_READ).limit(1)) or 0
@@ -62,6 +72,7 @@ def read_jobs(
             MEMORY_MIB,
             TIME_LIMIT_S,
             LENT,
+            sa.case((LENT & _ENFORCED, PAUSED_S), else_=0),
             KILLED_BY_CAP.label("killed"),
             sa.func.coalesce(decisions.c.reason, UNDECIDED),
         ),
@@ -73,7 +84,7 @@ def read_jobs(
         figures |= {"last_start_time": "int64", "rerun_failed": "bool"}
         jobs = table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | figures)
     if (would_borrow := jobs.lent & jobs.in_shadow).any():
-        jobs["evicted"] |= would_borrow & jobs.index.isin(evicted_rows(jobs, node_mib))
+        jobs["paused_s"] = jobs.paused_s.mask(would_borrow, paused_seconds(jobs, node_mib))
     jobs = with_outcomes(jobs, untried=jobs.in_shadow)
     # A job that was sized while it waited has the decision of its submission, which may have changed nothing.
     jobs["sized_late"] = jobs.memory_capped & ~(jobs.changed | jobs.in_shadow) & jobs.decided_at.notna()

@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from feature_store.units import HOUR, format_mib, format_seconds
 from job_submit.config.settings import Settings
+from job_submit.replay.scores import MemoryScore
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports.explanation import Explanation
 
@@ -95,12 +96,17 @@ def harm_over_time(jobs: pd.DataFrame, settings: Settings) -> Iterator[Markup]:
     outran = "Jobs past their time cap or plan" if jobs.planned.any() else "Jobs extended"
     judged = jobs.measured & ~jobs.harm_unknown
     for title, harmed, weights, budget in (
-        ("Jobs killed", jobs.killed, judged, settings.memory.max_killed),
-        ("Core-hours lost", jobs.killed, judged * jobs.core_hours, settings.memory.max_core_hours_lost),
+        ("Jobs killed", jobs.killed & judged, judged, settings.memory.max_killed),
+        (
+            "Core-hours lost",
+            judged * jobs.core_hours_lost,
+            judged * jobs.core_hours,
+            settings.memory.max_core_hours_lost,
+        ),
         (outran, jobs.extended, pd.Series(1, jobs.index), settings.time.max_extended),
     ):
         if weights.any():
-            shares = _so_far(jobs, weights.where(harmed, False)) / _so_far(jobs, weights)
+            shares = _so_far(jobs, harmed) / _so_far(jobs, weights)
             yield _over_time(f"{title}, so far", shares.fillna(0), budget)
 
 
@@ -125,13 +131,14 @@ def risk_calibration(jobs: pd.DataFrame) -> Iterator[Markup]:
 
 
 def budget_curve(points: Sequence[BudgetPoint], chosen: BudgetPoint) -> Iterator[Markup]:
-    axes = new_axes("A point for each budget", xlabel="jobs killed or evicted", ylabel="waste cut")
+    def place(score: MemoryScore) -> tuple[float, float]:
+        return score.core_hours_lost or 0, score.waste_cut
+
+    axes = new_axes("A point for each budget", xlabel="core-hours lost to kills or pauses", ylabel="waste cut")
     for lend, colour, label in ((False, GREY, "hard caps"), (True, BLUE, "lending")):
-        places = [(point.score_with(lend).killed or 0, point.score_with(lend).waste_cut) for point in points]
+        places = [place(point.score_with(lend)) for point in points]
         axes.plot(*zip(*places, strict=True), "o-", color=colour, label=label)
-    axes.plot(
-        chosen.score.killed or 0, chosen.score.waste_cut, "o", color=RED, label=f"max_killed = {chosen.max_killed:g}"
-    )
+    axes.plot(*place(chosen.score), "o", color=RED, label=f"max_killed = {chosen.max_killed:g}")
     axes.xaxis.set_major_formatter(_percent)
     axes.margins(0.08, 0.2)
     yield svg_of(axes)

@@ -35,7 +35,7 @@ class RunStory(Struct):
 
 
 class LateSizes(Struct):
-    """The memory caps that tasks were given while they waited."""
+    """The loans or memory caps that tasks were given while they waited."""
 
     tasks: int
     sizes_mib: list[int]

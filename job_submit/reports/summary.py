@@ -22,11 +22,16 @@ from job_submit.reports.waits import Waits, against_control_group, in_simulation
 
 OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
+    "A replay assumes that every node can lend, and that Slurm has time_min_as_soft_limit. Unless replay.max_memory "
+    "is set, it takes a node to be no larger than the largest request so far, which can understate loans. "
     "Accounting does not show scripts, --no-requeue, --exclusive, reservations or which jobs were "
     "interactive. Live, those jobs and the control group are left alone, and ingest lags by minutes, so savings "
     "will be lower. No job here counts as having --requeue."
 )
-SHADOW_CAVEAT = "{:,} of these jobs were decided in shadow mode, and count as if enforced in the tables."
+SHADOW_CAVEAT = (
+    "{:,} of these jobs were decided in shadow mode, and count as if enforced in the tables. Their pauses come from a "
+    "model of the nodes."
+)
 
 
 class Summary(Struct, kw_only=True):
@@ -53,9 +58,7 @@ class Summary(Struct, kw_only=True):
 
 
 def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
-    size = settings.replay
-    configured = size.memory / size.nodes if size.memory and size.nodes else size.max_memory
-    return float((limits and limits.commonest_node_mib) or configured or 0) or None
+    return float((limits and limits.commonest_node_mib) or settings.replay.node_mib or 0) or None
 
 
 def summarise(

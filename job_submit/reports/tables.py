@@ -23,7 +23,7 @@ Columns = Mapping[str, tuple[str, str | Callable[[Any], str]]]
 # For each kind of change: its name, and what becomes of a job that needs more.
 _KINDS = {
     "memory_cap": ("memory cap", "is killed and rerun"),
-    "memory_loan": ("memory loan", "borrows, and is rerun only if it is evicted"),
+    "memory_loan": ("memory loan", "borrows, and on a full node is paused until there is room"),
     "memory_raise": ("memory raise", "fails, as it would have"),
     "time_cap": ("time cap", "is extended"),
     "planned_time": ("planned time", "runs on, under its own limit"),
@@ -65,6 +65,7 @@ def ways_table(summary: Summary) -> Table:
             "unknown" if way.frees is None else f"{amount(way.frees)} {way.unit}",
             percent(way.share_freed, 0),
             percent(way.share_killed, 2),
+            percent(way.share_paused, 2),
             f"{way.jobs_now:,}",
             way.needs,
         )
@@ -80,30 +81,33 @@ def ways_table(summary: Summary) -> Table:
             if count
             else " None of these jobs has a stored forecast to estimate from, but slurmfit replay needs none."
         )
-    return Table(title, ("way", "would free", "of the waste", "jobs killed", "jobs with it now", "needs"), rows, note)
+    header = ("way", "would free", "of the waste", "jobs killed", "jobs paused", "jobs with it now", "needs")
+    return Table(title, header, rows, note)
 
 
 def harm_table(summary: Summary, settings: Settings) -> Table:
-    rows: list[tuple[str, float | None, float]] = []
+    rows: list[tuple[str, float | None, float | None]] = []
     note = ""
     if memory := summary.memory.get(OURS):
         if memory.unknown_jobs:
             note = (
                 f"{memory.unknown_jobs:,} jobs that would have had less memory have no trustworthy peak. Whether they "
-                "would have been killed is unknown, so they count neither here nor in the savings."
+                "would have been killed or paused is unknown, so they count neither here nor in the savings."
             )
         rows += [
             (f"Jobs killed and rerun ({memory.killed_jobs:,})", memory.killed, settings.memory.max_killed),
-            ("Core-hours lost to those kills", memory.core_hours_lost, settings.memory.max_core_hours_lost),
+            (f"Jobs paused ({memory.paused_jobs:,})", memory.paused, None),
+            ("Core-hours lost to kills and pauses", memory.core_hours_lost, settings.memory.max_core_hours_lost),
         ]
     if time := summary.time.get(OURS):
         or_plan = " or outran their plan" if summary.changes["planned_time"]["jobs"] else ""
         rows.append((f"Jobs that needed an extension{or_plan}", time.extended, settings.time.max_extended))
+
+    def verdict(share: float | None, most: float | None) -> str:
+        return "" if share is None or most is None else "over" if share > most else "within"
+
     cells = [
-        (name, "unknown", f"{most:.2%}", "")
-        if share is None
-        else (name, f"{share:.2%}", f"{most:.2%}", "over" if share > most else "within")
-        for name, share, most in rows
+        (name, percent(share, 2) or "unknown", percent(most, 2), verdict(share, most)) for name, share, most in rows
     ]
     return Table("Harm", ("", "share", "budget", ""), cells, note)
 
@@ -203,6 +207,7 @@ def score_tables(scores: Summary | Comparison) -> list[Table]:
         memory["short_jobs_saved"] = memory.short_jobs_saved.map("{:.1%}".format).where(memory.short_jobs > 0, "")
     of_memory: dict[str, tuple[str, str]] = {
         "killed": ("killed", ".2%"),
+        "paused": ("paused", ".2%"),
         "core-hours lost": ("core_hours_lost", ".1%"),
         "waste cut": ("waste_cut", ".1%"),
         "GiB-hours saved": ("gib_hours_saved", ",.0f"),
@@ -233,13 +238,13 @@ def budget_table(points: Sequence[BudgetPoint]) -> Table:
         "caps: killed": ("killed", ".2%"),
         "caps: core-hours lost": ("core_hours_lost", ".1%"),
         "caps: waste cut": ("waste_cut", ".1%"),
-        "loans: evicted": ("killed_lent", ".2%"),
+        "loans: paused": ("paused_lent", ".2%"),
         "loans: core-hours lost": ("core_hours_lost_lent", ".1%"),
         "loans: waste cut": ("waste_cut_lent", ".1%"),
     }
     note = f"Hard caps need {ways.NEEDS[ways.HARD_CAP]}. Loans need {ways.NEEDS[ways.LOAN]}."
     both = sides[0].join(sides[1].add_suffix("_lent"))
-    return _table("Savings against kills", "max_killed", both, columns, "unknown", note)
+    return _table("Savings against harm", "max_killed", both, columns, "unknown", note)
 
 
 def reasons_table(summary: Summary) -> Table:

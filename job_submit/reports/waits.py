@@ -30,8 +30,8 @@ class Waits(Struct, frozen=True, kw_only=True):
 def against_control_group(jobs: pd.DataFrame) -> Waits:
     # The time until the last run starts includes what a kill cost.
     waits_min = (jobs.last_start_time - jobs.submit_time).clip(lower=0) / MINUTE
-    # Only jobs that wait can be sized late, and none of the control group is like them, so they would skew the figure.
-    compared = (jobs.changed & ~jobs.sized_late, jobs.in_control_group)
+    # The control group has no jobs that were sized late and no large arrays. Both wait long, and would skew the figure.
+    compared = (jobs.changed & ~(jobs.sized_late | jobs.in_large_array), jobs.in_control_group & ~jobs.in_large_array)
     # An array's tasks are drawn together and wait together, so they count as one.
     changed, control = (waits_min[among].groupby(jobs.decided_at[among]).mean() for among in compared)
     if min(len(changed), len(control)) < FEWEST:

@@ -8,11 +8,13 @@ import sqlalchemy as sa
 from feature_store.journal.records import EventKind
 from feature_store.records import Run
 from feature_store.resource import TIME
-from feature_store.slurm.lending import EVICTED
 from feature_store.units import HOUR, MINUTE, format_mib, format_seconds
+from job_submit.policy.reasons import Reason
 from job_submit.reports.stories import Explanation
 
 Events = Sequence[sa.Row[Any]]
+# In the events that an earlier release stored.
+_EVICTED = "evicted from a full node"
 
 
 def what_happened(
@@ -65,7 +67,11 @@ def _changes(story: Explanation) -> Iterator[str]:
         yield f"The energy mode is shadow. slurmfit would have {slowed}."
     if late := story.late:
         sizes = " to ".join(dict.fromkeys(map(format_mib, (min(late.sizes_mib), max(late.sizes_mib)))))
-        yield f"Later, slurmfit capped the memory of {_count(late.tasks, 'waiting task')} at {sizes}."
+        tasks = _count(late.tasks, "waiting task")
+        if late.memory.reason == Reason.LENT:
+            yield f"Later, slurmfit booked {sizes} for {tasks} and lent the rest."
+        else:
+            yield f"Later, slurmfit capped the memory of {tasks} at {sizes}."
 
 
 def _cost(events: Events) -> str:
@@ -79,7 +85,7 @@ def _how_stopped(events: Events) -> str:
     def cause(detail: str) -> str:
         if f"{TIME} cap" in detail:
             return "stopped by the time cap"
-        return EVICTED if EVICTED in detail else "killed by the memory cap"
+        return _EVICTED if _EVICTED in detail else "killed by the memory cap"
 
     return " or ".join(sorted({cause(event.detail) for event in events}))
 

@@ -31,7 +31,7 @@ def _frequency(entry: dict[str, Any]) -> str:
 @click.command()
 @filter_options
 @click.option("--changed", is_flag=True, help="Only decisions to cap, to raise or to lower the CPU frequency.")
-@click.option("--harmed", is_flag=True, help="Only jobs that a cap killed or made fail, or that were evicted.")
+@click.option("--harmed", is_flag=True, help="Only jobs that a cap killed or made fail.")
 @format_options
 @pass_invocation
 def command(invocation: Invocation, /, style: str | None, changed: bool, harmed: bool, **filters: Any) -> None:

@@ -14,7 +14,7 @@ from job_submit.reports.output import print_json, print_table, progress_bar, say
     "--compare", "proposed", type=click.Path(path_type=Path), help="Instead, compare this policy with the current one."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
-@click.option("--html", type=OUTPUT, help="Write the plot of savings against kills.")
+@click.option("--html", type=OUTPUT, help="Write the plot of savings against harm.")
 @pass_invocation
 def command(
     invocation: Invocation,

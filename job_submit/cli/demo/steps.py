@@ -31,7 +31,9 @@ socket = "hook.sock"
 # There is no Slurm here for a guardian to monitor.
 require_guardian = false
 control_share = 0
+# Only one user gets loans, so that the others can show hard caps.
 assume_rerunnable = true
+memory.lend = false
 # A busy laptop is slower than a controller.
 hook.deadline_ms = 1000
 

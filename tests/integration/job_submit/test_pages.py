@@ -56,7 +56,7 @@ def browse(path, *options):
         (["report", "-u", "user1"], 8, ("Report for user1",)),
         (["report", "-j", "9001"], 4, ("Job 9001", "Chance of needing more memory", "requested 8G", "Idle cores")),
         (["replay", "history.psv"], 8, (*SECTIONS, "krr_14_day_max", "Simulated queue", "&lt;script&gt;")),
-        (["tune"], 1, ("max_killed = 0.005", "loans: evicted")),
+        (["tune"], 1, ("max_killed = 0.005", "loans: paused")),
         (["report", "-u", HOSTILE], 0, ("Report for &lt;script&gt;", "There is nothing to show")),
     ],
     ids=["site", "user", "job", "replay", "tune", "no jobs"],

@@ -216,4 +216,4 @@ def test_a_snapshot_from_before_billing_was_read_still_serves():
     nodes = [{"memory_mib": 1000, "cpus": 4, "threads_per_core": 1, "count": 1}]
     old = {"cluster": "north", "taken_at": 0, "partitions": {"main": {"bounds": {}, "nodes": nodes}}}
     limits = convert(old | {"qos": {"normal": {"max_time_s": 60}}}, SiteLimits)
-    assert limits.allowance(JOB) == Allowance(60, 1000, 250)
+    assert limits.allowance(JOB) == Allowance(60, 1000, 250, node_mib=1000)

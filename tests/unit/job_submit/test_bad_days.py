@@ -11,7 +11,7 @@ from job_submit.replay.playback import replay
 from job_submit.replay.scores import job_table, memory_score
 from tests.support.runs import START, run
 
-HARD_CAPS = parse_config({"assume_rerunnable": True})
+HARD_CAPS = parse_config({"assume_rerunnable": True, "memory": {"lend": False}})
 BUDGET = HARD_CAPS.settings.memory.max_killed
 
 

@@ -9,15 +9,17 @@ RUNS = st.builds(run, requested_memory_mib=SIZES, peak_memory_mib=SIZES, killed_
 
 
 @settings(max_examples=20)
-@given(st.lists(st.builds(Fitted, RUNS, SIZES, st.none(), lent=st.booleans(), evicted=st.booleans()), min_size=20))
+@given(st.lists(st.builds(Fitted, RUNS, SIZES, st.none(), lent=st.booleans()), min_size=20))
 def test_the_table_and_the_engine_agree_on_what_is_killed(jobs):
     assert job_table(jobs).killed.tolist() == [job.killed for job in jobs]
 
 
-def test_a_borrower_wastes_nothing_unless_it_is_evicted():
-    job = run(requested_memory_mib=4096.0, peak_memory_mib=2048.0, elapsed_s=3600)
-    jobs = job_table(Fitted(job, 1024, None, lent=True, evicted=evicted) for evicted in (False, True))
-    assert (jobs.waste.tolist(), jobs.killed.tolist()) == ([0, 3], [False, True])
+def test_a_borrower_wastes_nothing_and_loses_only_the_time_for_which_it_is_paused():
+    job = run(requested_memory_mib=4096.0, peak_memory_mib=2048.0, elapsed_s=3600, cpus=2)
+    jobs = job_table(Fitted(job, 1024, None, lent=True, paused_s=seconds) for seconds in (0, 1800))
+    assert (jobs.waste.tolist(), jobs.killed.any()) == ([0, 0], False)
+    score = memory_score(jobs)
+    assert (score.paused_jobs, score.paused, score.core_hours_paused, score.core_hours_lost) == (1, 0.5, 1, 0.25)
 
 
 def test_jobs_without_figures_have_no_score():

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,6 +8,7 @@ from msgspec.structs import replace
 
 from job_submit.cli.demo.history import Kind
 from job_submit.config.loading import parse_config
+from job_submit.config.rules import overlaid
 from job_submit.policy.size_classes import learn_size_classes
 from job_submit.replay import simple_rules
 from job_submit.replay.playback import replay
@@ -17,7 +20,7 @@ from tests.support.runs import START, generated_runs, run
 from trainer.training.selection import train
 from trainer.training.timeline import examples_of
 
-HARD_CAPS = parse_config({"assume_rerunnable": True})
+HARD_CAPS = parse_config({"assume_rerunnable": True, "memory": {"lend": False}, "time": {"soft": False}})
 NOISY = tuple(Kind(f"user{n}", "mix", 4, 65536, 36000, 6000, 3000, 0.7) for n in range(3))
 
 
@@ -50,7 +53,7 @@ def test_the_budget_steers_the_harm():
     runs = generated_runs(1500, NOISY)
     budgets = [{"max_killed": share, "max_core_hours_lost": 6 * share} for share in (0, 0.005, 0.05)]
     configs = [
-        parse_config(HARD_CAPS.values | {"memory": memory, "time": {"max_extended": 5 * memory["max_killed"]}})
+        parse_config(overlaid(HARD_CAPS.values, {"memory": memory, "time": {"max_extended": 5 * memory["max_killed"]}}))
         for memory in budgets
     ]
     results = [job_table(jobs) for jobs in replay(runs, configs)]
@@ -66,7 +69,7 @@ def test_each_way_shows_what_it_would_free_while_the_decisions_stay_those_of_the
     jobs, gains = replay_with_gains(runs, defaults)
     assert jobs == replay(runs, [defaults])[0]
     time, loan, cap = ways_of(gains, job_table(jobs)).values()
-    assert (time.jobs_now > 400, loan.jobs_now, cap.jobs_now, cap.estimated_from) == (True, 0, 0, None)
+    assert (time.jobs_now > 400, loan.jobs_now > 400, cap.jobs_now, cap.estimated_from) == (True, True, 0, None)
     assert 0.5 < time.share_freed < 1
     for way, config in ((loan, parse_config({"memory": {"lend": True}})), (cap, HARD_CAPS)):
         alone = memory_score(job_table(replay(runs, [config])[0]))
@@ -94,6 +97,32 @@ def test_a_job_that_fails_under_a_hard_cap_is_rerun_and_its_family_backs_off():
         (0, 0),
     ]
     assert all(job.lent for job in lent[200:])
+
+
+def test_pauses_steer_the_bookings():
+    noise = random.Random(0)
+    # Ten run at once, and would all fit on one node as booked, but some use all that they ask for.
+    runs = [
+        run(
+            number,
+            submit_time=START + 360 * number,
+            elapsed_s=3600,
+            peak_memory_mib=8000.0 if noise.random() < 0.15 else 500.0,
+        )
+        for number in range(1500)
+    ]
+    budgets = [{"replay": {"max_memory": "32G"}, "memory": {"max_core_hours_lost": share}} for share in (1, 0.002)]
+    loose, tight = (memory_score(job_table(jobs[750:])) for jobs in replay(runs, list(map(parse_config, budgets))))
+    assert tight.core_hours_lost <= 0.002 < loose.core_hours_lost
+    assert tight.capped < loose.capped == 1
+    assert tight.killed == loose.killed == 0
+
+
+def test_time_is_planned_as_on_a_site_with_soft_limits():
+    runs = [replace(each, uses_signal=True) for each in generated_runs(300)]
+    planned, hard = replay(runs, [parse_config({}), HARD_CAPS])
+    assert job_table(planned).eval("planned & time_capped").sum() > 100
+    assert not job_table(hard).time_capped.any()
 
 
 def test_a_model_is_published_only_if_it_is_no_worse():

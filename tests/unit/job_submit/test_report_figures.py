@@ -40,7 +40,10 @@ def test_idle_cpus_and_gpus_cover_only_the_jobs_with_figures():
 def waited(waits_s, in_control_group, decided_at=None):
     columns = {"last_start_time": waits_s, "in_control_group": in_control_group, "changed": ~in_control_group}
     return pd.DataFrame(columns).assign(
-        submit_time=0, sized_late=False, decided_at=range(len(waits_s)) if decided_at is None else decided_at
+        submit_time=0,
+        sized_late=False,
+        in_large_array=False,
+        decided_at=range(len(waits_s)) if decided_at is None else decided_at,
     )
 
 
@@ -102,4 +105,4 @@ def test_tune_scores_the_configurations_own_side_and_shows_both(lend):
     assert {(point.lend, point.score.killed, point.other_score.killed) for point in points} == {(lend, not lend, lend)}
     table = budget_table(points)
     row = dict(zip(table.header, table.rows[0], strict=True))
-    assert (row["caps: killed"], row["loans: evicted"], row["loans: waste cut"]) == ("100.00%", "0.00%", "100.0%")
+    assert (row["caps: killed"], row["loans: paused"], row["loans: waste cut"]) == ("100.00%", "0.00%", "100.0%")
