@@ -92,8 +92,8 @@ class Run(Struct, frozen=True, gc=False):
 
     @property
     def paused_s(self) -> int:
-        """The time for which it waited for memory on a full node. The store does not hold it yet."""
-        return 0
+        """For how long it was suspended, which Slurm leaves out of the run time."""
+        return max(0, self.end_time - self.start_time - self.elapsed_s)
 
     @property
     def peak_source(self) -> str | None:

@@ -31,7 +31,7 @@ TIME_LIMIT_S = sa.func.coalesce(
 # A job that got its own request back has no loan.
 LENT = (_decision.lent | _decision.marker.contains(":lent")) & (_run.requested_memory_mib > MEMORY_MIB)
 # As Run.paused_s.
-PAUSED_S = sa.literal(0)
+RUN_PAUSED_S = _run.end_time - _run.start_time - _run.elapsed_s
 # As Run.killed_by_cap.
 KILLED_BY_CAP = _CAPPED & (_run.killed_at_mib != _run.requested_memory_mib)
 

@@ -117,8 +117,10 @@ class SimulatedSite:
         self._ended.append(result)
         self._families[run.family].ended += 1
         self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
-        # A loan cannot kill, so the run counts as if it had had it.
-        accounted = replace(run, applied_memory_mib=result.memory_mib) if result.lent and not run.out_of_memory else run
+        accounted = run
+        if result.lent and not run.out_of_memory:
+            # A loan cannot kill, so the run counts as if it had had it. A suspension in its history was no pause.
+            accounted = replace(run, applied_memory_mib=result.memory_mib, start_time=run.end_time - run.elapsed_s)
         ending = ending_of(accounted, token, result.memory_mib, result.time_limit_s, result.lent)
         # History cannot tell how a run that was not measured would have fared under a lower limit.
         self._engine.update(replace(ending, brief=None))

@@ -15,7 +15,7 @@ from feature_store.db.decided_runs import (
     LENT,
     MEMORY_MIB,
     MEMORY_SHARE,
-    PAUSED_S,
+    RUN_PAUSED_S,
     TIME_LIMIT_S,
 )
 from feature_store.db.decision_queries import CHANGES_JOB
@@ -72,7 +72,7 @@ def read_jobs(
             MEMORY_MIB,
             TIME_LIMIT_S,
             LENT,
-            sa.case((LENT & _ENFORCED, PAUSED_S), else_=0),
+            sa.case((LENT & _ENFORCED & (RUN_PAUSED_S > 0), RUN_PAUSED_S), else_=0),
             KILLED_BY_CAP.label("killed"),
             sa.func.coalesce(decisions.c.reason, UNDECIDED),
         ),

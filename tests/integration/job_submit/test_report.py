@@ -72,8 +72,8 @@ def test_loans_plans_and_reasons_are_told_apart(store):
     assert {
         reason: (row["jobs"], row["gib_hours_left"], row["setting"]) for reason, row in summary.by_reason.items()
     } == {
-        "capped": (3, 1 + 8 + 2, "memory.lend"),
-        "lent": (3, 8, "memory.max_killed"),
+        "capped": (3, 1 + 8 + 2, "memory.max_killed"),
+        "lent": (3, 8, None),
         "script_memory": (1, 7, "exempt.script_memory"),
         "interactive": (1, 7, "exempt.interactive"),
         "restored": (1, 7, None),
@@ -105,11 +105,21 @@ def test_a_job_that_was_sized_late_counts_as_changed_but_not_in_the_waits(store)
     assert (headline.basis, headline.gib_hours_freed, headline.waits.changed) == ("enforce", 6, 0)
 
 
-def test_a_loan_in_shadow_mode_is_harmed_only_if_its_node_would_fill(store):
+def test_a_loan_in_shadow_mode_is_paused_only_if_its_node_would_fill(store):
     loan, borrows = LOAN | {"mode": "shadow"}, {"peak_memory_mib": 6000.0}
     summary = stored(store, job(1, loan, **borrows), job(2, loan, **borrows), job(3, loan, 9000, **borrows))
-    assert summary.changes["memory_loan"] == {"jobs": 3, "needed_more": 3, "rerun": 1}
-    assert (summary.headline.basis, summary.headline.jobs_rerun) == ("shadow", 1)
+    assert summary.changes["memory_loan"] == {"jobs": 3, "needed_more": 3, "rerun": 0}
+    headline = summary.headline
+    assert (headline.basis, headline.jobs_rerun, headline.jobs_paused) == ("shadow", 0, 1)
+    assert headline.core_hours_paused == summary.memory["slurmfit"].core_hours_paused > 0.5
+
+
+def test_an_enforced_loan_loses_the_time_for_which_it_was_really_paused(store):
+    paused = {"applied_memory_mib": 2048.0, "end_time": START + 1 + 3600 + 1800, "submit_time": START + 1}
+    late = {"reason": "memory:no_model time:no_model", "marker": "slurmfit:a:b:l8192n:lent"}
+    summary = stored(store, job(1, LOAN, **paused), job(2, late, **paused), job(3, CAP, **paused))
+    assert (summary.headline.jobs_paused, summary.headline.core_hours_paused) == (2, 1)
+    assert summary.memory["slurmfit"].core_hours_lost == 1 / 3
 
 
 def test_unused_time_is_grouped_by_the_reason_for_the_time(store):

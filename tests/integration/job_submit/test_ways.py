@@ -57,15 +57,20 @@ def test_doctor_gives_each_way_with_what_it_needs(site):
         assert 40 <= int(line.partition("an estimated ")[2].partition("%")[0]) <= 50
 
 
-def test_the_replay_lowers_no_memory_but_says_what_would(site):
+def test_the_replay_assumes_that_nodes_lend_and_says_so(site):
     (summary,) = site.json("replay", "history.psv", "--decisions", "decisions.csv")
-    assert summary["memory"]["slurmfit"]["capped"] == 0
-    assert "not_rerunnable" in (site.directory / "decisions.csv").read_text()
+    assert summary["memory"]["slurmfit"]["capped"] > 0.5
+    assert "assumes that every node can lend" in summary["caveat"]
+    assert "memory:lent time:planned" in (site.directory / "decisions.csv").read_text()
     assert all(summary["ways"][way]["share_freed"] > 0.2 for way in NEEDS)
 
 
 def test_tune_still_shows_what_hard_caps_would_save(site):
     (chosen,) = (point for point in site.json("tune") if point["chosen"])
     assert min(chosen["score"]["waste_cut"], chosen["other_score"]["waste_cut"]) > 0.2
-    proposed = site.write("proposed.toml", "[memory]\nmax_killed = 0.01\n")
-    assert "Neither policy lowers any job's memory" in site.run("tune", "--compare", proposed).stdout
+
+
+def test_tune_says_when_neither_policy_lowers_memory(site):
+    policy = site.write("no_loans.toml", "[memory]\nlend = false\n")
+    compared = site.run("--config", policy, "tune", "history.psv", "--compare", policy)
+    assert "Neither policy lowers any job's memory" in compared.stdout

@@ -84,10 +84,17 @@ def test_a_loan_is_at_most_a_quarter_of_the_node():
     assert memory(allowance=replace(LENDS, node_mib=16000), request={"memory_mib": 2000, "per_cpu": True}).limit == 1000
 
 
+SPREAD = {"memory": Curve(np.array([0.1, 0.2, 0.4, 0.8, 1]), np.array([0.7, 0.45, 0.2, 0.05, 0]))}
+
+
 def test_a_booking_covers_more_runs_as_borrowing_gets_dearer():
-    spread = {"memory": Curve(np.array([0.1, 0.2, 0.4, 0.8, 1]), np.array([0.7, 0.45, 0.2, 0.05, 0]))}
-    bookings = [memory(expected=spread, terms=replace(TERMS, borrowing=price)).limit for price in (2, 4, 10, 50)]
+    bookings = [memory(expected=SPREAD, terms=replace(TERMS, borrowing=price)).limit for price in (2, 5, 15, 500)]
     assert bookings == [1600, 3200, 6400, None]
+
+
+def test_a_booking_covers_more_runs_where_a_miss_would_take_much_of_the_node():
+    bookings = [memory(expected=SPREAD, allowance=replace(LENDS, node_mib=mib)).limit for mib in (10**6, 32000)]
+    assert bookings == [1600, 3200]
 
 
 def test_pauses_spend_the_budget_of_core_hours_and_make_borrowing_dearer():
@@ -131,6 +138,13 @@ def test_loans_are_not_caps_in_flight():
     engine = Engine(settings)
     decision = engine.submit(REQUEST, forecast(), token="a", now=0, settings=settings, site=Site(), allowance=LENDS)
     assert (decision.memory.reason, engine.in_flight.totals) == ("lent", [0, 1])
+
+
+@pytest.mark.parametrize(("lent", "spent"), [(True, (1, 4 * 300)), (False, (0, 0))])
+def test_the_time_for_which_a_borrower_was_suspended_is_lost(lent, spent):
+    plain = run(cpus=4, applied_memory_mib=300.0)
+    spending = ending_of(replace(plain, end_time=plain.end_time + 300), "", 300, 7200, lent).spending
+    assert (spending.paused, spending.core_seconds_lost) == spent
 
 
 @pytest.mark.parametrize(("killed_at_mib", "over", "killed"), [(None, False, 0), (300.0, False, 1), (300.0, True, 0)])

@@ -21,6 +21,7 @@ from trainer.training.selection import train
 from trainer.training.timeline import examples_of
 
 HARD_CAPS = parse_config({"assume_rerunnable": True, "memory": {"lend": False}, "time": {"soft": False}})
+LARGE_NODES = {"replay": {"max_memory": "256G"}}
 NOISY = tuple(Kind(f"user{n}", "mix", 4, 65536, 36000, 6000, 3000, 0.7) for n in range(3))
 
 
@@ -65,13 +66,13 @@ def test_the_budget_steers_the_harm():
 
 
 def test_each_way_shows_what_it_would_free_while_the_decisions_stay_those_of_the_configuration():
-    runs, defaults = generated_runs(600, NOISY), parse_config({})
+    runs, defaults = generated_runs(600, NOISY), parse_config(LARGE_NODES)
     jobs, gains = replay_with_gains(runs, defaults)
     assert jobs == replay(runs, [defaults])[0]
     time, loan, cap = ways_of(gains, job_table(jobs)).values()
     assert (time.jobs_now > 400, loan.jobs_now > 400, cap.jobs_now, cap.estimated_from) == (True, True, 0, None)
     assert 0.5 < time.share_freed < 1
-    for way, config in ((loan, parse_config({"memory": {"lend": True}})), (cap, HARD_CAPS)):
+    for way, config in ((loan, defaults), (cap, HARD_CAPS)):
         alone = memory_score(job_table(replay(runs, [config])[0]))
         # Played alone, it trains on a history that holds its own kills.
         assert way.frees == pytest.approx(alone.gib_hours_saved, rel=0.25)
@@ -116,11 +117,11 @@ def test_pauses_steer_the_bookings():
             elapsed_s=3600,
             peak_memory_mib=8000.0 if noise.random() < 0.15 else 500.0,
         )
-        for number in range(1500)
+        for number in range(700)
     ]
-    budgets = [{"replay": {"max_memory": "32G"}, "memory": {"max_core_hours_lost": share}} for share in (1, 0.002)]
-    loose, tight = (memory_score(job_table(jobs[750:])) for jobs in replay(runs, list(map(parse_config, budgets))))
-    assert tight.core_hours_lost <= 0.002 < loose.core_hours_lost
+    budgets = [{"replay": {"max_memory": "32G"}, "memory": {"max_core_hours_lost": share}} for share in (1, 0.0001)]
+    loose, tight = (memory_score(job_table(jobs[350:])) for jobs in replay(runs, list(map(parse_config, budgets))))
+    assert tight.core_hours_lost <= 0.0001 < loose.core_hours_lost
     assert tight.capped < loose.capped == 1
     assert tight.killed == loose.killed == 0
 
