@@ -57,7 +57,9 @@ def best_booking(memory: Curve, borrowing_price: float, node_share: float) -> fl
     Memory that is booked keeps other jobs off the node's CPUs, and a pause idles them. For a small job, a price of 2
     gives the median use. The more of the node a job borrows, the likelier a pause, so the more each MiB costs.
     """
-    uses = [(min(1, use), chance) for use, chance in distribution(memory)]
+    # A use between two limits counts as the higher. Else an array of equal tasks could be booked just below its use.
+    points = [(0.0, 1.0), *((limit, chance) for limit, chance in _points(memory) if limit < 1), (1.0, 0.0)]
+    uses = [(high, above - beyond) for (_, above), (high, beyond) in pairwise(points) if above > beyond]
     growth = node_share / PRICE_DOUBLES_AT
 
     def cost(limit: float) -> float:
@@ -66,7 +68,7 @@ def best_booking(memory: Curve, borrowing_price: float, node_share: float) -> fl
 
     # The cost has one minimum, so the search can stop where it first rises.
     best, least_cost = 1.0, inf
-    for limit in sorted({min(1, limit) for limit in memory.limits.tolist()}):
+    for limit, _ in uses:
         if (next_cost := cost(limit)) > least_cost:
             break
         best, least_cost = limit, next_cost

@@ -15,7 +15,7 @@ from job_submit.config.formulas import subject_of
 from job_submit.config.loading import Config, parse_config
 from job_submit.policy.choice import Choice, Decision, Site
 from job_submit.policy.engine import Engine
-from job_submit.policy.outcomes import Spending, ending_of
+from job_submit.policy.outcomes import WINDOW_JOBS, Spending, ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import AWAITS_LOAN, TRAIT_LASTS_S, Request, Waiting, traits_of_name
 from job_submit.policy.size_classes import size_classes_for
@@ -56,9 +56,9 @@ class SimulatedSite:
         self._tokens: dict[int, list[str]] = {}
         # By family and trait: the end of the last run that had it on its command line.
         self._traits_seen_at: dict[int, dict[str, int]] = {}
-        # In order of ending. The engine knows the pauses of so many.
-        self._ended: list[Fitted] = []
-        self._pauses_counted = 0
+        # Indexes in order of ending, and the pauses that the engine has been told of.
+        self._ended: list[int] = []
+        self._paused_s: dict[int, int] = {}
         self._memory_enforced = False
         self._largest_mib = self._longest_s = 0.0
 
@@ -114,7 +114,7 @@ class SimulatedSite:
     def end(self, index: int) -> None:
         result = self.results[index]
         run, (token, *late_tokens) = result.run, self._tokens.pop(index)
-        self._ended.append(result)
+        self._ended.append(index)
         self._families[run.family].ended += 1
         self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
         accounted = run
@@ -133,14 +133,17 @@ class SimulatedSite:
         self._memory_enforced |= run.out_of_memory
 
     def count_pauses(self) -> None:
-        """Of the jobs that have ended since the last call. Running ones are left out: their peaks lie in the future."""
-        new, self._pauses_counted = self._ended[self._pauses_counted :], len(self._ended)
-        if (since := min((job.run.start_time for job in new if job.lent), default=None)) is None:
-            return
-        first = bisect_right(self._ended, since, hi=len(self._ended) - len(new), key=lambda job: job.run.end_time)
-        for job in with_pauses(self._ended[first:], self._node_mib)[-len(new) :]:
-            if job.paused_s:
-                lost = Spending(paused=1, core_seconds_lost=job.run.cpus * job.paused_s)
+        """Only jobs that have ended are played, since the others' peaks lie in the future.
+
+        A long job can thus turn out to have held up others well before, so the whole window is played each time.
+        """
+        indexes = self._ended[-WINDOW_JOBS:]
+        for index, job in zip(
+            indexes, with_pauses([self.results[each] for each in indexes], self._node_mib), strict=True
+        ):
+            if more_s := job.paused_s - (known_s := self._paused_s.get(index, 0)):
+                self._paused_s[index] = job.paused_s
+                lost = Spending(paused=bool(job.paused_s) - bool(known_s), core_seconds_lost=job.run.cpus * more_s)
                 self._engine.outcomes.spend(job.run.user, job.run.end_time, lost)
 
     @property

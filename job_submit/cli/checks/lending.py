@@ -21,7 +21,7 @@ def check_lending(settings: dict[str, str], config: Config) -> Iterator[Finding]
         isinstance(memory := rule.overrides.get("memory"), dict) and memory.get("lend")
         for rule in config.rule_set.rules
     )
-    if config.settings.memory.lend or in_rules:
+    if (config.settings.memory.lend or in_rules) and any(map(word_of, nodes)):
         yield _check_nodes_lend(settings, nodes)
 
 

@@ -42,6 +42,7 @@ def test_the_server_keeps_a_trait_until_the_family_has_long_run_without_it(datab
 
 def test_the_replay_does_the_same(site):
     rows = list(history(time.time()))
+    site.configure(memory={"lend": False}, time={"soft": False})
     site.run("replay", site.write("history.psv", rows), "--decisions", "decisions.csv")
     names = {row.split("|")[0]: row.split("|")[-2].partition("_")[0] for row in rows}
     with (site.directory / "decisions.csv").open() as file:

@@ -144,7 +144,11 @@ def test_the_server_makes_hard_caps_as_the_replay_does(mode):
     reasons = " ".join(job.reason for job in jobs)
     assert all(reason in reasons for reason in ("capped", "memory:burst", "backed_off", "little_history"))
     decided, late, spent = served(history(), mode, "hard")
-    assert decided[: 1 - TASKS] == list(map(outcome, jobs[: 1 - TASKS]))
+    for job, (*limits, reason) in zip(jobs[: 1 - TASKS], decided, strict=False):
+        assert limits == [job.memory_mib, job.time_limit_s]
+        # Only an enforcing server learns from the limits under which brief runs complete, so it has other reasons.
+        assert reason == job.reason or (mode == "enforce" and not job.run.peak_trusted)
+    assert len(decided) == len(jobs)
     assert spent.killed == sum(job.killed for job in jobs) == 1
     sized = Counter(job.memory_mib for job in jobs[-TASKS:] if job.memory_capped)
     assert 0 < sized.total() < TASKS

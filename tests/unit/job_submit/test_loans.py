@@ -88,13 +88,13 @@ SPREAD = {"memory": Curve(np.array([0.1, 0.2, 0.4, 0.8, 1]), np.array([0.7, 0.45
 
 
 def test_a_booking_covers_more_runs_as_borrowing_gets_dearer():
-    bookings = [memory(expected=SPREAD, terms=replace(TERMS, borrowing=price)).limit for price in (2, 5, 15, 500)]
+    bookings = [memory(expected=SPREAD, terms=replace(TERMS, borrowing=price)).limit for price in (2, 4, 10, 50)]
     assert bookings == [1600, 3200, 6400, None]
 
 
 def test_a_booking_covers_more_runs_where_a_miss_would_take_much_of_the_node():
     bookings = [memory(expected=SPREAD, allowance=replace(LENDS, node_mib=mib)).limit for mib in (10**6, 32000)]
-    assert bookings == [1600, 3200]
+    assert bookings == [1600, 6400]
 
 
 def test_pauses_spend_the_budget_of_core_hours_and_make_borrowing_dearer():
