@@ -18,8 +18,10 @@ STEERING, MOST_RISE = 3, 64
 OVERSPENT_STEERING = 16
 # Spending starts as if so many jobs had spent just their budget, so that the first kills do not swing the prices.
 STARTING_JOBS = 2000
-# Extensions are common, so their rate is known sooner. Their price settles a little above the share aimed at.
-STARTING_JOBS_FOR_TIME, EXTENSIONS_AIMED_AT = 200, 0.9
+# Extensions are common, so their rate is known sooner.
+STARTING_JOBS_FOR_TIME = 200
+# Of the budgets for extensions and pauses. Their prices settle a little above the share aimed at.
+AIMED_AT = 0.9
 # A user may spend this many times the budget's rate, and this many kills more, before their own price rises.
 USER_SHARE = 2
 # A new site may have as much at stake as one that has finished so many jobs.
@@ -59,14 +61,14 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
     kill, core_second, borrowing, extension = None, 0.0, None, None
     if memory.max_core_hours_lost:
         tightness = _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
-        borrowing = BORROWING_PRICE + tightness * _rise(lost / loss_allowed, jobs)
+        borrowing = BORROWING_PRICE * max(1, tightness * _rise(lost / (AIMED_AT * loss_allowed), jobs))
     if memory.max_killed and memory.max_core_hours_lost:
         of_kill = KILL_PRICE * _DEFAULT_MEMORY.max_killed / memory.max_killed * _rise(killed / kills_allowed, jobs)
         of_loss = KILL_PRICE * _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
         kill = max(LEAST_PRICE, of_kill) * min(MOST_RISE, overrun**OVERSPENT_STEERING) * spent.mib_seconds / jobs
         core_second = max(LEAST_PRICE, of_loss * _rise(lost / loss_allowed, jobs)) * spent.mib_seconds / core_seconds
     if budget := settings.time.max_extended:
-        rise = _rise(spent.extended_share / (EXTENSIONS_AIMED_AT * budget), spent.jobs, STARTING_JOBS_FOR_TIME)
+        rise = _rise(spent.extended_share / (AIMED_AT * budget), spent.jobs, STARTING_JOBS_FOR_TIME)
         extension = EXTENSION_PRICE * max(1, _DEFAULT_TIME.max_extended / budget * rise)
     return Terms(
         kill=kill,

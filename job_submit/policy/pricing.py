@@ -11,7 +11,7 @@ RESCUE_WORTH = 6.0
 # Smaller cuts are not worth a changed job.
 LARGEST_CAP = 0.95
 # The share of a node at which borrowing costs double. Jobs don't peak together, so smaller misses mostly cancel out.
-PRICE_DOUBLES_AT = 0.02
+PRICE_DOUBLES_AT = 0.03
 # In accuracy, for running past a cap by the mean job's length. That delays the job which backfill was protecting.
 OVERRUN_PRICE = 0.2
 # In accuracy, for lowering by a factor e the limit of a job that ends within a minute. Its wait is most of its life.

@@ -104,7 +104,7 @@ def test_pauses_spend_the_budget_of_core_hours_and_make_borrowing_dearer():
         outcomes.add(Ending(token="", job_id="1", user="ada", family=1, time=0, spending=spending))
         return outcomes.spent.passes_memory_budget(settings), terms_for("ada", outcomes, settings).borrowing
 
-    passed, prices = zip(*map(spent_and_price, (0, 25, 40)), strict=True)
+    passed, prices = zip(*map(spent_and_price, (0, 29, 40)), strict=True)
     assert passed == (False, False, True)
     assert prices[0] < prices[1] < 10 < prices[2]
     assert spent_and_price(0, budget=0)[1] is None
