@@ -138,9 +138,8 @@ class SimulatedSite:
         A long job can thus turn out to have held up others well before, so the whole window is played each time.
         """
         indexes = self._ended[-WINDOW_JOBS:]
-        for index, job in zip(
-            indexes, with_pauses([self.results[each] for each in indexes], self._node_mib), strict=True
-        ):
+        played = with_pauses([self.results[index] for index in indexes], self.config.settings.replay.node_mib)
+        for index, job in zip(indexes, played, strict=True):
             if more_s := job.paused_s - (known_s := self._paused_s.get(index, 0)):
                 self._paused_s[index] = job.paused_s
                 lost = Spending(paused=bool(job.paused_s) - bool(known_s), core_seconds_lost=job.run.cpus * more_s)

@@ -61,8 +61,8 @@ def estimate_gains(
     connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]], config: Config, node_mib: float | None
 ) -> ways.Gains:
     jobs = _latest_jobs(connection, conditions, config)
-    node_mib = node_mib or max((job.run.requested_memory_mib or 0 for job in jobs), default=0)
-    played = {way: with_pauses(_play(way, jobs, config, node_mib), node_mib) for way in ways.NEEDS if jobs}
+    largest_mib = max((job.run.requested_memory_mib or 0 for job in jobs), default=0)
+    played = {way: with_pauses(_play(way, jobs, config, node_mib or largest_mib), node_mib) for way in ways.NEEDS if jobs}
     return ways.Gains({way: ways.gain_of(way, fitted) for way, fitted in played.items()}, len(jobs))
 
 

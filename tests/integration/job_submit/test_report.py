@@ -107,7 +107,8 @@ def test_a_job_that_was_sized_late_counts_as_changed_but_not_in_the_waits(store)
 
 def test_a_loan_in_shadow_mode_is_paused_only_if_its_node_would_fill(store):
     loan, borrows = LOAN | {"mode": "shadow"}, {"peak_memory_mib": 6000.0}
-    summary = stored(store, job(1, loan, **borrows), job(2, loan, **borrows), job(3, loan, 9000, **borrows))
+    # The widest job shows that a node has room for two of the others.
+    summary = stored(store, job(1, loan, **borrows), job(2, loan, **borrows), job(3, loan, 9000, cpus=2, **borrows))
     assert summary.changes["memory_loan"] == {"jobs": 3, "needed_more": 3, "rerun": 0}
     headline = summary.headline
     assert (headline.basis, headline.jobs_rerun, headline.jobs_paused) == ("shadow", 0, 1)
