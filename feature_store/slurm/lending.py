@@ -11,11 +11,16 @@ EVICTED = "evicted from a full node"
 
 class Plugin(StrEnum):
     LENDS = "lends"
+    # A loan is safe there, but without the agent it waits until there is room for its whole request.
+    NO_AGENT = "no_agent"
     # It holds jobs to their limits, but cgroup.conf does not let it lend.
     LOADED = "loaded"
     ABSENT = "absent"
     # Its slurmd has not registered since slurmctld started.
     UNKNOWN = "unknown"
+
+
+_ANNOUNCED = (Plugin.LENDS, Plugin.NO_AGENT, Plugin.LOADED)
 
 
 def word_of(node: dict[str, str]) -> str:
@@ -28,7 +33,7 @@ def plugin_on(node: dict[str, str]) -> Plugin:
     if not (started := node.get("SlurmdStartTime", "")).isdecimal():
         return Plugin.UNKNOWN
     word = word_of(node)
-    return next((each for each in (Plugin.LENDS, Plugin.LOADED) if word == f"{started},{each}"), Plugin.ABSENT)
+    return next((each for each in _ANNOUNCED if word == f"{started},{each}"), Plugin.ABSENT)
 
 
 class Eviction(NamedTuple):

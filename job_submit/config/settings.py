@@ -178,9 +178,6 @@ class Agent(Section, frozen=True):
     counters: Annotated[bool, _doc("Count instructions and cycles. It takes two counters from users' profilers.")] = (
         True
     )
-    evict_at: Annotated[
-        float, _doc("Requeue a borrower once jobs hold this share of the node's memory. 1 is off.", ge=0.5, le=1)
-    ] = 0.95
 
 
 class Digest(Section, frozen=True):

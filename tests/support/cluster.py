@@ -11,6 +11,7 @@ import pytest
 from job_submit.cli.demo.history import Kind
 from job_submit.node import install as plugin
 from job_submit.node.cgroup_conf import MIN_RAM_SPACE
+from tests.support.agents import configure_advice, start_agent
 from tests.support.site import Site
 from tests.support.waiting import needs, until
 
@@ -45,9 +46,17 @@ def lending_knobs(directory, prefix, knobs, min_ram_space_mib=MIN_RAM_SPACE):
     }
 
 
+def build_programs(directory):
+    for name in ("eat", "grow"):
+        subprocess.run(["cc", "-O1", "-o", directory / name, HERE / f"{name}.c"], check=True)
+
+
 class Cluster:
     def __init__(self, extra="", epilog=True, knobs=None, release=USUAL, lending=False, **values):
-        """With `lending`, the nodes have the plugin and its settings. The knob LAB_MEMORY gives their size."""
+        """With `lending`, the nodes have the plugin, its settings and an agent.
+
+        The knob LAB_MEMORY gives their size.
+        """
         needs("bash", "python3", "awk", "getent", "hostname", "setsid", "setpriv", "ss", "cc", root=True)
         needs("munged", "mariadbd", "mariadb-admin", "mariadb-install-db")
         self.release, self.prefix = release, prefix_of(release)
@@ -73,8 +82,10 @@ class Cluster:
         if self._lending:
             knobs = lending_knobs(self.site.directory, self.prefix, knobs)
         subprocess.run(["bash", HERE / "cluster.sh", "start", self.directory], env=os.environ | knobs, check=True)
-        subprocess.run(["cc", "-O1", "-o", self.work / "eat", HERE / "eat.c"], check=True)
+        build_programs(self.work)
         if self._lending:
+            configure_advice(self)
+            self.agent = start_agent(self.site)
             until(
                 lambda: all(",lends" in line for line in self.run("scontrol", "-o", "show", "node").stdout.splitlines())
             )

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from feature_store.node_report import NodeReport
 from job_submit.config.settings import Agent
-from job_submit.node.agent.eviction import Evictor
 from job_submit.node.agent.gpus import Gpus
 from job_submit.node.agent.hardware import Hardware
+from job_submit.node.agent.lender import Lender
 from job_submit.node.agent.perf import CYCLES, INSTRUCTIONS, CpuCounters
 from job_submit.node.agent.rapl import Rapl
 from job_submit.node.agent.sampler import TICK_S, Sampler
@@ -30,9 +30,10 @@ def run_agent(settings: Agent, state_dir: Path, send: Send) -> None:
     spool = Spool(state_dir / settings.spool, settings.spool_size * 2**20)
     hardware = Hardware(Gpus(), Rapl(), CpuCounters((INSTRUCTIONS, CYCLES) if settings.counters else ()))
     cgroups = mount_point()
-    sampler, evictor = Sampler(cgroups, settings.node, settings.interval, hardware), Evictor(settings.evict_at)
+    sampler = Sampler(cgroups, settings.node, settings.interval, hardware)
     sender = Sender(spool, send, settings.interval)
     sender.start()
+    threading.Thread(target=Lender(cgroups, settings.node).run, daemon=True).start()
 
     def keep(reports: list[NodeReport]) -> None:
         for report in reports:
@@ -45,8 +46,6 @@ def run_agent(settings: Agent, state_dir: Path, send: Send) -> None:
         next_tick = time.monotonic() + TICK_S
         with problems.catching("sampling"):
             keep(sampler.tick(time.time()))
-            for node in sampler.nodes:
-                evictor.check(node, sampler.jobs)
             sampler.wait(next_tick - time.monotonic())
         if "sampling" in problems.current:
             time.sleep(TICK_S)

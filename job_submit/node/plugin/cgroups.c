@@ -3,142 +3,105 @@
  *
  *   v1:  ALL_JOBS/uid_N/JOB/step_N/task_N      v2:  ALL_JOBS/JOB/step_N/user/task_N
  */
-#include <errno.h>
-#include <fcntl.h>
 #include <glob.h>
-#include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "plugin.h"
 
-static bool v1;
-static char step[PATH_MAX], job[PATH_MAX];
-/* On v1, these count the times that a cgroup, or one above it, ran out of memory. */
-static int step_events = -1, user_events = -1;
-static int64_t own_limit_events;
+/* Files in /dev/shm that take less than this share of the node are ignored, as Slurm ignores them. */
+#define NEGLIGIBLE_SHARE 50
 
-static int open_in(const char *directory, const char *name, int flags)
+struct cgroups cgroups;
+
+static bool lists(const char *names, const char *name)
 {
-	char path[2 * PATH_MAX];
+	char all[260], one[40];
 
-	snprintf(path, sizeof(path), "%s/%s", directory, name);
-	return open(path, flags | O_CLOEXEC);
+	snprintf(all, sizeof(all), ",%s,", names);
+	snprintf(one, sizeof(one), ",%s,", name);
+	return strstr(all, one);
 }
 
-static bool write_text(const char *directory, const char *name, const char *text)
+/* Where a thread is in the hierarchy of a v1 controller, or of v2 for NULL, and where that hierarchy is mounted. */
+bool find_cgroup(pid_t thread, const char *v1_controller, char *path, char *mount)
 {
-	int file = open_in(directory, name, O_WRONLY);
-	bool written = file >= 0 && write(file, text, strlen(text)) >= 0;
-	int cause = errno;
-
-	if (file >= 0)
-		close(file);
-	errno = cause;
-	return written;
-}
-
-bool write_number(const char *directory, const char *name, uint64_t value)
-{
-	char text[32];
-
-	snprintf(text, sizeof(text), "%" PRIu64, value);
-	return write_text(directory, name, text);
-}
-
-/* The number after `key` in a file, or 0. A key starts with a newline, which also matches the file's start. */
-static uint64_t read_number(const char *directory, const char *name, const char *key)
-{
-	char text[4096] = "\n", *found;
-	int file = open_in(directory, name, O_RDONLY);
-
-	if (file < 0)
-		return 0;
-	found = read(file, text + 1, sizeof(text) - 2) > 0 ? strstr(text, key) : NULL;
-	close(file);
-	return found ? strtoull(found + strlen(key), NULL, 10) : 0;
-}
-
-/* Where this process is in the hierarchy that has the memory controller, as a path in the file system. */
-static bool find_own_cgroup(char *path)
-{
-	char line[2 * PATH_MAX], own[PATH_MAX] = "", root[PATH_MAX], mount[PATH_MAX], names[256], type[32], *rest;
+	char line[2 * PATH_MAX], own[PATH_MAX] = "", root[PATH_MAX], names[256], type[32], *rest;
+	bool found = false;
 	FILE *file;
 
-	if (!(file = fopen("/proc/self/cgroup", "re")))
+	snprintf(line, sizeof(line), "/proc/%d/cgroup", thread);
+	if (!(file = fopen(line, "re")))
 		return false;
-	while (!v1 && fgets(line, sizeof(line), file))
-		if (sscanf(line, "0::%4095[^\n]", own) != 1 && sscanf(line, "%*d:%255[^:]", names) == 1 && strstr(names, "memory"))
-			v1 = sscanf(line, "%*d:%*[^:]:%4095[^\n]", own) == 1;
+	while (!found && fgets(line, sizeof(line), file))
+		found = v1_controller ? sscanf(line, "%*d:%255[^:]:%4095[^\n]", names, own) == 2 && lists(names, v1_controller)
+				      : sscanf(line, "0::%4095[^\n]", own) == 1;
 	fclose(file);
-	if (!(file = fopen("/proc/self/mountinfo", "re")))
+	if (!found || !(file = fopen("/proc/self/mountinfo", "re")))
 		return false;
-	while (!*path && fgets(line, sizeof(line), file)) {
+	for (found = false; !found && fgets(line, sizeof(line), file);) {
 		if (sscanf(line, "%*s %*s %*s %4095s %4095s", root, mount) != 2 || !(rest = strstr(line, " - ")) ||
 		    sscanf(rest, " - %31s %*s %255s", type, names) != 2)
 			continue;
 		/* A container may have only a part of the hierarchy mounted. */
 		size_t hidden = strcmp(root, "/") ? strlen(root) : 0;
 
-		if ((v1 ? !strcmp(type, "cgroup") && strstr(names, "memory") : !strcmp(type, "cgroup2")) &&
-		    !strncmp(own, root, hidden) && snprintf(path, PATH_MAX, "%s%s", mount, own + hidden) >= PATH_MAX)
-			*path = '\0';
+		found = (v1_controller ? !strcmp(type, "cgroup") && lists(names, v1_controller) : !strcmp(type, "cgroup2")) &&
+			!strncmp(own, root, hidden) && snprintf(path, PATH_MAX, "%s%s", mount, own + hidden) < PATH_MAX;
 	}
 	fclose(file);
-	return *path;
+	return found;
 }
 
-static void subscribe(int events, const char *directory, const char *control_name, const char *subscriptions_name)
+/* Ends the path after its step's directory, and gives the start of that directory's name. */
+static char *cut_at_step(char *path)
 {
-	char text[32];
-	int control = open_in(directory, control_name, O_RDONLY);
+	char *name = NULL;
 
-	if (control < 0)
-		return;
-	snprintf(text, sizeof(text), "%d %d", events, control);
-	write_text(directory, subscriptions_name, text);
-	close(control);
+	for (char *next = path; (next = strstr(next, "/step_")); next++)
+		name = next;
+	if (name)
+		*strchrnul(name + 1, '/') = '\0';
+	return name;
 }
 
-/* Under contain_spank the later hooks run in clones, whose descriptors would be lost. */
-void prepare_cgroups(void)
-{
-	step_events = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	user_events = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-}
-
+/* On v1, slurmstepd is in its step's memory cgroup, and in the freezer of its job. */
 bool find_cgroups(void)
 {
-	char own[PATH_MAX] = "", *name = NULL;
+	char own[PATH_MAX], mount[PATH_MAX], freezer[PATH_MAX], *name;
 
-	if (find_own_cgroup(own))
-		for (char *next = own; (next = strstr(next, "/step_")); next++)
-			name = next;
-	if (!name)
+	cgroups.v1 = find_cgroup(getpid(), "memory", own, mount);
+	if ((!cgroups.v1 && !find_cgroup(getpid(), NULL, own, mount)) || !(name = cut_at_step(own)))
 		return false;
-	snprintf(job, sizeof(job), "%.*s", (int)(name - own), own);
-	snprintf(step, sizeof(step), "%.*s%s", (int)(strchrnul(name + 1, '/') - own), own, v1 ? "" : "/user");
-	if (v1) {
-		subscribe(user_events, job, "../memory.oom_control", "../cgroup.event_control");
-		subscribe(step_events, step, "memory.oom_control", "cgroup.event_control");
-	} else {
-		own_limit_events = (int64_t)read_number(job, "memory.events", "\noom ");
+	snprintf(cgroups.job, PATH_MAX, "%.*s", (int)(name - own), own);
+	snprintf(cgroups.step, PATH_MAX, "%.*s%s", PATH_MAX - 8, own, cgroups.v1 ? "" : "/user");
+	if (!cgroups.v1)
+		strcpy(cgroups.freezer, cgroups.step);
+	else if (find_cgroup(getpid(), "freezer", freezer, mount))
+		snprintf(cgroups.freezer, PATH_MAX, "%.*s%.63s", PATH_MAX - 64, freezer, name);
+	*name = '\0';
+	for (int level = cgroups.v1 ? 2 : 1; level; level--)
+		*strrchr(own, '/') = '\0';
+	if (ledger && strcmp(ledger->all_jobs, own)) {
+		ledger->v1 = cgroups.v1;
+		strcpy(ledger->all_jobs, own);
 	}
 	return true;
 }
 
-static const char *hard_limit_name(void)
+static const char *hard_limit_name(bool v1)
 {
 	return v1 ? "memory.limit_in_bytes" : "memory.max";
 }
 
 static bool limit(const char *directory, struct limits limits)
 {
-	if (!write_number(directory, hard_limit_name(), limits.hard))
+	bool v1 = cgroups.v1;
+
+	if (!write_number(directory, hard_limit_name(v1), limits.hard))
 		return false;
 	/* Not every kernel has these files. */
 	write_number(directory, v1 ? "memory.soft_limit_in_bytes" : "memory.high", limits.soft);
@@ -150,97 +113,98 @@ static bool limit(const char *directory, struct limits limits)
 
 bool limit_step(struct limits limits)
 {
-	return limit(step, limits);
+	return limit(cgroups.step, limits);
 }
 
 bool limit_job(struct limits limits)
 {
 	/* Once the job's memsw is lower, v1 refuses the limit that Slurm writes for the next step, and the node drains. */
-	if (v1)
+	if (cgroups.v1)
 		limits.with_swap = 0;
-	return limit(job, limits);
+	return limit(cgroups.job, limits);
 }
 
 bool job_limit_is_above(struct limits limits)
 {
-	return read_number(job, hard_limit_name(), "\n") > limits.hard;
+	return read_number(cgroups.job, hard_limit_name(cgroups.v1), "\n") > limits.hard;
 }
 
-bool limit_all_jobs(uint64_t bytes)
+/* Without the page cache, which the kernel takes back when it needs to. */
+struct use use_of(const char *directory)
 {
-	return write_number(job, v1 ? "../../memory.limit_in_bytes" : "../memory.max", bytes);
+	char text[8192];
+	uint64_t shared;
+
+	read_text(directory, "memory.stat", text, sizeof(text));
+	shared = number_after(text, ledger->v1 ? "\ntotal_shmem " : "\nshmem ");
+	return (struct use){.held = shared + number_after(text, ledger->v1 ? "\ntotal_rss " : "\nanon "), .shared = shared};
 }
 
-/* In bytes, and without the page cache, which the kernel takes back before it kills. */
-uint64_t job_use(void)
+static glob_t matching(const char *directory, const char *pattern)
 {
-	return read_number(job, "memory.stat", v1 ? "\ntotal_rss " : "\nanon ") +
-	       read_number(job, "memory.stat", v1 ? "\ntotal_shmem " : "\nshmem ");
-}
-
-static glob_t step_and_tasks(void)
-{
-	char pattern[PATH_MAX + 16];
+	char path[2 * PATH_MAX];
 	glob_t found = {0};
 
-	snprintf(pattern, sizeof(pattern), "%s{,/task_*}", step);
-	glob(pattern, GLOB_BRACE | GLOB_NOSORT, NULL, &found);
+	snprintf(path, sizeof(path), "%s%s", directory, pattern);
+	glob(path, GLOB_BRACE | GLOB_NOSORT | GLOB_ONLYDIR, NULL, &found);
 	return found;
 }
 
-void score_processes(uint64_t oom_score_adj)
+static bool is_in_ledger(const char *directory)
 {
-	glob_t cgroups = step_and_tasks();
-	char directory[32];
-	FILE *processes;
-	int pid;
+	struct stat status;
 
-	for (size_t index = 0; index < cgroups.gl_pathc; index++) {
-		if (!(processes = fdopen(open_in(cgroups.gl_pathv[index], "cgroup.procs", O_RDONLY), "r")))
-			continue;
-		while (fscanf(processes, "%d", &pid) == 1) {
-			snprintf(directory, sizeof(directory), "/proc/%d", pid);
-			if (pid != getpid())
-				write_number(directory, "oom_score_adj", oom_score_adj);
-		}
-		fclose(processes);
+	for (uint64_t place = stat(directory, &status) ? 0 : ledger->places_used; place--;)
+		if (ledger->jobs[place].job_id && ledger->jobs[place].cgroup_inode == status.st_ino)
+			return true;
+	return false;
+}
+
+/* The limit of a job that began before the plugin did. One that is starting now has MinRAMSpace, and a place. */
+static uint64_t earlier_jobs_limit(const char *directory)
+{
+	uint64_t bytes = read_number(directory, hard_limit_name(ledger->v1), "\n");
+	glob_t steps = matching(directory, "/step_*");
+
+	bytes = steps.gl_pathc && bytes < ledger->real_mib * MIB ? bytes : 0;
+	globfree(&steps);
+	return bytes;
+}
+
+/* What no job in the ledger accounts for: the files that ended jobs left in memory, and jobs older than the plugin. */
+uint64_t unclaimed_bytes(void)
+{
+	glob_t jobs = matching(ledger->all_jobs, ledger->v1 ? "/uid_*/job_*" : "/{job_*,s[0-9A-Z]*}");
+	uint64_t left = use_of(ledger->all_jobs).shared, claimed = 0, earlier = 0, limit;
+
+	for (size_t index = 0; index < jobs.gl_pathc; index++) {
+		limit = 0;
+		if ((is_in_ledger(jobs.gl_pathv[index]) || (limit = earlier_jobs_limit(jobs.gl_pathv[index]))) && left)
+			claimed += use_of(jobs.gl_pathv[index]).shared;
+		earlier += limit;
 	}
-	globfree(&cgroups);
+	globfree(&jobs);
+	left -= LEAST(left, claimed);
+	return earlier + (left > node_bytes() / NEGLIGIBLE_SHARE ? left : 0);
 }
 
-static int64_t take_events(int events)
+/* Of this step's processes. v1 counts a kill only in the cgroup that held the process. */
+uint64_t count_kills(void)
 {
-	eventfd_t count;
+	glob_t found = matching(cgroups.step, "{,/task_*}");
+	uint64_t kills = 0;
 
-	return eventfd_read(events, &count) ? 0 : (int64_t)count;
-}
-
-static struct kills count_kills_v1(void)
-{
-	struct kills kills = {0};
-	glob_t cgroups = step_and_tasks();
-
-	/* A kill is counted only in the cgroup that held the process. */
-	for (size_t index = 0; index < cgroups.gl_pathc; index++)
-		kills.all += read_number(cgroups.gl_pathv[index], "memory.oom_control", "\noom_kill ");
-	globfree(&cgroups);
-	/* The kernel tells parents first, so in this order a full node is never taken for the job's own limit. */
-	own_limit_events += take_events(step_events);
-	own_limit_events -= take_events(user_events);
-	kills.at_own_limit = own_limit_events > 0 ? (uint64_t)own_limit_events : 0;
+	for (size_t index = 0; index < found.gl_pathc; index++)
+		kills += read_number(found.gl_pathv[index], cgroups.v1 ? "memory.oom_control" : "memory.events", "\noom_kill ");
+	globfree(&found);
 	return kills;
 }
 
-/* This step's kills, and how often it or its job has reached a limit of its own with nothing left to reclaim. */
-struct kills count_kills(void)
+void for_each_process(void (*visit)(pid_t))
 {
-	struct kills kills;
+	glob_t found = matching(cgroups.step, "{,/task_*}");
 
-	if (v1)
-		return count_kills_v1();
-	/* Under OOMKillStep, one event kills all of the step's processes. */
-	if (!(kills.all = read_number(step, "memory.events", "\noom_group_kill ")))
-		kills.all = read_number(step, "memory.events", "\noom_kill ");
-	kills.at_own_limit = read_number(job, "memory.events", "\noom ") - (uint64_t)own_limit_events;
-	return kills;
+	for (size_t index = 0; index < found.gl_pathc; index++)
+		for_each_id(found.gl_pathv[index], "cgroup.procs", visit);
+	globfree(&found);
 }

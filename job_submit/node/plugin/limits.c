@@ -1,4 +1,5 @@
 /* The limits that cgroup.conf gives for an amount of memory. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -25,15 +26,19 @@ static const char *value_of(void *list, const char *name)
 
 struct settings read_settings(void)
 {
-	static int has_task_cgroup = -1;
+	static int has_task_cgroup = -1, has_proctrack_cgroup;
 	struct settings settings = {0};
 	void *list;
 
 	/* Only once, because reconfiguring frees the text under our thread. */
-	if (has_task_cgroup < 0)
+	if (has_task_cgroup < 0) {
 		has_task_cgroup = slurm_conf.task_plugin && strstr(slurm_conf.task_plugin, "cgroup");
+		has_proctrack_cgroup = slurm_conf.proctrack_type && strstr(slurm_conf.proctrack_type, "cgroup");
+	}
 	if (!has_task_cgroup || !(list = cgroup_get_conf_list()))
 		return settings;
+	settings.can_freeze = has_proctrack_cgroup;
+	snprintf(settings.mount_point, NAME_SIZE, "%s", value_of(list, "CgroupMountpoint"));
 	settings.constrains_ram = !strcmp(value_of(list, "ConstrainRAMSpace"), "yes");
 	settings.constrains_swap = !strcmp(value_of(list, "ConstrainSwapSpace"), "yes");
 	settings.min_ram_mib = strtoull(value_of(list, "MinRAMSpace"), NULL, 10);
@@ -46,9 +51,10 @@ struct settings read_settings(void)
 }
 
 /* Each step's start writes MinRAMSpace as the job's limit, which fails if the job holds more than that. */
-bool can_lend(struct settings settings, struct node node)
+bool can_lend(struct settings settings)
 {
-	return settings.constrains_ram && node.real_mib && settings.min_ram_mib >= node.real_mib;
+	return settings.constrains_ram && settings.can_freeze && ledger && ledger->real_mib &&
+	       settings.min_ram_mib >= ledger->real_mib;
 }
 
 static uint64_t within(double bytes, double least, double most)
@@ -57,10 +63,10 @@ static uint64_t within(double bytes, double least, double most)
 }
 
 /* 0 MiB is the whole node. */
-struct limits limits_for(uint64_t mib, struct settings settings, struct node node)
+struct limits limits_for(uint64_t mib, struct settings settings)
 {
 	double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-	double total = node.real_mib ? (double)node.real_mib * MIB : installed;
+	double total = ledger && ledger->real_mib ? (double)ledger->real_mib * MIB : installed;
 	double bytes = mib ? (double)mib * MIB : total, least = (double)settings.min_ram_mib * MIB;
 	struct limits limits = {0};
 

@@ -4,13 +4,19 @@
  * The site raises MinRAMSpace to the node's size, so Slurm's own limits hold nobody. This plugin then sets each
  * job's true limits as its steps start. See docs/lending.md.
  *
+ *   in slurmstepd   enters the job in the node's ledger (ledger.c), holds it at its grant (grants.c, hold.c,
+ *                   brake.c) and stops its clock meanwhile (pause.c)
+ *   in slurmd       says that the node lends (announce.c), and closes it while a job waits (closing.c)
+ *   in srun         fits a step's memory into the booking (steps.c)
+ *
  * plugstack.conf:  required DIR/slurmfit_lend.so [min_ram_space=MIB]
  */
 #include <errno.h>
-#include <pthread.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "plugin.h"
 
@@ -18,85 +24,120 @@ SPANK_PLUGIN(slurmfit_lend, 1)
 
 #define SLURM_MIN_RAM_MIB 30
 #define SECONDS_PAST_LIMIT 5
-#define HIGHEST_SCORE 1000
+/* The nodes of a large job ask about it over this many milliseconds for each of them. */
+#define SPREAD_PER_NODE 2
+#define LONGEST_SPREAD (2 * SECOND)
 
-static bool active, lent;
+static bool active;
 static atomic_bool launched;
-static struct loan loan;
+static struct thread ticker;
+/* `job` is the job's place in the ledger, or else `unlisted`. */
+static struct job unlisted, *job = &unlisted;
+static struct settings settings;
+static uint64_t job_mib, step_mib;
 static struct limits job_limits, step_limits;
-static uint64_t all_jobs_bytes, oom_score_adj;
 static pid_t first_task;
 
-/* A step that names no memory has the job's figure for each node or CPU. Any other figure is its owner's own. */
-static uint64_t as_requested(uint64_t mib)
+static void set_limits_from(uint64_t new_job_mib, uint64_t new_step_mib)
 {
-	return lent && mib % loan.booked_mib == 0 ? mib / loan.booked_mib * loan.requested_mib : mib;
+	job_limits = limits_for(new_job_mib, settings);
+	step_limits = limits_for(step_mib = new_step_mib, settings);
 }
 
-/*
- * The kernel kills the process with the highest  use + oom_score_adj / 1000 x node.  This makes that
- * node + use - booking  for a process with a loan, so one that is above its job's booking comes first.
- * An unchanged job scores its use, which is at most  node - booking,  since both were booked on the node.
- */
-static uint64_t score_for(uint64_t booked_mib, uint64_t node_mib)
+/* A job whose memory was lowered as it ran has that figure as its request, and no loan. */
+static void shrink_to(uint64_t mib)
 {
-	return booked_mib < node_mib ? HIGHEST_SCORE - HIGHEST_SCORE * booked_mib / node_mib : 1;
+	if (job == &unlisted || !lock_ledger(true))
+		return;
+	job->job_mib = mib;
+	job->booked_mib = 0;
+	job->request = LEAST(job->request, mib * MIB);
+	job->booking = LEAST(job->booking, job->request);
+	ledger->changes++;
+	unlock_ledger();
 }
 
-/* The kernel sees only processes, and a job may be above its booking though each of them is small. */
-static void rescore(void)
-{
-	static bool was_above;
-	bool above = job_use() > loan.job_mib * MIB;
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+/* No hook tells of a shrink, and a handle lasts only as long as its hook. It is six words on the caller's stack. */
+static void *handle[6];
 
-	if (above || was_above)
-		score_processes(above ? HIGHEST_SCORE : oom_score_adj);
-	was_above = above;
+static void follow_shrink(void)
+{
+	uint64_t mib = 0;
+
+	if (spank_get_item((spank_t)handle, S_JOB_ALLOC_MEM, &mib) || !mib || mib == job_mib)
+		return;
+	set_limits_from(job_mib = mib, step_mib ? LEAST(step_mib, mib) : mib);
+	limit_step(step_limits);
+	shrink_to(mib);
 }
+#endif
 
 static void report_kills(void)
 {
-	static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-	static enum verdict { NO_KILL, AT_OWN_LIMIT, EVICTED } reported;
-	struct kills kills;
-	enum verdict verdict;
-
-	if (!launched || !loan.marked_lent)
-		return;
-	pthread_mutex_lock(&mutex);
-	kills = count_kills();
-	verdict = !kills.all ? NO_KILL : kills.all <= kills.at_own_limit ? AT_OWN_LIMIT : EVICTED;
-	if (verdict > reported) {
-		report_kill(loan, verdict == AT_OWN_LIMIT);
-		reported = verdict;
+	if (launched && job->marked_lent && !job->marked_over && count_kills()) {
+		mark_over(job);
+		job->marked_over = true;
 	}
-	pthread_mutex_unlock(&mutex);
 }
 
-static void each_second(void)
+static uint64_t each_second(void)
 {
 	static int refusals;
 
 	if (!launched)
-		return;
+		return SECOND;
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+	follow_shrink();
+#endif
 	/* A step that fails or hangs as it starts has had Slurm raise the job's limit, and never reaches our hook. */
 	refusals = job_limit_is_above(job_limits) && !limit_job(job_limits) && errno == EBUSY ? refusals + 1 : 0;
 	/* v2 kills a job that has grown past its limit meanwhile. v1 only refuses the limit. */
 	if (refusals == SECONDS_PAST_LIMIT && first_task > 0) {
-		slurm_error("slurmfit: job %u holds more than its memory limit, so this step is killed", loan.job_id);
+		slurm_error("slurmfit: job %s holds more than its memory limit, so this step is killed", job->name);
 		kill(first_task, SIGKILL);
 	}
-	if (lent)
-		rescore();
 	report_kills();
+	if (job == &unlisted)
+		return SECOND;
+	/* slurmd does this while it lives. */
+	if (job->waiting_since && since(ledger->slurmd_at) > 2 * SECOND)
+		update_ledger();
+	if (take_charge_of(job))
+		keep_clock(job);
+	return SECOND;
+}
+
+/* Only a job's first step on the node asks the controller. */
+static void find_job(spank_t spank)
+{
+	uint32_t job_id = 0, user_id = 0, step_id = 0, nodes = 1;
+	struct job *place;
+
+	spank_get_item(spank, S_JOB_ID, &job_id);
+	spank_get_item(spank, S_JOB_UID, &user_id);
+	spank_get_item(spank, S_JOB_STEPID, &step_id);
+	spank_get_item(spank, S_JOB_NNODES, &nodes);
+	unlisted = (struct job){.job_id = job_id, .user_id = user_id, .job_mib = job_mib};
+	if (!open_ledger())
+		return;
+	if (!(place = join_ledger(&unlisted))) {
+		usleep((useconds_t)(1000 * random_below(LEAST((nodes - 1) * SPREAD_PER_NODE, LONGEST_SPREAD))));
+		read_job(&unlisted, settings);
+		if (!can_lend(settings) || !(place = join_ledger(&unlisted)))
+			return;
+	}
+	job = place;
+	if (step_id == SLURM_BATCH_SCRIPT || step_id == SLURM_EXTERN_CONT)
+		job->ends_with_steps = true;
+	if (job_mib && job_mib < job->job_mib)
+		shrink_to(job_mib);
 }
 
 int slurm_spank_init(spank_t spank, int count, char **arguments)
 {
 	unsigned long long min_ram_mib = SLURM_MIN_RAM_MIB;
-	uint64_t step_mib = 0, node_mib;
-	struct settings settings;
-	struct node node;
+	uint64_t booked_step_mib = 0;
 
 	if (spank_context() == S_CTX_SLURMD)
 		start_announcing();
@@ -108,47 +149,56 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 	if (!(active = settings.constrains_ram && settings.min_ram_mib > min_ram_mib))
 		return ESPANK_SUCCESS;
 
-	spank_get_item(spank, S_JOB_ID, &loan.job_id);
-	spank_get_item(spank, S_JOB_UID, &loan.user_id);
-	spank_get_item(spank, S_JOB_ALLOC_MEM, &loan.job_mib);
-	spank_get_item(spank, S_STEP_ALLOC_MEM, &step_mib);
-	node = read_node();
-	find_loan(&loan, can_lend(settings, node));
-	if ((lent = loan.booked_mib)) {
-		node_mib = node.real_mib - node.reserved_mib;
-		all_jobs_bytes = (uint64_t)((double)node_mib * MIB * (settings.allowed_ram > 1 ? settings.allowed_ram : 1));
-		oom_score_adj = score_for(loan.job_mib, node_mib);
-	}
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+	memcpy(handle, spank, sizeof(handle));
+#endif
+	spank_get_item(spank, S_JOB_ALLOC_MEM, &job_mib);
+	spank_get_item(spank, S_STEP_ALLOC_MEM, &booked_step_mib);
+	find_job(spank);
 	settings.min_ram_mib = min_ram_mib;
-	job_limits = limits_for(as_requested(loan.job_mib), settings, node);
-	step_limits = limits_for(as_requested(step_mib), settings, node);
-	prepare_cgroups();
-	start_ticker(each_second);
+	set_limits_from(as_requested(job, job_mib), requested_for_step(spank, job, booked_step_mib));
+	if (job != &unlisted)
+		prepare_hold(job, booked_step_mib, step_mib);
+	start_thread(&ticker, each_second);
 	return ESPANK_SUCCESS;
 }
 
-/* In the task, after Slurm has reset the score. Once root has set it, the user cannot lower it. */
-int slurm_spank_task_init_privileged(spank_t spank, int count, char **arguments)
+int slurm_spank_init_post_opt(spank_t spank, int count, char **arguments)
 {
-	if (lent && !write_number("/proc/self", "oom_score_adj", oom_score_adj)) {
-		slurm_error("slurmfit: cannot set oom_score_adj: %m");
-		return ESPANK_ERROR;
-	}
+	if (spank_context() == S_CTX_LOCAL)
+		scale_srun_request();
+	return ESPANK_SUCCESS;
+}
+
+int slurm_spank_task_init(spank_t spank, int count, char **arguments)
+{
+	if (active)
+		show_request(spank, job);
 	return ESPANK_SUCCESS;
 }
 
 /* After Slurm has written its limits, and before any task runs. */
 int slurm_spank_task_post_fork(spank_t spank, int count, char **arguments)
 {
+	struct stat cgroup;
+
 	if (!active || launched)
 		return ESPANK_SUCCESS;
-	if (!find_cgroups() || !limit_step(step_limits) || (!limit_job(job_limits) && errno != EBUSY)) {
-		slurm_error("slurmfit: cannot set the memory limits of job %u: %m", loan.job_id);
+	spank_get_item(spank, S_TASK_PID, &first_task);
+	if (!find_cgroups() || stat(cgroups.job, &cgroup)) {
+		slurm_error("slurmfit: cannot find the cgroups of job %s: %m", job->name);
 		return ESPANK_ERROR;
 	}
-	if (lent && !limit_all_jobs(all_jobs_bytes))
-		slurm_info("slurmfit: cannot limit the node's jobs to its RealMemory: %m");
-	spank_get_item(spank, S_TASK_PID, &first_task);
+	/* First, since a job that has a limit of its own and is not in the ledger is taken to be older than the plugin. */
+	job->cgroup_inode = cgroup.st_ino;
+	if (!limit_step(step_limits) || (!limit_job(job_limits) && errno != EBUSY)) {
+		slurm_error("slurmfit: cannot set the memory limits of job %s: %m", job->name);
+		return ESPANK_ERROR;
+	}
+	if (job != &unlisted && !start_hold(&step_limits)) {
+		slurm_error("slurmfit: cannot watch the memory of job %s", job->name);
+		return ESPANK_ERROR;
+	}
 	launched = true;
 	return ESPANK_SUCCESS;
 }
@@ -166,12 +216,16 @@ int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
 
 int slurm_spank_exit(spank_t spank, int count, char **arguments)
 {
-	stop_ticker();
+	stop_thread(&ticker);
+	if (job != &unlisted) {
+		stop_hold();
+		leave_ledger(job);
+	}
 	return ESPANK_SUCCESS;
 }
 
 int slurm_spank_slurmd_exit(spank_t spank, int count, char **arguments)
 {
-	stop_ticker();
+	stop_announcing();
 	return ESPANK_SUCCESS;
 }

@@ -15,7 +15,6 @@ from feature_store.errors import SlurmfitError
 from feature_store.node_report import MAX_POINTS, Series, pack_report
 from job_submit.advice.http_server import MAX_REQUEST_BYTES
 from job_submit.node.agent.cgroups import JobCgroup
-from job_submit.node.agent.eviction import Loan, least_loss
 from job_submit.node.agent.gpus import Gpu, use_by
 from job_submit.node.agent.perf import CpuCounters
 from job_submit.node.agent.rapl import Rapl
@@ -168,14 +167,3 @@ def test_perf_counts_an_event_that_the_kernel_has_and_knows_nothing_of_others():
 )
 def test_a_job_is_given_only_the_gpu_work_that_is_surely_its_own(gpus, use):
     assert use_by({1, 2}, gpus) == use
-
-
-@pytest.mark.parametrize(("excess", "evicted"), [(10, "young"), (300, "narrow"), (700, "wide"), (5000, "young")])
-def test_the_borrower_that_makes_room_and_loses_least_is_evicted(excess, evicted):
-    def loan(name, cpus, age_s, booked=100):
-        return Loan(name, restarts=0, booked_bytes=booked, cpus=cpus, start_time=1000 - age_s, admin_comment="")
-
-    within = {loan("within", 1, 1, booked=2000): 2000}
-    held = within | {loan("young", 1, 10): 200, loan("narrow", 1, 500): 600, loan("wide", 64, 100): 900}
-    assert least_loss(held, excess, 1000).job_id == evicted
-    assert least_loss(within, excess, 1000) is None
