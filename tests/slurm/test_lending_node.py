@@ -7,8 +7,9 @@ import pytest
 
 from feature_store.slurm.limits import Shape
 from feature_store.slurm.limits_reader import read_site_limits
-from tests.support.cluster import USER, USUAL
-from tests.support.loans import NODE_MIB, TOKEN, holding, marked, marking_cluster
+from tests.support.agents import configure_advice, start_agent
+from tests.support.cluster import NEWEST, USER, USUAL
+from tests.support.loans import NODE_MIB, PAUSE_NOTE, TOKEN, held_mib, holding, is_closed, marked, marking_cluster, waiting_for
 from tests.support.waiting import until
 
 # Prints the limits of the step and of the job, in MiB.
@@ -76,35 +77,65 @@ def test_only_the_array_task_that_passed_its_request_is_marked(cluster):
     assert outcome(cluster, f"{array}_1") == ("COMPLETED", ":m100n-50:lent")
 
 
-def test_a_full_node_evicts_the_job_that_is_above_its_booking(cluster):
-    def waiting(name, mib):
-        return f"{holding(mib, name)}; until [ -e evicted ]; do sleep 0.1; done; kill $!"
+def test_borrowers_wait_on_a_closed_node_with_their_clocks_stopped_and_can_be_cancelled(cluster):
+    def comment(job_id):
+        return cluster.run("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%k").stdout.strip()
 
-    # Both neighbours are larger than a borrower ever gets.
-    unchanged = cluster.sbatch("plain", mem="350M", script=waiting("unchanged", 330))
-    within = cluster.sbatch(marked(":m750n-350:lent"), mem="350M", script=waiting("within", 330))
-    until(lambda: (cluster.work / "unchanged").exists() and (cluster.work / "within").exists(), 120)
-    # Each process of the second is far below the booking.
-    many = "; ".join(holding(26, f"part{number}") for number in range(4))
-    many += "; until [ $(cat /proc/self/oom_score_adj) = 1000 ]; do sleep 0.1; done; ./eat 60 0"
-    try:
-        for script in ("./eat 400 0", many):
-            borrower = cluster.sbatch(marked(":m500n-100:lent"), mem="100M", script=script)
-            assert outcome(cluster, borrower) == ("OUT_OF_MEMORY", ":m500n-100:lent")
-    finally:
-        (cluster.work / "evicted").touch()
-    assert outcome(cluster, unchanged) == ("COMPLETED", "(null)")
-    assert outcome(cluster, within) == ("COMPLETED", ":m750n-350:lent")
+    unchanged = cluster.sbatch("plain", mem="500M", script=f"{waiting_for('take')}; ./eat 480 0")
+    cluster.wait(unchanged, {"RUNNING"})
+    # The last task has the array's own id, and the first must not be paused with it.
+    script = f"touch began$SLURM_ARRAY_TASK_ID; {waiting_for('go')}; "
+    script += f"if [ $SLURM_ARRAY_TASK_ID = 2 ]; then srun ./eat 400 0; else {waiting_for('take')}; fi"
+    array = cluster.sbatch(marked(":m450n-20:lent"), "--array=1-2", "--comment=mine", mem="20M", script=script)
+    script = f"touch began3; {waiting_for('go')}; ./grow fallocate 400 0"
+    cancelled = cluster.sbatch(marked(":m450n-20:lent"), mem="20M", script=script)
+    until(lambda: len(list(cluster.work.glob("began?"))) == 3)
+    (cluster.work / "go").touch()
+    for job_id in (f"{array}_2", cancelled):
+        cluster.wait(job_id, {"SUSPENDED"})
+    assert (comment(f"{array}_2"), comment(cancelled)) == (f"mine ({PAUSE_NOTE})", PAUSE_NOTE)
+    assert is_closed(cluster)
+    newcomer = cluster.sbatch("plain", mem="10M")
+    until(lambda: cluster.show(newcomer)["Reason"] != "None")
+    assert held_mib(cluster) < NODE_MIB - 450
+    states = [cluster.show(job_id)["JobState"] for job_id in (unchanged, f"{array}_1", newcomer)]
+    assert states == ["RUNNING", "RUNNING", "PENDING"]
+
+    cluster.run("scancel", cancelled, user=USER)
+    assert cluster.wait(cancelled)["JobState"] == "CANCELLED"
+    (cluster.work / "take").touch()
+    for job_id in (unchanged, f"{array}_1", f"{array}_2", newcomer):
+        assert cluster.wait(job_id)["JobState"] == "COMPLETED"
+    assert cluster.show(unchanged)["SuspendTime"] == "None"
+    assert comment(f"{array}_2") == "mine"
+    assert not is_closed(cluster)
 
 
-def test_a_loan_is_for_each_cpu_or_node_and_a_steps_own_request_stands(cluster):
-    script = "sh limits; srun -n1 --exact sh limits"
+def test_a_job_and_its_steps_see_what_their_owner_asked_for(cluster):
+    script = "echo $SLURM_MEM_PER_CPU; sh limits; srun -n1 --exact sh limits; srun -n2 --exact --mem-per-cpu=130 sh limits"
     per_cpu = cluster.sbatch(marked(":m200c-50:lent"), "-n3", "--mem-per-cpu=50", mem=None, script=script)
-    per_node = cluster.sbatch(marked(":m500n-100:lent"), mem="100M", script="srun sh limits; srun --mem=60 sh limits")
-    tiny = cluster.sbatch("plain", mem="10M", script="sh limits")
-    assert printed(cluster, per_cpu) == [600, 600, 600, 200, 200, 600]
-    assert printed(cluster, per_node) == [500, 500, 500, 60, 60, 500]
-    assert printed(cluster, tiny) == [30, 30, 30]
+    assert sorted(printed(cluster, per_cpu)) == [200] * 3 + [260] * 4 + [600] * 6
+
+    script = "echo $SLURM_MEM_PER_NODE; srun -n1 sh -c 'echo $SLURM_MEM_PER_NODE'; srun -n1 sh limits; "
+    script += "srun -n1 --export=NONE --mem=333 /bin/sh limits; srun -n1 --mem=501 true; echo $?; "
+    # Each of the two steps ends only once the other has begun.
+    for own, other in ("ab", "ba"):
+        script += f"srun -n1 --exact --mem=250 sh -c 'touch {own}; {waiting_for(other)}' & "
+    per_node = cluster.sbatch(marked(":m500n-35:lent"), "-n2", mem="35M", script=f"{script} wait")
+    assert printed(cluster, per_node)[:8] == [500, 500, 500, 500, 500, 333, 333, 500]
+    assert printed(cluster, per_node)[-1] == 1
+    assert printed(cluster, cluster.sbatch("plain", mem="10M", script="sh limits")) == [30, 30, 30]
+
+
+@pytest.mark.parametrize("release", [NEWEST], indirect=True)
+def test_a_running_job_that_is_shrunk_keeps_the_lower_limit(cluster):
+    script = "touch $SLURM_JOB_ID; until [ $(sh limits | tail -1) = 60 ]; do sleep 0.2; done; sh limits; "
+    script += "srun --mem=0 sh limits"
+    for name in ("plain", marked(":m500n-200:lent")):
+        job_id = cluster.sbatch(name, mem="200M", script=script)
+        until((cluster.work / job_id).exists)
+        cluster.run("scontrol", "update", f"JobId={job_id}", "MinMemoryNode=60", user=USER)
+        assert printed(cluster, job_id) == [60] * 6
 
 
 def test_nothing_that_an_owner_writes_gains_memory(cluster, monkeypatch):
@@ -195,7 +226,11 @@ def test_after_the_printed_steps_a_node_lends_and_other_jobs_have_the_limits_tha
         include, *settings = [line.strip() for line in output.splitlines() if line.startswith("  ")]
         follow([include], "plugstack.conf", ",loaded")
         assert "set ConstrainRAMSpace=yes, MinRAMSpace=" in doctor()
-        follow(settings, "cgroup.conf", ",lends")
+        follow(settings, "cgroup.conf", ",no_agent")
+        assert "Start slurmfit-agent" in doctor()
+        configure_advice(cluster)
+        start_agent(cluster.site)
+        until(lambda: ",lends" in cluster.run("scontrol", "show", "node").stdout, interval=0.5)
         assert "lending: in every partition" in doctor()
         assert limits() == from_slurm
         borrower = cluster.sbatch(marked(":m400n-100:lent"), mem="100M", script="sh limits")

@@ -3,6 +3,7 @@
 from tests.support.cluster import Cluster
 
 NODE_MIB = 800
+PAUSE_NOTE = "slurmfit paused this job until its node has memory for it"
 TOKEN = "slurmfit:00000000000000abcd:0123456789abcdef"
 # Stands in for slurmfit's hook. Only a test would copy a user's text into AdminComment.
 HOOK = """
@@ -23,6 +24,21 @@ def marking_cluster(directory, release, extra="", lending=True, **knobs):
     (directory / "hook.lua").write_text(HOOK)
     knobs = {"LAB_HOOK": directory / "hook.lua", "LAB_MEMORY": str(NODE_MIB), "LAB_NO_ACCOUNTING": "1"} | knobs
     return Cluster(extra, epilog=False, knobs=knobs, release=release, lending=lending, memory={"lend": True})
+
+
+def waiting_for(name):
+    return f"until [ -e {name} ]; do sleep 0.2; done"
+
+
+def is_closed(cluster):
+    return "slurmfit_n1" in cluster.run("scontrol", "show", "reservation").stdout
+
+
+def held_mib(cluster, job_id=None):
+    """By one job, or by all and the files that they left."""
+    (path,) = cluster.directory.glob(f"cg/memory/slurm*{f'/uid_*/job_{job_id}' if job_id else ''}/memory.stat")
+    counts = dict(line.split() for line in path.read_text().splitlines())
+    return (int(counts["total_rss"]) + int(counts["total_shmem"])) >> 20
 
 
 def holding(mib, name):

@@ -66,7 +66,7 @@ def main(seed, node_mib, token, ways, *agent_command):
         late = [draw.random() < 0.5 for _ in range(LATE)]
         while rows := slurm("squeue", "-h", "-o", "%i %t").splitlines():
             suspended |= {row.split()[0] for row in rows if row.endswith(" S")}
-            if time.monotonic() - started > 400:
+            if time.monotonic() - started > int(os.environ.get("STRESS_SECONDS", 300)):
                 sys.exit(f"these jobs never ended: {rows}")
             if late:
                 ids.append(submit(*job, late.pop()))

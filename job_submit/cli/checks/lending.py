@@ -56,7 +56,9 @@ def _check_nodes_lend(settings: dict[str, str], nodes: list[dict[str, str]]) -> 
         fix = f"{_INSTALL}. Then add its settings to cgroup.conf."
     elif Plugin.LOADED in states:
         lines = cgroup_conf.lines_for(settings, [int(node["RealMemory"]) for node in nodes])
-        fix = f"Use task/cgroup, set {', '.join(lines)} in cgroup.conf, and restart slurmd."
+        fix = f"Use task/cgroup and proctrack/cgroup, set {', '.join(lines)} in cgroup.conf, and restart slurmd."
+    elif Plugin.NO_AGENT in states:
+        fix = "Start slurmfit-agent there."
     else:
         fix = "Start slurmd there, or take those nodes out of their partitions."
     return finding(

@@ -56,6 +56,7 @@ static void start_spinner(void)
 	/* Or it would spin in real time, like its parent. */
 	pthread_attr_setinheritsched(&attributes, PTHREAD_EXPLICIT_SCHED);
 	pthread_attr_setschedpolicy(&attributes, SCHED_OTHER);
+	pthread_attr_setschedparam(&attributes, &(struct sched_param){0});
 	pthread_attr_setaffinity_np(&attributes, sizeof(one_cpu), &one_cpu);
 	spinner_id = 0;
 	spins = true;

@@ -129,15 +129,23 @@ bool job_limit_is_above(struct limits limits)
 	return read_number(cgroups.job, hard_limit_name(cgroups.v1), "\n") > limits.hard;
 }
 
-/* Without the page cache, which the kernel takes back when it needs to. */
+/* Without the page cache and the entries of files, which the kernel takes back when it needs to. */
 struct use use_of(const char *directory)
 {
+	bool v1 = ledger->v1;
 	char text[8192];
-	uint64_t shared;
+	uint64_t anonymous, files, kernel;
+	struct use use;
 
 	read_text(directory, "memory.stat", text, sizeof(text));
-	shared = number_after(text, ledger->v1 ? "\ntotal_shmem " : "\nshmem ");
-	return (struct use){.held = shared + number_after(text, ledger->v1 ? "\ntotal_rss " : "\nanon "), .shared = shared};
+	use.charged = read_number(directory, v1 ? "memory.usage_in_bytes" : "memory.current", "\n");
+	use.shared = number_after(text, v1 ? "\ntotal_shmem " : "\nshmem ");
+	anonymous = number_after(text, v1 ? "\ntotal_rss " : "\nanon ");
+	files = number_after(text, v1 ? "\ntotal_cache " : "\nfile ");
+	kernel = v1 ? read_number(directory, "memory.kmem.usage_in_bytes", "\n") : number_after(text, "\nslab_reclaimable ");
+	/* memory.stat can be two seconds old, and the charge never is. So what it does not explain counts as held. */
+	use.held = use.shared + MOST(anonymous, use.charged - LEAST(files + kernel, use.charged));
+	return use;
 }
 
 static glob_t matching(const char *directory, const char *pattern)
@@ -148,6 +156,21 @@ static glob_t matching(const char *directory, const char *pattern)
 	snprintf(path, sizeof(path), "%s%s", directory, pattern);
 	glob(path, GLOB_BRACE | GLOB_NOSORT | GLOB_ONLYDIR, NULL, &found);
 	return found;
+}
+
+/*
+ * The kernel can stop telling a job's memory.stat of changes in a cgroup below it, until that cgroup's own is read.
+ * Gives how many there are in this step.
+ */
+size_t refresh_statistics(void)
+{
+	glob_t found = matching(cgroups.step, cgroups.v1 ? "{/task_*,}" : "{/task_*,,/..}");
+	size_t count = found.gl_pathc;
+
+	for (size_t index = 0; index < count; index++)
+		read_number(found.gl_pathv[index], "memory.stat", "\n");
+	globfree(&found);
+	return count;
 }
 
 static bool is_in_ledger(const char *directory)

@@ -6,6 +6,7 @@
  */
 #include <sched.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -17,8 +18,19 @@
 /* The agent waits for longer than this before it hands on what it has taken from a grant. */
 #define LONGEST_BETWEEN_LOOKS 250
 #define BETWEEN_LOOKS_WHILE_HELD 20
+/* And a millisecond more for each cgroup that has to be read. */
+#define BETWEEN_REFRESHES 5
 #define RSS_LIMIT_SET_WITHIN (10 * SECOND)
 
+/* A task that fails as it starts never comes to the gate. */
+#define TASKS_ARRIVE_WITHIN (5 * SECOND)
+
+/* Shared with the tasks, which wait at it just before they run. A freeze any sooner can make Slurm's own code fail. */
+static struct gate {
+	atomic_int missing_tasks;
+	atomic_bool is_open;
+} *gate;
+static uint64_t started_at;
 static struct thread thread;
 static struct job *job;
 static const struct limits *_Atomic limits;
@@ -93,17 +105,32 @@ static void take_priority(void)
 	taken = true;
 }
 
+static void measure(void)
+{
+	static uint64_t refresh_at;
+	uint64_t granted = grant_of(job)->granted;
+	struct use use = use_of(cgroups.job);
+
+	/* Memory that takes the place of page cache leaves the charge as it was, so only memory.stat can show it. */
+	if (granted < job->request && use.charged + job->margin > granted && now_ms() >= refresh_at) {
+		refresh_at = now_ms() + BETWEEN_REFRESHES + refresh_statistics();
+		use = use_of(cgroups.job);
+	}
+	job->held = use.held;
+	job->shared = use.shared;
+}
+
 static uint64_t look(void)
 {
 	uint64_t granted, wait;
-	struct use use;
 
-	if (!limits || (!job->booking && !frozen && !throttled && !booked_rss))
+	if (!limits || (gate->is_open && !job->booking && !booked_rss))
 		return MINUTE;
+	if (gate->missing_tasks > 0 && !gate->is_open && since(started_at) < TASKS_ARRIVE_WITHIN)
+		return 1;
 	take_priority();
-	use = use_of(cgroups.job);
-	job->held = use.held;
-	job->shared = use.shared;
+	measure();
+	{static uint64_t last,top; if (job->booking && job->held > grant_of(job)->counted + 2*MIB && job->held>top+4*MIB) {top=job->held; slurm_info("DBG held %d granted %d counted %d frozen %d gap %d", (int)(job->held>>20),(int)(grant_of(job)->granted>>20),(int)(grant_of(job)->counted>>20),frozen,(int)since(last));} last=now_ms();} //DBG
 	/* This never waits for the lock, since the job is growing meanwhile. */
 	if (!may_run(job) && lock_ledger(false)) {
 		take_request(job);
@@ -117,13 +144,14 @@ static uint64_t look(void)
 	}
 	/* In this order, and the other way round in pause.c, so that a job that is being suspended stays frozen. */
 	job->waiting_since = 0;
-	if (frozen && job->pause)
+	if ((frozen || !gate->is_open) && job->pause)
 		return BETWEEN_LOOKS_WHILE_HELD;
 	granted = grant_of(job)->granted;
 	release_brake(limits->soft);
 	throttle_beyond(granted - LEAST(job->held, granted));
 	if (frozen)
 		set_frozen(false);
+	gate->is_open = true;
 	wait = granted >= job->request ? LONGEST_BETWEEN_LOOKS
 				       : (granted - LEAST(job->held + job->margin, granted)) / job->cpus / FASTEST_GROWTH_PER_CPU;
 	if (booked_rss && running_ms < RSS_LIMIT_SET_WITHIN) {
@@ -135,22 +163,37 @@ static uint64_t look(void)
 }
 
 /* Under contain_spank the later hooks run in clones, whose threads would be lost. */
-void prepare_hold(struct job *own, uint64_t booked_step_mib, uint64_t requested_step_mib)
+bool prepare_hold(struct job *own, uint32_t tasks, uint64_t booked_step_mib, uint64_t requested_step_mib)
 {
+	void *shared = mmap(NULL, sizeof(*gate), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	if (shared == MAP_FAILED)
+		return false;
 	job = own;
+	gate = shared;
+	gate->missing_tasks = (int)tasks;
+	gate->is_open = !job->booking && may_run(job);
 	booked_rss = booked_step_mib < requested_step_mib ? booked_step_mib * MIB : 0;
 	requested_rss = requested_step_mib * MIB;
 	start_thread(&thread, look);
+	return thread.owner;
 }
 
-/* Before any task runs. Slurm takes frozen tasks for started, so none of its time-outs ends a job that waits. */
-bool start_hold(const struct limits *step_limits)
+void start_hold(const struct limits *step_limits)
 {
-	if (!may_run(job))
-		hold();
+	started_at = now_ms();
 	limits = step_limits;
 	sem_post(&thread.wake);
-	return !job->booking || (thread.owner && !access(cgroups.freezer, F_OK));
+}
+
+/* In the task. Slurm takes it for started, so none of Slurm's time-outs ends a job that waits here. */
+void wait_at_gate(void)
+{
+	if (!gate)
+		return;
+	gate->missing_tasks--;
+	while (!gate->is_open)
+		usleep(1000);
 }
 
 void stop_hold(void)

@@ -37,6 +37,15 @@ bool open_ledger(void)
 	return true;
 }
 
+/* In a task, before it becomes its owner's. */
+void close_ledger(void)
+{
+	if (ledger) {
+		munmap(ledger, sizeof(*ledger));
+		close(file);
+	}
+}
+
 static struct flock byte_at(const void *place, short type)
 {
 	return (struct flock){.l_type = type, .l_start = (const char *)place - (char *)ledger, .l_len = 1};

@@ -53,7 +53,7 @@ struct cgroups {
 	char job[PATH_MAX], step[PATH_MAX], freezer[PATH_MAX];
 };
 struct use {
-	uint64_t held, shared;
+	uint64_t held, shared, charged;
 };
 extern struct cgroups cgroups;
 bool find_cgroup(pid_t thread, const char *v1_controller, char *path, char *mount);
@@ -62,6 +62,7 @@ bool limit_step(struct limits limits);
 bool limit_job(struct limits limits);
 bool job_limit_is_above(struct limits limits);
 struct use use_of(const char *directory);
+size_t refresh_statistics(void);
 uint64_t unclaimed_bytes(void);
 uint64_t count_kills(void);
 void for_each_process(void (*visit)(pid_t));
@@ -69,6 +70,7 @@ void for_each_process(void (*visit)(pid_t));
 /* ledger.c */
 extern struct ledger *ledger;
 bool open_ledger(void);
+void close_ledger(void);
 bool lock_ledger(bool wait);
 void unlock_ledger(void);
 struct job *join_ledger(const struct job *wanted);
@@ -85,8 +87,9 @@ void take_request(struct job *job);
 void end_standstill(struct job *job);
 
 /* hold.c */
-void prepare_hold(struct job *job, uint64_t booked_step_mib, uint64_t requested_step_mib);
-bool start_hold(const struct limits *step_limits);
+bool prepare_hold(struct job *job, uint32_t tasks, uint64_t booked_step_mib, uint64_t requested_step_mib);
+void start_hold(const struct limits *step_limits);
+void wait_at_gate(void);
 void stop_hold(void);
 
 /* brake.c */

@@ -109,14 +109,13 @@ static uint64_t each_second(void)
 }
 
 /* Only a job's first step on the node asks the controller. */
-static void find_job(spank_t spank)
+static void find_job(spank_t spank, uint32_t step_id)
 {
-	uint32_t job_id = 0, user_id = 0, step_id = 0, nodes = 1;
+	uint32_t job_id = 0, user_id = 0, nodes = 1;
 	struct job *place;
 
 	spank_get_item(spank, S_JOB_ID, &job_id);
 	spank_get_item(spank, S_JOB_UID, &user_id);
-	spank_get_item(spank, S_JOB_STEPID, &step_id);
 	spank_get_item(spank, S_JOB_NNODES, &nodes);
 	unlisted = (struct job){.job_id = job_id, .user_id = user_id, .job_mib = job_mib};
 	if (!open_ledger())
@@ -138,6 +137,7 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 {
 	unsigned long long min_ram_mib = SLURM_MIN_RAM_MIB;
 	uint64_t booked_step_mib = 0;
+	uint32_t step_id = 0, tasks = 0;
 
 	if (spank_context() == S_CTX_SLURMD)
 		start_announcing();
@@ -154,11 +154,16 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 #endif
 	spank_get_item(spank, S_JOB_ALLOC_MEM, &job_mib);
 	spank_get_item(spank, S_STEP_ALLOC_MEM, &booked_step_mib);
-	find_job(spank);
+	spank_get_item(spank, S_JOB_STEPID, &step_id);
+	find_job(spank, step_id);
 	settings.min_ram_mib = min_ram_mib;
 	set_limits_from(as_requested(job, job_mib), requested_for_step(spank, job, booked_step_mib));
-	if (job != &unlisted)
-		prepare_hold(job, booked_step_mib, step_mib);
+	if (step_id != SLURM_EXTERN_CONT)
+		spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
+	if (job != &unlisted && !prepare_hold(job, tasks, booked_step_mib, step_mib)) {
+		slurm_error("slurmfit: cannot watch the memory of job %s: %m", job->name);
+		return ESPANK_ERROR;
+	}
 	start_thread(&ticker, each_second);
 	return ESPANK_SUCCESS;
 }
@@ -170,10 +175,19 @@ int slurm_spank_init_post_opt(spank_t spank, int count, char **arguments)
 	return ESPANK_SUCCESS;
 }
 
+int slurm_spank_task_init_privileged(spank_t spank, int count, char **arguments)
+{
+	if (job != &unlisted)
+		job = memcpy(&unlisted, job, sizeof(*job));
+	close_ledger();
+	return ESPANK_SUCCESS;
+}
+
 int slurm_spank_task_init(spank_t spank, int count, char **arguments)
 {
 	if (active)
 		show_request(spank, job);
+	wait_at_gate();
 	return ESPANK_SUCCESS;
 }
 
@@ -195,10 +209,8 @@ int slurm_spank_task_post_fork(spank_t spank, int count, char **arguments)
 		slurm_error("slurmfit: cannot set the memory limits of job %s: %m", job->name);
 		return ESPANK_ERROR;
 	}
-	if (job != &unlisted && !start_hold(&step_limits)) {
-		slurm_error("slurmfit: cannot watch the memory of job %s", job->name);
-		return ESPANK_ERROR;
-	}
+	if (job != &unlisted)
+		start_hold(&step_limits);
 	launched = true;
 	return ESPANK_SUCCESS;
 }
