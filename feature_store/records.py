@@ -97,6 +97,11 @@ class Run(Struct, frozen=True, gc=False):
         return "agent" if self.peak_from_agent else "accounting"
 
     @property
+    def paused_s(self) -> int:
+        """For how long it was suspended, which Slurm leaves out of the run time."""
+        return max(0, self.end_time - self.start_time - self.elapsed_s)
+
+    @property
     def out_of_memory(self) -> bool:
         return self.killed_at_mib is not None
 

@@ -25,6 +25,10 @@ OUTCOME = sa.case(
     else_=sa.select(_submissions.c.outcome).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
 )
 _RERUNS = sa.select(sa.func.count()).where(events.c.token == decisions.c.token, events.c.kind.in_(RERUN_EVENTS))
+# As Run.paused_s, over all runs of a submission.
+PAUSED_S = sa.cast(
+    sa.func.coalesce(sa.func.sum(runs.c.end_time - runs.c.start_time - runs.c.elapsed_s), 0), sa.BigInteger
+)
 # Accounting shows a kill even where neither the epilog nor the guardian saw it, or where only the rerun told.
 HARMED = decisions.c.token.in_(
     sa.union(
@@ -44,6 +48,7 @@ _LOG_COLUMNS = (
     *decisions.c["model", "policy", "time", "cluster", "account", "partition", "tasks"],
     *decisions.c["lent", "planned_time_s", "follows", "energy_mode", "energy_reason", "frequency_mhz"],
     _RERUNS.scalar_subquery().label("reruns"),
+    sa.select(PAUSED_S).where(runs.c.token == decisions.c.token).scalar_subquery().label("paused_s"),
 )
 
 

@@ -1,6 +1,7 @@
 """What Slurm shows of lending: its settings, and the words that the plugin and the agent leave in comments."""
 
 import re
+from collections import Counter
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -54,14 +55,27 @@ def find_eviction(admin_comment: str) -> Eviction | None:
 
 
 def settings_against_lending(settings: dict[str, str]) -> list[str]:
-    """Those of slurm.conf that hold a job to its booking, whatever its cgroup allows."""
+    """Those of slurm.conf that hold a job to its booking, or that suspend and resume jobs on their own account."""
     found = {
         "OverMemoryKill": "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
         "VSizeFactor": number_in(settings, "VSizeFactor", 0) > 0,
-        # It hides the eviction of a step from the epilog.
-        "enable_stepmgr": "enable_stepmgr" in settings.get("SlurmctldParameters", "").lower(),
+        "PreemptMode=GANG": "GANG" in settings.get("PreemptMode", "").upper(),
     }
     return [name for name, is_set in found.items() if is_set]
+
+
+def may_lend(node: dict[str, str]) -> bool:
+    """Whether a node lends, or did when it last ran. The controller keeps the comment of one that is down or off."""
+    is_away = re.search(r"DOWN|POWER|NOT_RESPONDING|\*", node.get("State", "")) or plugin_on(node) == Plugin.UNKNOWN
+    return plugin_on(node) == Plugin.LENDS or bool(is_away and word_of(node).endswith(f",{Plugin.LENDS}"))
+
+
+def lending_partitions(nodes: list[dict[str, str]], prolog_installed: bool) -> set[str]:
+    """The prolog sends a job with a loan back from any other node, which pays while most jobs are not sent back."""
+    lending, others = Counter[str](), Counter[str]()
+    for node in nodes:
+        (lending if may_lend(node) else others).update(filter(None, node.get("Partitions", "").split(",")))
+    return {name for name, count in lending.items() if others[name] <= (count if prolog_installed else 0)}
 
 
 def number_in(settings: dict[str, str], name: str, default: float) -> float:

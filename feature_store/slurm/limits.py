@@ -101,7 +101,7 @@ class Allowance(Struct, frozen=True, gc=False):
     has_memory_quota: bool = False
     # A shorter limit would let the job into a partition that its own request cannot use.
     min_time_s: float = 0
-    # Every node that the job could get is known to lend memory.
+    # Every node on which the job could begin with a loan is known to lend memory.
     nodes_lend: bool = False
     # A time limit of None is then a partition's default, which Slurm keeps within the limits itself.
     time_by_partition: bool = False

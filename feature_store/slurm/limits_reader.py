@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.billing import TresLimits, Weights
 from feature_store.slurm.hard_caps import settings_against_caps
-from feature_store.slurm.lending import Plugin, plugin_on, settings_against_lending
+from feature_store.slurm.lending import lending_partitions, settings_against_lending
 from feature_store.slurm.limits import Association, Bounds, NodeKind, Partition, RateLimit, SiteLimits
 from feature_store.slurm.reservations import read_reservations
 from feature_store.units import parse_mib, parse_seconds, parse_tres
 
-EPILOG_NAME, TASK_PROLOG_NAME = "slurmfit-epilog", "slurmfit-task-prolog"
+EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME = "slurmfit-epilog", "slurmfit-prolog", "slurmfit-task-prolog"
 _LONGEST_WRAPPER_BYTES = 2**20
 _SHARED_FIELDS = "MaxWall MaxTRES MaxTRESPerNode MaxTRESMins GrpTRES GrpTRESRunMins GrpTRESMins GrpWall"
 # Fields of a QOS, by the first release that enforces them.
@@ -43,12 +43,7 @@ def read_site_limits(now: float) -> SiteLimits:
 def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
     cluster, partitions, node_records = settings["ClusterName"], slurm.show("partition"), slurm.show("node")
     nodes = _nodes_by_partition(node_records)
-    not_lending = {
-        name
-        for node in node_records
-        if plugin_on(node) != Plugin.LENDS
-        for name in node.get("Partitions", "").split(",")
-    }
+    lending = set() if settings_against_lending(settings) else lending_partitions(node_records, has_prolog(settings))
     has_accounting = "slurmdbd" in settings.get("AccountingStorageType", "")
     quotas_hold_jobs = "safe" in settings.get("AccountingStorageEnforce", "")
     task_prolog = settings.get("TaskProlog", "")
@@ -56,7 +51,7 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         cluster=cluster,
         taken_at=now,
         partitions={
-            record["PartitionName"]: _partition(record, settings, nodes[record["PartitionName"]], not_lending)
+            record["PartitionName"]: _partition(record, settings, nodes[record["PartitionName"]], lending)
             for record in partitions
         },
         qos=_qos(settings, partitions, node_records, quotas_hold_jobs) if has_accounting else {},
@@ -78,6 +73,10 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         task_prolog_installed=task_prolog.endswith(TASK_PROLOG_NAME) or _calls(TASK_PROLOG_NAME, task_prolog),
         takes_frequency="userspace" in settings.get("CpuFreqGovernors", "").lower(),
     )
+
+
+def has_prolog(settings: dict[str, str]) -> bool:
+    return any(_calls(PROLOG_NAME, path) for key, path in settings.items() if key.startswith("PrologSlurmctld"))
 
 
 def time_min_is_soft(settings: dict[str, str]) -> bool:
@@ -130,7 +129,7 @@ def _memory_setting(prefix: str, *sources: dict[str, str]) -> tuple[int | None, 
 
 
 def _partition(
-    record: dict[str, str], settings: dict[str, str], nodes: Counter[tuple[int, int, int]], not_lending: set[str]
+    record: dict[str, str], settings: dict[str, str], nodes: Counter[tuple[int, int, int]], lending: set[str]
 ) -> Partition:
     max_mib, max_is_per_cpu = _memory_setting("MaxMem", record, settings)
     default_mib, default_is_per_cpu = _memory_setting("DefMem", record, settings)
@@ -151,9 +150,7 @@ def _partition(
         qos=record.get("QoS", "").replace("N/A", ""),
         weights=_weights(record, settings),
         host_list=record.get("Nodes", ""),
-        nodes_lend=bool(nodes)
-        and record["PartitionName"] not in not_lending
-        and not settings_against_lending(settings),
+        nodes_lend=record["PartitionName"] in lending,
     )
 
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from feature_store.db.clusters import local_cluster
 from feature_store.db.decided_runs import KILLED_BY_CAP
-from feature_store.db.decision_queries import events_of, find_decision, late_decisions, policy_history
+from feature_store.db.decision_queries import PAUSED_S, events_of, find_decision, late_decisions, policy_history
 from feature_store.db.run_table import latest_runs, read_runs
 from feature_store.db.schema import runs
 from feature_store.db.store import Store
@@ -90,6 +90,7 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
         events=[f"{format_time(each.time)[:19]} job {each.job_id} {each.kind}: {each.detail}" for each in listed],
         runs=[_run_story(run, run.job_id in failed) for run in own],
         reruns=sum(event.kind in RERUN_EVENTS for event in events),
+        paused_s=connection.scalar(sa.select(PAUSED_S).where(runs.c.token == row.token, *task)) or 0,
         lent=row.lent,
         planned_time_s=row.planned_time_s,
         late=_late_sizes(connection, late, len({event.job_id for event in sized}), peak_mib) if late else None,
@@ -226,7 +227,7 @@ def explanation_lines(story: Explanation) -> Iterator[str]:
         "Memory per node", story.memory, format_mib, would + ("booked" if story.lent else "applied")
     )
     if story.lent:
-        yield "  A loan: it may use all that it asked for, and is evicted only from a full node"
+        yield "  A loan: it may use all that it asked for, and waits if its node is full"
     if late := story.late:
         title = f"Memory while it waited, as of {late.time[:19]}"
         yield from _resource_lines(title, late.memory, format_mib, "applied")

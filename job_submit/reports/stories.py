@@ -73,6 +73,7 @@ class Explanation(Struct):
     events: list[str]
     runs: list[RunStory]
     reruns: int
+    paused_s: int
     lent: bool
     planned_time_s: int | None
     late: LateSizes | None

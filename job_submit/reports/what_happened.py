@@ -120,6 +120,9 @@ def _ending(story: Explanation, events: Events, runs: Sequence[Run], is_array: b
         ):
             if job_ids := {event.job_id for event in events if event.kind == kind}:
                 yield f"{_count(len(job_ids), 'task') if is_array else 'It'} {words}."
+    if story.paused_s:
+        paused = f"{'Its tasks were' if is_array else 'It was'} paused for {format_seconds(story.paused_s)}"
+        yield f"{paused}{' in all' * is_array}, which did not count against the time limit."
     if is_array or not runs:
         return
     if not story.reruns or len(runs) > 1:

@@ -1,21 +1,18 @@
 """Lending from end to end: the hook, the server, the plugin, the epilog and accounting, with real jobs."""
 
 import socket
-import time
 import urllib.request
 
 import pytest
 
-from job_submit.policy.outcomes import Outcomes
-from job_submit.state.directory import read_published
-from tests.slurm.test_rescues import RAN, RERAN, after, ends, release_jobs
-from tests.support.agents import start_agent
+from feature_store.units import parse_seconds
+from tests.slurm.test_rescues import RAN, after, ends, release_jobs
 from tests.support.cluster import Cluster, kind
-from tests.support.loans import holding
+from tests.support.loans import holding, waiting_for
 from tests.support.waiting import until
 
 NODE_MIB = 3200
-ASKED_MIB = {"borrower": 3072, "evicted": 2048, "over": 600, "older": 1024, "younger": 1024}
+ASKED_MIB = {"borrower": 3072, "waiter": 1024, "over": 600}
 SETTINGS = {
     "mode": "enforce",
     "require_guardian": False,
@@ -79,53 +76,19 @@ def test_a_job_that_passes_its_own_request_fails_as_it_always_did(cluster):
     assert not cluster.site.json("log", "--harmed", "-j", job_id)
 
 
-def test_on_a_full_node_a_borrower_is_evicted_and_rerun_and_its_neighbour_completes(cluster):
-    script = f"# slurmfit: off\n{holding(2700, 'full')}; until [ -e evicted ]; do sleep 0.2; done; kill $!"
-    neighbour = cluster.sbatch("neighbour", script=script, mem="2800M")
-    job_id = lent(cluster, "evicted", "./eat 700 0")
+def test_on_a_full_node_a_borrower_waits_for_its_neighbour_and_the_log_has_the_time_lost(cluster):
+    neighbour = cluster.sbatch("neighbour", script=f"# slurmfit: off\n{waiting_for('paused')}", mem="2800M")
+    job_id = lent(cluster, "waiter", "./eat 700 0")
     dependent = after(cluster, f"afterok:{job_id}", "--comment=slurmfit=off")
-    until((cluster.work / "full").exists, 120)
+    cluster.wait(neighbour, {"RUNNING"})
     release_jobs(cluster, job_id)
-    until(lambda: cluster.show(job_id)["Restarts"] == "1", 120, 0.5)
-    (cluster.work / "evicted").touch()
-    assert ends(cluster, neighbour, job_id, dependent) == [RAN, RERAN, RAN]
-    assert cluster.limits(job_id)[0] == "2G"
+    cluster.wait(job_id, {"SUSPENDED"})
+    (cluster.work / "paused").touch()
+    assert ends(cluster, neighbour, job_id, dependent) == [RAN, RAN, RAN]
 
     entry = logged(cluster, job_id, "COMPLETED")
-    assert (entry["lent"], entry["reruns"]) == (True, 1)
-    (harmed,) = cluster.site.run("log", "--harmed").stdout.splitlines()[1:]
-    assert "(loan)" in harmed
-    comment = cluster.run("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%k").stdout
-    opening, _, evidence = cluster.site.run("explain", job_id).stdout.partition("\n\n")
-    for text in (comment, opening, evidence):
-        assert "evicted from a full node" in text
-        assert "memory cap" not in text
-    found = until(lambda: (now := metrics(cluster))['slurmfit_harm_ratio{kind="killed"}'] > 0 and now, interval=1)
-    assert found['slurmfit_decisions_total{mode="enforce",reason="lent",resource="memory"}'] >= 1
-    assert found['slurmfit_loans{kind="evicted"}'] == 1
-    assert until(lambda: read_published(cluster.site.state.outcomes, Outcomes).spent.killed) == 1
-
-
-def test_the_agent_requeues_the_borrower_that_loses_least_before_the_kernel_kills(cluster):
-    agent = start_agent(cluster.site, evict_at=0.5)
-    waiting = "until [ -e made-room ]; do sleep 0.2; done; kill $!"
-    older = lent(cluster, "older", f"{holding(600, 'older')}; {waiting}")
-    younger = lent(cluster, "younger", f"{holding(500, 'younger')}; {waiting}")
-    dependent = after(cluster, f"afterok:{younger}", "--comment=slurmfit=off")
-    release_jobs(cluster, older)
-    until((cluster.work / "older").exists, 120)
-    time.sleep(1)
-    release_jobs(cluster, younger)
-    until((cluster.work / "younger").exists, 120)
-    # The plugin takes up to a second to mark a job as above its booking.
-    time.sleep(2)
-    newest = cluster.sbatch("plain", script=f"# slurmfit: off\n{holding(600, 'newest')}; {waiting}", mem="700M")
-    agent.wait_for(f"requeued job {younger},")
-    assert agent.stop() == 0
-    (cluster.work / "made-room").touch()
-    assert ends(cluster, older, newest, younger, dependent) == [RAN, RAN, RERAN, RAN]
-    assert cluster.limits(younger)[0] == "1G"
-    assert logged(cluster, younger, "COMPLETED")["reruns"] == 1
-    assert cluster.site.json("log", "--harmed", "-j", younger)
-    assert "evicted from a full node" in cluster.site.run("explain", younger).stdout.partition("\n\n")[0]
-    assert "OUT_OF_MEMORY" not in cluster.run("sacct", "-nD", "-j", younger, "-o", "state%20").stdout
+    suspended = cluster.run("sacct", "-nX", "-j", job_id, "-o", "suspended").stdout.strip()
+    assert (entry["lent"], entry["reruns"], entry["paused_s"]) == (True, 0, parse_seconds(suspended))
+    assert entry["paused_s"] > 0
+    assert f"It was paused for {suspended}" in cluster.site.run("explain", job_id).stdout
+    assert metrics(cluster)['slurmfit_decisions_total{mode="enforce",reason="lent",resource="memory"}'] >= 1

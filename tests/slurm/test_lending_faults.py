@@ -83,7 +83,6 @@ def test_with_the_agent_dead_and_the_controller_hung_a_borrower_is_still_held_pa
 def test_twenty_borrowers_that_grow_at_once_all_complete_while_the_agent_is_killed(cluster):
     cluster.agent.stop()
     agent = [*as_in_its_unit(), *cluster.site.command("agent")]
-    ways = "touch,read,write,populate,fallocate"
-    found = json.loads(cluster.run(sys.executable, HERE / "stress.py", 1, NODE_MIB, TOKEN, ways, *agent).stdout)
-    assert found["ends"] == [["COMPLETED", "0"]] * found["submitted"]
+    found = json.loads(cluster.run(sys.executable, HERE / "stress.py", 1, NODE_MIB, TOKEN, *agent).stdout)
+    assert found["ends"] == [["COMPLETED", "0"]] * found["submitted"], found["output"]
     assert NODE_MIB / 2 < found["most_held_mib"] <= NODE_MIB

@@ -9,7 +9,17 @@ from feature_store.slurm.limits import Shape
 from feature_store.slurm.limits_reader import read_site_limits
 from tests.support.agents import configure_advice, start_agent
 from tests.support.cluster import NEWEST, USER, USUAL
-from tests.support.loans import NODE_MIB, PAUSE_NOTE, TOKEN, held_mib, holding, is_closed, marked, marking_cluster, waiting_for
+from tests.support.loans import (
+    NODE_MIB,
+    PAUSE_NOTE,
+    TOKEN,
+    held_mib,
+    holding,
+    is_closed,
+    marked,
+    marking_cluster,
+    waiting_for,
+)
 from tests.support.waiting import until
 
 # Prints the limits of the step and of the job, in MiB.
@@ -21,7 +31,7 @@ done"""
 
 @pytest.fixture(scope="module")
 def cluster(release, tmp_path_factory):
-    extra = "PrologFlags=Contain" if release == USUAL else ""
+    extra = "" if release == USUAL else "PrologFlags=Contain"
     with marking_cluster(tmp_path_factory.mktemp("hook"), release, extra) as running:
         (running.work / "limits").write_text(LIMITS)
         yield running
@@ -112,7 +122,10 @@ def test_borrowers_wait_on_a_closed_node_with_their_clocks_stopped_and_can_be_ca
 
 
 def test_a_job_and_its_steps_see_what_their_owner_asked_for(cluster):
-    script = "echo $SLURM_MEM_PER_CPU; sh limits; srun -n1 --exact sh limits; srun -n2 --exact --mem-per-cpu=130 sh limits"
+    script = (
+        "echo $SLURM_MEM_PER_CPU; sh limits; srun -n1 --exact sh limits; "
+    script += "srun -n2 --exact --mem-per-cpu=130 sh limits"
+    )
     per_cpu = cluster.sbatch(marked(":m200c-50:lent"), "-n3", "--mem-per-cpu=50", mem=None, script=script)
     assert sorted(printed(cluster, per_cpu)) == [200] * 3 + [260] * 4 + [600] * 6
 

@@ -1,8 +1,10 @@
 """The plugin and the agent under cgroup v2, on a guest kernel. lending_v2.sh has the jobs, kept small for speed."""
 
+import json
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,25 +12,29 @@ import pytest
 
 from feature_store.node_report import Series
 from tests.support.agents import spooled
-from tests.support.cluster import HERE, NEWEST, lending_knobs, prefix_of
+from tests.support.cluster import HERE, NEWEST, build_programs, lending_knobs, prefix_of
 from tests.support.loans import HOOK, TOKEN
 from tests.support.site import SLURMFIT
 from tests.support.waiting import needs
 
+NODE_MIB = 400
 SCRIPT = """set -e
 export {variables}
 bash {support}/cluster.sh start /run/lab
 . /run/lab/env
-until scontrol show node | grep -q ,lends; do sleep 1; done
 cd /run/lab/work
-echo 'state_dir = "/run/agent"
-agent = {{ evict_at = 1 }}' >/run/agent.toml
+cp {programs}/eat {programs}/grow .
+echo 'state_dir = "/run/agent"' >/run/agent.toml
 {slurmfit} --config /run/agent.toml agent 2>/run/agent.log &
 until grep -q sampling /run/agent.log; do kill -0 $!; sleep 1; done
+until scontrol show node | grep -q ,lends; do sleep 1; done
 bash {jobs}
 kill $!
 wait $!
 echo spool $(cat /run/agent/agent.spool)
+for seed in {seeds}; do
+  {python} {support}/stress.py $seed {node_mib} $TOKEN {slurmfit} --config /run/agent.toml agent
+done
 """
 
 
@@ -41,20 +47,26 @@ def output():
         directory = Path(name)
         directory.chmod(0o755)
         (directory / "hook.lua").write_text(HOOK)
-        subprocess.run(["cc", "-O1", "-o", directory / "eat", HERE / "eat.c"], check=True)
-        knobs = {"SLURM_PREFIX": prefix, "LAB_HOOK": directory / "hook.lua", "LAB_MEMORY": 120, "LAB_NO_ACCOUNTING": 1}
-        variables = lending_knobs(directory, prefix, knobs, min_ram_space_mib=1) | {
-            "TOKEN": TOKEN,
-            "EAT": directory / "eat",
+        build_programs(directory)
+        knobs = {
+            "SLURM_PREFIX": prefix,
+            "LAB_HOOK": directory / "hook.lua",
+            "LAB_MEMORY": NODE_MIB,
+            "LAB_NO_ACCOUNTING": 1,
         }
+        variables = lending_knobs(directory, prefix, knobs, min_ram_space_mib=1) | {"TOKEN": TOKEN}
         script = SCRIPT.format(
             variables=shlex.join(f"{key}={value}" for key, value in variables.items()),
+            programs=directory,
+            python=shlex.quote(sys.executable),
+            node_mib=NODE_MIB,
+            seeds=os.environ.get("GUEST_SEEDS", "1"),
             slurmfit=shlex.quote(SLURMFIT),
             support=shlex.quote(str(HERE)),
             jobs=shlex.quote(str(Path(__file__).with_name("lending_v2.sh"))),
         )
         (directory / "script").write_text(script)
-        guest = subprocess.run([HERE / "guest.sh", "512", directory / "script"], capture_output=True, text=True)
+        guest = subprocess.run([HERE / "guest.sh", "1024", directory / "script"], capture_output=True, text=True)
     if "guest up" not in guest.stdout:
         pytest.skip(f"needs a host on which the guest kernel can boot: {(guest.stdout + guest.stderr)[-500:]}")
     assert not guest.returncode, guest.stdout + guest.stderr
@@ -77,15 +89,22 @@ def test_jobs_are_killed_at_their_owners_requests_and_a_loan_says_so(jobs):
     assert jobs["over"] == ("OUT_OF_MEMORY", ":m20n-10:lent:over")
 
 
-def test_a_full_node_evicts_the_job_that_is_above_its_booking(jobs):
-    assert jobs["evicted"] == ("OUT_OF_MEMORY", ":m100n-10:lent")
+def test_a_borrower_waits_for_an_unchanged_job_and_can_be_cancelled_meanwhile(jobs):
     assert jobs["unchanged"] == ("COMPLETED", "(null)")
-    assert jobs["within"] == ("COMPLETED", ":m100n-55:lent")
+    assert jobs["waits"] == ("COMPLETED", ":m100n-10:lent")
+    assert jobs["cancelled"] == ("CANCELLED", ":m101n-10:lent")
 
 
-def test_a_score_cannot_be_lowered_and_rises_when_small_processes_pass_the_booking_together(jobs):
-    assert jobs["score"] == ("COMPLETED", ":m60n-30:lent", 750)
-    assert jobs["many"] == ("COMPLETED", ":m60n-15:lent", 1000)
+def test_programs_that_read_the_limit_on_rss_find_the_request(jobs):
+    assert jobs["rss"] == ("COMPLETED", ":m60n-15:lent", 60 * 1024)
+
+
+def test_twenty_borrowers_that_grow_at_once_all_complete_while_the_agent_is_killed(output):
+    runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert runs
+    for found in runs:
+        assert found["ends"] == [["COMPLETED", "0"]] * found["submitted"], found["output"]
+        assert NODE_MIB / 2 < found["most_held_mib"] <= NODE_MIB
 
 
 def test_a_loan_for_each_cpu_covers_the_job_and_its_steps(jobs):
@@ -98,7 +117,7 @@ def test_an_edited_job_has_what_slurm_booked(jobs):
 
 def test_the_agent_measures_jobs(output):
     reports = {each.raw_job_id: each for each in spooled(output.partition("\nspool ")[2].partition("\n")[0])}
-    # The first job is "borrows", and the eighth is "unchanged".
+    # The first job is "borrows", and the seventh is "unchanged".
     assert 35 <= reports[1].peak_memory_mib < 50
-    assert 40 <= reports[8].peak_memory_mib < 55
-    assert reports[8].tracks.keys() >= {Series.MEMORY, Series.CACHE, Series.CPUS, Series.READ}
+    assert 40 <= reports[7].peak_memory_mib < 55
+    assert reports[7].tracks.keys() >= {Series.MEMORY, Series.CACHE, Series.CPUS, Series.READ}

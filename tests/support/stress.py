@@ -1,8 +1,8 @@
 """Twenty borrowers grow at full speed beside unchanged jobs, while more jobs arrive and the agent is killed at random.
 
-    stress.py SEED NODE_MIB TOKEN WAYS AGENT...
+    stress.py SEED NODE_MIB TOKEN AGENT...
 
-Run it in the work directory of a lending cluster with the marking hook. WAYS are those of grow.c, joined by commas.
+Run it in the work directory of a lending cluster with the marking hook.
 It prints what happened as JSON. It needs only the standard library, since it also runs on the guest kernel.
 """
 
@@ -17,17 +17,18 @@ import time
 from pathlib import Path
 
 BORROWERS, UNCHANGED, LATE = 20, 3, 6
+WAYS = ("touch", "read", "write", "populate", "fallocate")
 
 
 def slurm(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
 
-def submit(draw, node_mib, token, ways, borrows, *options):
+def submit(draw, node_mib, token, borrows, *options):
     request = int(node_mib * (draw.uniform(0.12, 0.28) if borrows else draw.uniform(0.08, 0.2)))
     booking = node_mib // 50 if borrows else request
     # The rest is for the shell, srun and slurmstepd.
-    grow = f"./grow {draw.choice(ways)} {int(draw.uniform(0.5, 1) * (request - 12))} {draw.uniform(0.2, 1):.1f}"
+    grow = f"./grow {draw.choice(WAYS)} {int(draw.uniform(0.5, 1) * (request - 12))} {draw.uniform(0.2, 1):.1f}"
     script = draw.choice([grow, grow, grow, f"srun {grow}"])
     name = f"mark {token}:m{request}n-{booking}:lent" if borrows else "plain"
     # They begin to grow together.
@@ -37,7 +38,8 @@ def submit(draw, node_mib, token, ways, borrows, *options):
 
 
 def all_jobs_cgroup():
-    mount = re.search(r"CgroupMountpoint=(.*)|$", Path(os.environ["SLURM_CONF"]).with_name("cgroup.conf").read_text())[1]
+    settings = Path(os.environ["SLURM_CONF"]).with_name("cgroup.conf").read_text()
+    mount = re.search(r"CgroupMountpoint=(.*)|$", settings)[1]
     while not (found := [*Path(mount or "/sys/fs/cgroup").glob("memory/slurm*" if mount else "*/*slurmstepd.scope")]):
         time.sleep(0.1)
     return found[0], bool(mount)
@@ -54,9 +56,9 @@ def watch_memory(node_mib, results):
         time.sleep(0.02)
 
 
-def main(seed, node_mib, token, ways, *agent_command):
+def main(seed, node_mib, token, *agent_command):
     draw, node_mib, results = random.Random(int(seed)), int(node_mib), {"most_held_mib": 0, "agent_kills": 0}
-    job = (draw, node_mib, token, ways.split(","))
+    job = (draw, node_mib, token)
     threading.Thread(target=watch_memory, args=(node_mib, results), daemon=True).start()
     agent, suspended, started = subprocess.Popen(agent_command), set(), time.monotonic()
     try:
@@ -66,7 +68,7 @@ def main(seed, node_mib, token, ways, *agent_command):
         late = [draw.random() < 0.5 for _ in range(LATE)]
         while rows := slurm("squeue", "-h", "-o", "%i %t").splitlines():
             suspended |= {row.split()[0] for row in rows if row.endswith(" S")}
-            if time.monotonic() - started > int(os.environ.get("STRESS_SECONDS", 300)):
+            if time.monotonic() - started > 300:
                 sys.exit(f"these jobs never ended: {rows}")
             if late:
                 ids.append(submit(*job, late.pop()))
@@ -81,6 +83,7 @@ def main(seed, node_mib, token, ways, *agent_command):
         agent.wait()
     ends = slurm("squeue", "-h", "-t", "all", "-j", ",".join(ids), "-O", "state,restartcnt").splitlines()
     results |= {"ends": [end.split() for end in ends], "suspended": len(suspended), "submitted": len(ids)}
+    results["output"] = {job_id: text for job_id in ids if (text := Path(f"slurm-{job_id}.out").read_text())}
     print(json.dumps(results | {"seconds": round(time.monotonic() - started)}))
 
 

@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 
 from feature_store.slurm import commands as slurm
-from feature_store.slurm.lending import Plugin, number_in, plugin_on, settings_against_lending, word_of
+from feature_store.slurm.lending import (
+    Plugin,
+    lending_partitions,
+    may_lend,
+    number_in,
+    plugin_on,
+    settings_against_lending,
+    word_of,
+)
+from feature_store.slurm.limits_reader import PROLOG_NAME, has_prolog
 from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
 from job_submit.config.loading import Config
 from job_submit.node import cgroup_conf
@@ -46,11 +55,12 @@ def _check_limits(settings: dict[str, str], nodes: list[dict[str, str]]) -> Iter
 
 def _check_nodes_lend(settings: dict[str, str], nodes: list[dict[str, str]]) -> Finding:
     if names := " and ".join(settings_against_lending(settings)):
-        found = f"{names} would hold jobs to their bookings, so nothing is lent"
+        found = f"loans cannot be kept with {names}, so nothing is lent"
         return Finding("lending", PROBLEM, found, f"Take {names} out of slurm.conf, or set memory.lend = false.")
-    others = [node for node in nodes if plugin_on(node) != Plugin.LENDS]
-    partitions = {name for node in nodes for name in node["Partitions"].split(",")}
-    closed = {name for node in others for name in node["Partitions"].split(",")}
+    if not (others := [node for node in nodes if not may_lend(node)]):
+        return finding("lending", True, "in every partition", "", "")
+    lending = lending_partitions(nodes, has_prolog(settings))
+    closed = {name for node in others for name in node["Partitions"].split(",")} - lending
     states = {plugin_on(node) for node in others}
     if Plugin.ABSENT in states:
         fix = f"{_INSTALL}. Then add its settings to cgroup.conf."
@@ -60,15 +70,14 @@ def _check_nodes_lend(settings: dict[str, str], nodes: list[dict[str, str]]) -> 
     elif Plugin.NO_AGENT in states:
         fix = "Start slurmfit-agent there."
     else:
-        fix = "Start slurmd there, or take those nodes out of their partitions."
-    return finding(
-        "lending",
-        not others,
-        "in every partition",
-        f"not in {', '.join(sorted(closed))}, since no loan is known to work on {_names(others)}",
-        fix,
-        PROBLEM if closed == partitions else WARNING,
-    )
+        fix = "Start slurmd there."
+    if lending_partitions(nodes, True) != lending:
+        fix += f" To lend on the other nodes meanwhile, set PrologSlurmctld to {PROLOG_NAME}."
+    if closed:
+        found = f"not in {', '.join(sorted(closed))}, since no loan is known to work on {_names(others)}"
+    else:
+        found = f"in every partition, but a job with a loan is sent back if it is given {_names(others)}"
+    return Finding("lending", WARNING if lending else PROBLEM, found, fix)
 
 
 def _names(nodes: list[dict[str, str]]) -> str:

@@ -47,4 +47,4 @@ def install(directory: Path, slurm_prefix: Path | None, min_ram_space: int) -> N
         say("  ConstrainRAMSpace=yes")
         say("  MinRAMSpace=<the largest RealMemory of any node>")
         say("Slurm did not answer. Run this again where it does, since nodes of unequal size may need more settings.")
-    say("Last, set memory.lend = true in slurmfit.toml.")
+    say("Last, start slurmfit-agent on each node. A node lends only while its agent runs.")

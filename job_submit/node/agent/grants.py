@@ -9,7 +9,9 @@ AHEAD_SHARE = 8
 
 def with_lower_grants(room: int, jobs: list[Job]) -> list[Job]:
     """Takes back what jobs do not use. It can be given to others after the next call, once the plugin has seen it."""
-    jobs = [job._replace(counted=max(job.granted, min(job.counted, _least(job)))) if job.booking else job for job in jobs]
+    jobs = [
+        job._replace(counted=max(job.granted, min(job.counted, _least(job)))) if job.booking else job for job in jobs
+    ]
     if sum(job.request for job in jobs if job.job_id) <= room:
         return jobs
     wanted = _least if any(job.job_id and job.waiting_since for job in jobs) else _ample

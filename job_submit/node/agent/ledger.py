@@ -51,7 +51,9 @@ class Ledger:
         os.close(self._file)
 
     def header(self) -> Header:
-        _, room, changes, used, *names = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))
+        _, room, changes, used, *names = _HEADER.unpack(
+            os.pread(self._file, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
+        )
         node, mount_point = (os.fsdecode(name.partition(b"\0")[0]) for name in names)
         return Header(room=room, changes=changes, places_used=used, node=node, mount_point=mount_point)
 
