@@ -1,12 +1,11 @@
-"""What Slurm shows of lending: its settings, and the words that the plugin and the agent leave in comments."""
+"""What Slurm shows of lending: its settings, and the word that the plugin leaves in its node's comment."""
 
 import re
 from collections import Counter
 from enum import StrEnum
-from typing import NamedTuple
 
 _WORD = "slurmfit_node"
-_EVICTION_WORD = "slurmfit_evicted"
+# In the events of loans from before they waited.
 EVICTED = "evicted from a full node"
 
 
@@ -35,23 +34,6 @@ def plugin_on(node: dict[str, str]) -> Plugin:
         return Plugin.UNKNOWN
     word = word_of(node)
     return next((each for each in _ANNOUNCED if word == f"{started},{each}"), Plugin.ABSENT)
-
-
-class Eviction(NamedTuple):
-    """The word that the agent adds to a job's AdminComment before it requeues it, for the epilog."""
-
-    # What the requeue makes the job's count of restarts, so that the word is void if the requeue fails.
-    restarts: int
-    # The requeue sets the job's own figure to 0.
-    used_s: int
-
-    def __str__(self) -> str:
-        return f"{_EVICTION_WORD}={self.restarts}-{self.used_s}"
-
-
-def find_eviction(admin_comment: str) -> Eviction | None:
-    match = re.search(rf"{_EVICTION_WORD}=(\d{{1,9}})-(\d{{1,10}})", admin_comment)
-    return Eviction(int(match[1]), int(match[2])) if match else None
 
 
 def settings_against_lending(settings: dict[str, str]) -> list[str]:

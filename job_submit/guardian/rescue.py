@@ -20,7 +20,7 @@ from feature_store.records import submission_id
 from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError, SlurmJobFinished
-from feature_store.slurm.lending import EVICTED, find_eviction
+from feature_store.slurm.lending import EVICTED
 from feature_store.units import MINUTE, parse_seconds
 from job_submit.guardian import endings
 from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
@@ -76,13 +76,13 @@ class Rescue:
         with suppress(SlurmError):
             why_not = _CANCELLED if endings.was_cancelled_with_others(job) else why_not
         if why_not:
-            _retried(lambda: slurm.run("scancel", job.job_id))
+            retried(lambda: slurm.run("scancel", job.job_id))
             return self._record_not_rerun(cap, why_not)
         if "_" in job.job_id:
             with suppress(OSError):
                 harm.note_rerun_in(self._state, submission_id(job.job_id))
         try:
-            _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
+            retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
         except SlurmJobFinished:
             return self._record_not_rerun(cap, _CANCELLED)
         except SlurmError:
@@ -103,9 +103,6 @@ class Rescue:
         job = self._job
         if not endings.is_requeued(job):
             return
-        if eviction := find_eviction(job.admin_comment):
-            self._job = replace(job, used_s=eviction.used_s)
-            return self.after_requeue(MEMORY)
         remedy = restoration(job, best_known_limits(self._state), self._theirs)
         apply_remedies([(job, remedy)], EventKind.RESTORED, ", because it was requeued", self._journal)
 
@@ -144,7 +141,7 @@ class Rescue:
         record(self._journal, self._job.event(kind, detail, time.time()))
 
 
-def _retried(command: Callable[[], T]) -> T:
+def retried(command: Callable[[], T]) -> T:
     for attempt in range(1, ATTEMPTS):
         with suppress(SlurmError):
             return command()
@@ -154,7 +151,7 @@ def _retried(command: Callable[[], T]) -> T:
 
 def main(state: StateDir, job_id: str, step_status: int, ending: list[str]) -> None:
     """`ending` is given if the script has requeued the job: the Reason, TimeUsed and EndTime that Slurm then reset."""
-    job = next((job for job in _retried(lambda: read_queue(f"--jobs={job_id}")) if job.job_id == job_id), None)
+    job = next((job for job in retried(lambda: read_queue(f"--jobs={job_id}")) if job.job_id == job_id), None)
     if job is None or job.active:
         return
     with closing(Journal(state.journal)) as journal:

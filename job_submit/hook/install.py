@@ -1,4 +1,4 @@
-"""Writes the Lua module, the epilog and the task prolog, set up for one configuration."""
+"""Writes the Lua module, the epilog and the prologs, set up for one configuration."""
 
 import os
 import shlex
@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from feature_store.marker import FREQUENCY_NOTE, RERUN_NOTE
-from feature_store.slurm.limits_reader import EPILOG_NAME, TASK_PROLOG_NAME
+from feature_store.slurm.limits_reader import EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME
 from job_submit.config.loading import Config
 from job_submit.hook.site_script import MODULE_NAME, SITE_HOOK_NAME, last_lines, lua_text, names_module
 
@@ -55,6 +55,7 @@ def write_files(config: Config, directory: Path) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     _write(directory / MODULE_NAME, module_text(config), 0o644)
     _write(directory / EPILOG_NAME, epilog_text(config), 0o755)
+    _write(directory / PROLOG_NAME, _script_text(PROLOG_NAME, config), 0o755)
     _write(directory / TASK_PROLOG_NAME, _script_text(TASK_PROLOG_NAME, config), 0o755)
     site_hook = directory / SITE_HOOK_NAME
     # With `>> job_submit.lua`, the shell has just made an empty one.

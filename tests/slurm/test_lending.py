@@ -92,3 +92,17 @@ def test_on_a_full_node_a_borrower_waits_for_its_neighbour_and_the_log_has_the_t
     assert entry["paused_s"] > 0
     assert f"It was paused for {suspended}" in cluster.site.run("explain", job_id).stdout
     assert metrics(cluster)['slurmfit_decisions_total{mode="enforce",reason="lent",resource="memory"}'] >= 1
+
+
+def test_a_job_with_a_loan_begins_on_a_node_that_does_not_lend_only_with_its_own_request(cluster):
+    job_id = lent(cluster, "waiter", "echo $SLURM_MEM_PER_NODE >>sent-back")
+    cluster.run("scontrol", "update", f"JobId={job_id}", "Requeue=0")
+    dependent = after(cluster, f"afterok:{job_id}", "--comment=slurmfit=off")
+    cluster.run("scontrol", "update", "NodeName=n1", "Comment=reinstalled")
+    release_jobs(cluster, job_id)
+    assert ends(cluster, dependent) == [RAN]
+    assert (cluster.work / "sent-back").read_text() == "1024\n"
+    assert (cluster.limits(job_id)[0], cluster.show(job_id)["Requeue"]) == ("1G", "0")
+    assert logged(cluster, job_id, "COMPLETED")["reruns"] == 0
+    assert not cluster.site.json("log", "--harmed", "-j", job_id)
+    assert "It got the request back." in cluster.site.run("explain", job_id).stdout

@@ -63,12 +63,14 @@ def test_an_unchanged_job_begins_only_once_a_borrowers_files_are_gone(cluster):
 
 def test_with_the_agent_dead_and_the_controller_hung_a_borrower_is_still_held_paused_and_resumed(cluster):
     unchanged = begun(cluster, "plain", waiting_for("end"), mem="1700M")
-    script = f"{waiting_for('go')}; ./grow populate 450 0"
+    script = f"{waiting_for('go')}; srun true & sleep 0.5; ./grow populate 450 0 && wait $!"
     borrower = begun(cluster, marked(":m500n-50:lent"), script, mem="50M", time="1")
     cluster.agent.stop(signal.SIGKILL)
     with hung(cluster, "slurmctld"):
         (cluster.work / "go").touch()
-        until(lambda: held_mib(cluster, borrower) > 50)
+        until(lambda: "1\n" in map(Path.read_text, cluster.directory.glob("cg/freezer/*/*/*/*/freezer.self_freezing")))
+    # srun was waiting for the controller when its job was frozen.
+    until(lambda: list(cluster.directory.glob(f"cg/memory/slurm*/*/job_{borrower}/step_0")))
     paused = cluster.wait(borrower, {"SUSPENDED"})
     assert is_closed(cluster)
     assert held_mib(cluster, borrower) < 300

@@ -5,10 +5,10 @@
  * the job's page cache. So a thread looks at what the job holds, more often the nearer that is to its grant.
  */
 #include <sched.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "plugin.h"
@@ -17,9 +17,14 @@
 #define FASTEST_GROWTH_PER_CPU (8 * MIB)
 /* The agent waits for longer than this before it hands on what it has taken from a grant. */
 #define LONGEST_BETWEEN_LOOKS 250
-#define BETWEEN_LOOKS_WHILE_HELD 20
+#define BETWEEN_LOOKS_WHILE_HELD 50
 /* And a millisecond more for each cgroup that has to be read. */
 #define BETWEEN_REFRESHES 5
+/* On a slow machine, where memory grows slowly too, looking takes no more than this share of a CPU. */
+#define LOOKING_SHARE 25
+/* Into a hold. Most are over before the first, and srun's messages time out after ten seconds. */
+#define LAUNCHERS_RUN_FROM SECOND
+#define LAUNCHERS_RUN_UNTIL (9 * SECOND)
 #define RSS_LIMIT_SET_WITHIN (10 * SECOND)
 
 /* A task that fails as it starts never comes to the gate. */
@@ -35,7 +40,8 @@ static struct thread thread;
 static struct job *job;
 static const struct limits *_Atomic limits;
 static uint64_t booked_rss, requested_rss, running_ms;
-static bool frozen, throttled;
+static bool frozen, throttled, launchers_run;
+static uint64_t frozen_at, usual_look_us;
 /* What the job held when it was frozen, or was last seen to grow though frozen, and when that was. */
 static uint64_t grown_to, grown_at;
 
@@ -44,11 +50,26 @@ static void set_frozen(bool value)
 	if (cgroups.v1 ? write_text(cgroups.freezer, "freezer.state", value ? "FROZEN" : "THAWED")
 		       : write_number(cgroups.freezer, "cgroup.freeze", value))
 		frozen = value;
+	frozen_at = now_ms();
 }
 
 static bool is_frozen(void)
 {
 	return read_number(cgroups.freezer, cgroups.v1 ? "freezer.self_freezing" : "cgroup.freeze", "\n");
+}
+
+static void let_launchers_run(bool value)
+{
+	if (value != launchers_run)
+		(value ? thaw_launchers : return_launchers)();
+	launchers_run = value;
+}
+
+/* Undoes all but the freezing itself. */
+static void ease_hold(void)
+{
+	release_brake(limits->soft);
+	let_launchers_run(false);
 }
 
 static void hold(void)
@@ -59,11 +80,18 @@ static void hold(void)
 		set_frozen(true);
 	} else if (!is_frozen()) {
 		/* Slurm thaws a job to signal it, and on v1 a frozen task cannot die. So it runs until it grows. */
-		release_brake(limits->soft);
+		ease_hold();
 		if (has_grown)
 			set_frozen(true);
 	} else if (has_grown) {
 		apply_brake();
+	} else {
+		let_launchers_run(since(frozen_at) > LAUNCHERS_RUN_FROM && since(frozen_at) < LAUNCHERS_RUN_UNTIL);
+	}
+	/* Whatever still grows, it must not be something that only passes for srun. */
+	if (has_grown && job->held > grant_of(job)->counted + job->margin && launchers_run) {
+		let_launchers_run(false);
+		frozen_at -= LEAST(frozen_at - 1, LAUNCHERS_RUN_UNTIL);
 	}
 	if (has_grown) {
 		grown_to = job->held;
@@ -105,12 +133,23 @@ static void take_priority(void)
 	taken = true;
 }
 
+static uint64_t cpu_time_us(void)
+{
+	struct timespec used;
+
+	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+	return (uint64_t)used.tv_sec * 1000000 + (uint64_t)used.tv_nsec / 1000;
+}
+
 static void measure(void)
 {
 	static uint64_t refresh_at;
-	uint64_t granted = grant_of(job)->granted;
+	uint64_t granted = grant_of(job)->granted, before_us = cpu_time_us();
 	struct use use = use_of(cgroups.job);
+	uint64_t cost_us = cpu_time_us() - before_us;
 
+	/* Some kernels count CPU time only in ticks. */
+	usual_look_us = (15 * usual_look_us + cost_us) / 16;
 	/* Memory that takes the place of page cache leaves the charge as it was, so only memory.stat can show it. */
 	if (granted < job->request && use.charged + job->margin > granted && now_ms() >= refresh_at) {
 		refresh_at = now_ms() + BETWEEN_REFRESHES + refresh_statistics();
@@ -127,10 +166,9 @@ static uint64_t look(void)
 	if (!limits || (gate->is_open && !job->booking && !booked_rss))
 		return MINUTE;
 	if (gate->missing_tasks > 0 && !gate->is_open && since(started_at) < TASKS_ARRIVE_WITHIN)
-		return 1;
+		return 1 + since(started_at) / 4;
 	take_priority();
 	measure();
-	{static uint64_t last,top; if (job->booking && job->held > grant_of(job)->counted + 2*MIB && job->held>top+4*MIB) {top=job->held; slurm_info("DBG held %d granted %d counted %d frozen %d gap %d", (int)(job->held>>20),(int)(grant_of(job)->granted>>20),(int)(grant_of(job)->counted>>20),frozen,(int)since(last));} last=now_ms();} //DBG
 	/* This never waits for the lock, since the job is growing meanwhile. */
 	if (!may_run(job) && lock_ledger(false)) {
 		take_request(job);
@@ -147,7 +185,7 @@ static uint64_t look(void)
 	if ((frozen || !gate->is_open) && job->pause)
 		return BETWEEN_LOOKS_WHILE_HELD;
 	granted = grant_of(job)->granted;
-	release_brake(limits->soft);
+	ease_hold();
 	throttle_beyond(granted - LEAST(job->held, granted));
 	if (frozen)
 		set_frozen(false);
@@ -160,6 +198,13 @@ static uint64_t look(void)
 		running_ms += MOST(1, LEAST(wait, LONGEST_BETWEEN_LOOKS));
 	}
 	return MOST(1, LEAST(wait, LONGEST_BETWEEN_LOOKS));
+}
+
+static uint64_t look_sparingly(void)
+{
+	uint64_t wait = look();
+
+	return MOST(wait, LEAST(usual_look_us * LOOKING_SHARE / 1000, LONGEST_BETWEEN_LOOKS));
 }
 
 /* Under contain_spank the later hooks run in clones, whose threads would be lost. */
@@ -175,7 +220,7 @@ bool prepare_hold(struct job *own, uint32_t tasks, uint64_t booked_step_mib, uin
 	gate->is_open = !job->booking && may_run(job);
 	booked_rss = booked_step_mib < requested_step_mib ? booked_step_mib * MIB : 0;
 	requested_rss = requested_step_mib * MIB;
-	start_thread(&thread, look);
+	start_thread(&thread, look_sparingly);
 	return thread.owner;
 }
 
@@ -192,13 +237,13 @@ void wait_at_gate(void)
 	if (!gate)
 		return;
 	gate->missing_tasks--;
-	while (!gate->is_open)
-		usleep(1000);
+	for (useconds_t wait_us = 200; !gate->is_open; wait_us = LEAST(2 * wait_us, 100000))
+		usleep(wait_us);
 }
 
 void stop_hold(void)
 {
 	stop_thread(&thread);
 	if (limits)
-		release_brake(limits->soft);
+		ease_hold();
 }

@@ -31,11 +31,11 @@ static const char *positive(const char *text, size_t most_digits, uint64_t *valu
 	return word(text, "0") ? NULL : number(text, most_digits, value);
 }
 
-static const char *minutes_part(const char *text, const char *name)
+static const char *minutes_part(const char *text, const char *name, uint64_t *requested)
 {
 	uint64_t unused;
 
-	return positive(word(number(word(text, name), 7, &unused), "-"), 7, &unused);
+	return positive(word(number(word(text, name), 7, requested), "-"), 7, &unused);
 }
 
 static const char *after_family(const char *text)
@@ -59,9 +59,11 @@ bool find_marker(const char *text, struct marker *marker)
 		*marker = (struct marker){.requested_mib = requested, .booked_mib = booked, .per_cpu = *form == 'c'};
 		at = next;
 	}
-	if ((next = minutes_part(at, ":t")))
+	if ((next = minutes_part(at, ":t", &requested))) {
+		marker->requested_minutes = requested;
 		at = next;
-	if ((next = minutes_part(at, ":p")))
+	}
+	if ((next = minutes_part(at, ":p", &unused)))
 		at = next;
 	if ((next = characters(positive(word(at, ":l"), 10, &unused), "nc", 1)))
 		at = next;

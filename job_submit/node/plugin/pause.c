@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "marker.h"
 #include "plugin.h"
 
 #define NOTE "slurmfit paused this job until its node has memory for it"
@@ -48,8 +49,10 @@ static void give_time_back(struct job *job, const slurm_job_info_t *info)
 {
 	int64_t minutes = (job->owed_ms + MINUTE - 1) / MINUTE;
 	job_desc_msg_t update;
+	struct marker marker;
 
-	if (job->owed_ms < MOST_OWED)
+	/* A time cap is the guardian's to extend, and it lets go of one that anybody else has changed. */
+	if (job->owed_ms < MOST_OWED || (find_marker(info->admin_comment, &marker) && info->time_limit < marker.requested_minutes))
 		return;
 	slurm_init_job_desc_msg(&update);
 	update.time_limit = info->time_limit + (uint32_t)minutes;
@@ -124,7 +127,7 @@ void keep_clock(struct job *job)
 	/* The controller would not send its resumption again to a slurmd that missed it. */
 	if (job->pause && !waits && (since(job->paused_at) < SHORTEST_PAUSE || since(ledger->slurmd_at) > SLURMD_GONE_AFTER))
 		return;
-	if (asked_at && waits == waited_then && since(asked_at) < (waits && stands ? CHECK_AFTER : RETRY_AFTER))
+	if (asked_at && waits == waited_then && since(asked_at) < ((waits ? stands : !job->pause) ? CHECK_AFTER : RETRY_AFTER))
 		return;
 	if ((answer = load_job(job)))
 		stands = agree_with_controller(job, answer->job_array, waits);

@@ -96,6 +96,10 @@ void stop_hold(void);
 void apply_brake(void);
 void release_brake(uint64_t high);
 
+/* launchers.c */
+void thaw_launchers(void);
+void return_launchers(void);
+
 /* controller.c */
 void note_node_size(const node_info_t *node);
 void read_job(struct job *job, struct settings settings);

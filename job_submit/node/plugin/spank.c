@@ -5,7 +5,7 @@
  * job's true limits as its steps start. See docs/lending.md.
  *
  *   in slurmstepd   enters the job in the node's ledger (ledger.c), holds it at its grant (grants.c, hold.c,
- *                   brake.c) and stops its clock meanwhile (pause.c)
+ *                   brake.c, launchers.c) and stops its clock meanwhile (pause.c)
  *   in slurmd       says that the node lends (announce.c), and closes it while a job waits (closing.c)
  *   in srun         fits a step's memory into the booking (steps.c)
  *
