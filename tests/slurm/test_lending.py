@@ -12,7 +12,7 @@ from tests.support.loans import holding, waiting_for
 from tests.support.waiting import until
 
 NODE_MIB = 3200
-ASKED_MIB = {"borrower": 3072, "waiter": 1024, "over": 600}
+ASKED_MIB = {"borrower": 3072, "waiter": 1024, "returned": 1024, "over": 600}
 SETTINGS = {
     "mode": "enforce",
     "require_guardian": False,
@@ -95,7 +95,7 @@ def test_on_a_full_node_a_borrower_waits_for_its_neighbour_and_the_log_has_the_t
 
 
 def test_a_job_with_a_loan_begins_on_a_node_that_does_not_lend_only_with_its_own_request(cluster):
-    job_id = lent(cluster, "waiter", "echo $SLURM_MEM_PER_NODE >>sent-back")
+    job_id = lent(cluster, "returned", "echo $SLURM_MEM_PER_NODE >>sent-back")
     cluster.run("scontrol", "update", f"JobId={job_id}", "Requeue=0")
     dependent = after(cluster, f"afterok:{job_id}", "--comment=slurmfit=off")
     cluster.run("scontrol", "update", "NodeName=n1", "Comment=reinstalled")

@@ -23,6 +23,12 @@ def cluster(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(autouse=True)
+def _no_jobs_left(cluster):
+    yield
+    cluster.clear()
+
+
 @contextmanager
 def hung(cluster, daemon):
     pid = int((cluster.directory / f"run/{daemon}.lab").read_text())

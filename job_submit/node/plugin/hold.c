@@ -25,6 +25,7 @@
 /* Into a hold. Most are over before the first, and srun's messages time out after ten seconds. */
 #define LAUNCHERS_RUN_FROM SECOND
 #define LAUNCHERS_RUN_UNTIL (9 * SECOND)
+#define LAUNCH_TAKES (32 * MIB)
 #define RSS_LIMIT_SET_WITHIN (10 * SECOND)
 
 /* A task that fails as it starts never comes to the gate. */
@@ -41,7 +42,7 @@ static struct job *job;
 static const struct limits *_Atomic limits;
 static uint64_t booked_rss, requested_rss, running_ms;
 static bool frozen, throttled, launchers_run;
-static uint64_t frozen_at, usual_look_us;
+static uint64_t frozen_at, launchers_stop_at, usual_look_us;
 /* What the job held when it was frozen, or was last seen to grow though frozen, and when that was. */
 static uint64_t grown_to, grown_at;
 
@@ -60,8 +61,12 @@ static bool is_frozen(void)
 
 static void let_launchers_run(bool value)
 {
-	if (value != launchers_run)
-		(value ? thaw_launchers : return_launchers)();
+	if (value && !launchers_run) {
+		launchers_stop_at = job->held + MOST(job->margin, LAUNCH_TAKES);
+		thaw_launchers();
+	} else if (!value) {
+		return_launchers();
+	}
 	launchers_run = value;
 }
 
@@ -88,8 +93,8 @@ static void hold(void)
 	} else {
 		let_launchers_run(since(frozen_at) > LAUNCHERS_RUN_FROM && since(frozen_at) < LAUNCHERS_RUN_UNTIL);
 	}
-	/* Whatever still grows, it must not be something that only passes for srun. */
-	if (has_grown && job->held > grant_of(job)->counted + job->margin && launchers_run) {
+	/* It may be something that only passes for srun. */
+	if (launchers_run && job->held > launchers_stop_at) {
 		let_launchers_run(false);
 		frozen_at -= LEAST(frozen_at - 1, LAUNCHERS_RUN_UNTIL);
 	}
