@@ -122,10 +122,8 @@ def test_borrowers_wait_on_a_closed_node_with_their_clocks_stopped_and_can_be_ca
 
 
 def test_a_job_and_its_steps_see_what_their_owner_asked_for(cluster):
-    script = (
-        "echo $SLURM_MEM_PER_CPU; sh limits; srun -n1 --exact sh limits; "
+    script = "echo $SLURM_MEM_PER_CPU; sh limits; srun -n1 --exact sh limits; "
     script += "srun -n2 --exact --mem-per-cpu=130 sh limits"
-    )
     per_cpu = cluster.sbatch(marked(":m200c-50:lent"), "-n3", "--mem-per-cpu=50", mem=None, script=script)
     assert sorted(printed(cluster, per_cpu)) == [200] * 3 + [260] * 4 + [600] * 6
 
