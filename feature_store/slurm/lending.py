@@ -1,21 +1,26 @@
-"""What Slurm shows of lending: its settings, and the words that the plugin and the agent leave in comments."""
+"""What Slurm shows of lending: its settings, and the word that the plugin leaves in its node's comment."""
 
 import re
+from collections import Counter
 from enum import StrEnum
-from typing import NamedTuple
 
 _WORD = "slurmfit_node"
-_EVICTION_WORD = "slurmfit_evicted"
-EVICTED = "evicted from a full node"
+# Before the node's name, in the name of the reservation that closes it while a job waits there.
+CLOSING_PREFIX = "slurmfit_"
 
 
 class Plugin(StrEnum):
     LENDS = "lends"
+    # A loan is safe there, but without the agent it waits until there is room for its whole request.
+    NO_AGENT = "no_agent"
     # It holds jobs to their limits, but cgroup.conf does not let it lend.
     LOADED = "loaded"
     ABSENT = "absent"
     # Its slurmd has not registered since slurmctld started.
     UNKNOWN = "unknown"
+
+
+_ANNOUNCED = (Plugin.LENDS, Plugin.NO_AGENT, Plugin.LOADED)
 
 
 def word_of(node: dict[str, str]) -> str:
@@ -28,35 +33,31 @@ def plugin_on(node: dict[str, str]) -> Plugin:
     if not (started := node.get("SlurmdStartTime", "")).isdecimal():
         return Plugin.UNKNOWN
     word = word_of(node)
-    return next((each for each in (Plugin.LENDS, Plugin.LOADED) if word == f"{started},{each}"), Plugin.ABSENT)
-
-
-class Eviction(NamedTuple):
-    """The word that the agent adds to a job's AdminComment before it requeues it, for the epilog."""
-
-    # What the requeue makes the job's count of restarts, so that the word is void if the requeue fails.
-    restarts: int
-    # The requeue sets the job's own figure to 0.
-    used_s: int
-
-    def __str__(self) -> str:
-        return f"{_EVICTION_WORD}={self.restarts}-{self.used_s}"
-
-
-def find_eviction(admin_comment: str) -> Eviction | None:
-    match = re.search(rf"{_EVICTION_WORD}=(\d{{1,9}})-(\d{{1,10}})", admin_comment)
-    return Eviction(int(match[1]), int(match[2])) if match else None
+    return next((each for each in _ANNOUNCED if word == f"{started},{each}"), Plugin.ABSENT)
 
 
 def settings_against_lending(settings: dict[str, str]) -> list[str]:
-    """Those of slurm.conf that hold a job to its booking, whatever its cgroup allows."""
+    """Those of slurm.conf that hold a job to its booking, or that suspend and resume jobs on their own account."""
     found = {
         "OverMemoryKill": "overmemorykill" in settings.get("JobAcctGatherParams", "").lower(),
         "VSizeFactor": number_in(settings, "VSizeFactor", 0) > 0,
-        # It hides the eviction of a step from the epilog.
-        "enable_stepmgr": "enable_stepmgr" in settings.get("SlurmctldParameters", "").lower(),
+        "PreemptMode=GANG": "GANG" in settings.get("PreemptMode", "").upper(),
     }
     return [name for name, is_set in found.items() if is_set]
+
+
+def may_lend(node: dict[str, str]) -> bool:
+    """Whether a node lends, or did when it last ran. The controller keeps the comment of one that is down or off."""
+    is_away = re.search(r"DOWN|POWER|NOT_RESPONDING|\*", node.get("State", "")) or plugin_on(node) == Plugin.UNKNOWN
+    return plugin_on(node) == Plugin.LENDS or bool(is_away and word_of(node).endswith(f",{Plugin.LENDS}"))
+
+
+def lending_partitions(nodes: list[dict[str, str]], prolog_installed: bool) -> set[str]:
+    """The prolog sends a job with a loan back from any other node, which pays while most jobs are not sent back."""
+    lending, others = Counter[str](), Counter[str]()
+    for node in nodes:
+        (lending if may_lend(node) else others).update(filter(None, node.get("Partitions", "").split(",")))
+    return {name for name, count in lending.items() if others[name] <= (count if prolog_installed else 0)}
 
 
 def number_in(settings: dict[str, str], name: str, default: float) -> float:

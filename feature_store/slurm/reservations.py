@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from feature_store.slurm import commands as slurm
+from feature_store.slurm.lending import CLOSING_PREFIX
 from feature_store.slurm.limits import Reservations
 from feature_store.units import parse_time
 
@@ -12,7 +13,8 @@ def read_reservations(now: float, nodes_by_partition: Mapping[str, str]) -> Rese
     """The nodes are a host list, such as n[1-4]."""
     found: Reservations = {}
     for record in slurm.show("reservation"):
-        if (start := parse_time(record["StartTime"])) <= now:
+        # A node closes at once, but by its own clock.
+        if (start := parse_time(record["StartTime"])) <= now or record["ReservationName"].startswith(CLOSING_PREFIX):
             continue
         hosts = _hosts(record.get("Nodes", ""))
         # A job in any partition may hold a licence.

@@ -86,7 +86,7 @@ class Exempt(Section, frozen=True):
     exclusive: Annotated[bool, _doc("--exclusive, and exclusive partitions.")] = True
     memory_per_gpu: Annotated[bool, _doc("--mem-per-gpu. If false, only their time is changed.")] = True
     script_memory: Annotated[
-        bool, _doc("Hard caps and raises for scripts with a memory figure, such as -Xmx. Loans for Dask.")
+        bool, _doc("Hard caps and raises for scripts with a memory figure, such as -Xmx.")
     ] = True
     opt_out: Annotated[bool, _doc("Jobs whose owner opted out.")] = True
     signal: Annotated[bool, _doc("The time limit of jobs that use --signal. Soft time is still set.")] = True
@@ -182,9 +182,6 @@ class Agent(Section, frozen=True):
     counters: Annotated[bool, _doc("Count instructions and cycles. It takes two counters from users' profilers.")] = (
         True
     )
-    evict_at: Annotated[
-        float, _doc("Requeue a borrower once jobs hold this share of the node's memory. 1 is off.", ge=0.5, le=1)
-    ] = 0.95
 
 
 class Digest(Section, frozen=True):

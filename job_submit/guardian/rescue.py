@@ -74,13 +74,13 @@ class Rescue:
         with suppress(SlurmError):
             why_not = _CANCELLED if endings.was_cancelled_with_others(job) else why_not
         if why_not:
-            _retried(lambda: slurm.run("scancel", job.job_id))
+            retried(lambda: slurm.run("scancel", job.job_id))
             return self._record_not_rerun(cap, why_not)
         if "_" in job.job_id:
             with suppress(OSError):
                 harm.note_rerun_in(self._state, submission_id(job.job_id))
         try:
-            _retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
+            retried(lambda: slurm.update_job(job.job_id, **remedy.fields))
         except SlurmJobFinished:
             return self._record_not_rerun(cap, _CANCELLED)
         except SlurmError:
@@ -137,7 +137,7 @@ class Rescue:
         record(self._journal, self._job.event(kind, detail, time.time()))
 
 
-def _retried(command: Callable[[], T]) -> T:
+def retried(command: Callable[[], T]) -> T:
     for attempt in range(1, ATTEMPTS):
         with suppress(SlurmError):
             return command()
@@ -147,7 +147,7 @@ def _retried(command: Callable[[], T]) -> T:
 
 def main(state: StateDir, job_id: str, step_status: int, ending: list[str]) -> None:
     """`ending` is given if the script has requeued the job: the Reason, TimeUsed and EndTime that Slurm then reset."""
-    job = next((job for job in _retried(lambda: read_queue(f"--jobs={job_id}")) if job.job_id == job_id), None)
+    job = next((job for job in retried(lambda: read_queue(f"--jobs={job_id}")) if job.job_id == job_id), None)
     if job is None or job.active:
         return
     with closing(Journal(state.journal)) as journal:

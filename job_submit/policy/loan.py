@@ -7,7 +7,7 @@ from feature_store.slurm.limits import Allowance
 from job_submit.policy import pricing
 from job_submit.policy.choice import ROUNDING, Choice, Policy
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import USES_BOOKING, Request
+from job_submit.policy.request import Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast
 
@@ -21,8 +21,6 @@ def loan_barred(request: Request, policy: Policy) -> Reason | None:
     """Why the job may have no loan, whatever it is expected to use."""
     if not policy.settings.memory.cap:
         return Reason.SWITCHED_OFF
-    if USES_BOOKING in request.traits and policy.settings.exempt.script_memory:
-        return Reason.SCRIPT_MEMORY
     if request.nodes > 1:
         return Reason.SPANS_NODES
     return next((trait for trait in _NEVER_PAUSED if trait in request.traits), None)

@@ -19,14 +19,13 @@ from tests.support.waiting import needs, until
 TOOLS = Path(os.environ.get("WORKFLOW_TOOLS", "/var/tmp/slurmfit-workflows"), "bin")
 FILES = Path(__file__).parents[1] / "data/workflows"
 EXTRA = "SchedulerParameters=bf_interval=1,batch_sched_delay=0,time_min_as_soft_limit"
-SETTINGS = {"mode": "shadow", "min_history": 1, "memory": {"lend": True}}
+SETTINGS = {"mode": "shadow", "min_history": 1}
 # Another user's jobs, from which the model learns that a family's past tells its future.
 KINDS = tuple(
     kind(f"{name}_{size}", uses_mib=mib, uses_s=seconds, user="daemon")
     for name, seconds in (("brief", 5), ("long", 300))
     for size, mib in (("tiny", 30), ("small", 200), ("medium", 1000), ("large", 5000))
 )
-NEXTFLOW_RULE = {"match": {"name": "nf-*"}, "exempt": {"no_requeue": False}}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,7 @@ def running():
 
 @pytest.fixture
 def cluster(running):
-    running.site.reload(running.server, mode="shadow", rule=[])
+    running.site.reload(running.server, mode="shadow")
     yield running
     running.clear()
 
@@ -129,17 +128,15 @@ def run_dask(cluster, name, mib):
     return json.loads(output), job
 
 
-def test_a_dask_worker_is_planned_short_and_keeps_all_of_its_memory(cluster):
+def test_a_dask_worker_is_lent_to_and_keeps_all_of_its_memory(cluster):
     needs(TOOLS / "dask")
     first_result, first = run_dask(cluster, "dask-first", 10)
     assert first_result == {"sum": 328350, "mib": 10, "limit_mib": 8192}
     enforce_after_learning(cluster, [first])
     result, second = run_dask(cluster, "dask-second", 1000)
-    # Dask would hold the worker to a loan's booking.
     assert result == first_result | {"mib": 1000}
-    assert cluster.site.json("log")[-1]["reason"] == "memory:script_memory time:planned"
     assert family(first) == family(second)
-    assert (second["Restarts"], second["TimeLimit"], second["TimeMin"]) == ("0", "02:00:00", "00:05:00")
+    assert booked_mib(second) < 1000
 
 
 def run_like_nextflow(cluster, tags, mib=100):
@@ -156,14 +153,9 @@ def run_like_nextflow(cluster, tags, mib=100):
     return jobs
 
 
-def test_jobs_shaped_like_nextflows_are_planned_and_are_lent_to_only_under_a_rule(cluster):
+def test_jobs_shaped_like_nextflows_are_planned_and_lent_to_with_no_rule(cluster):
     first = run_like_nextflow(cluster, ["liver", "lung_R1", "WT-rep2"])
     enforce_after_learning(cluster, first)
-    (planned,) = run_like_nextflow(cluster, ["kidney"])
-    assert (planned["MinMemoryNode"], planned["TimeLimit"], planned["TimeMin"]) == ("8G", "02:00:00", "00:05:00")
-    assert cluster.site.json("log")[-1]["reason"] == "memory:no_requeue time:planned"
-
-    cluster.site.reload(cluster.server, rule=[NEXTFLOW_RULE])
     (lent,) = run_like_nextflow(cluster, ["heart"], mib=1000)
     assert booked_mib(lent) < 1000
-    assert len({family(job) for job in (*first, planned, lent)}) == 1
+    assert len({family(job) for job in (*first, lent)}) == 1

@@ -52,7 +52,6 @@ def test_a_loan_needs_none_of_the_guards_of_a_hard_cap(situation):
 @pytest.mark.parametrize(
     ("situation", "reason"),
     [
-        ({"request": {"traits": {"uses_booking"}}}, "script_memory"),
         ({"request": {"traits": {"deadline"}}}, "deadline"),
         ({"request": {"traits": {"spans_nodes"}}}, "spans_nodes"),
         ({"request": {"nodes": 2}}, "spans_nodes"),
