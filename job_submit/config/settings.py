@@ -85,9 +85,7 @@ class Exempt(Section, frozen=True):
     whole_node_memory: Annotated[bool, _doc("--mem=0.")] = True
     exclusive: Annotated[bool, _doc("--exclusive, and exclusive partitions.")] = True
     memory_per_gpu: Annotated[bool, _doc("--mem-per-gpu. If false, only their time is changed.")] = True
-    script_memory: Annotated[
-        bool, _doc("Hard caps and raises for scripts with a memory figure, such as -Xmx.")
-    ] = True
+    script_memory: Annotated[bool, _doc("Hard caps and raises for scripts with a memory figure, such as -Xmx.")] = True
     opt_out: Annotated[bool, _doc("Jobs whose owner opted out.")] = True
     signal: Annotated[bool, _doc("The time limit of jobs that use --signal. Soft time is still set.")] = True
     reads_end_time: Annotated[bool, _doc("The time limit of scripts that read SLURM_JOB_END_TIME.")] = True

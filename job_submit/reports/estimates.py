@@ -62,7 +62,9 @@ def estimate_gains(
 ) -> ways.Gains:
     jobs = _latest_jobs(connection, conditions, config)
     largest_mib = max((job.run.requested_memory_mib or 0 for job in jobs), default=0)
-    played = {way: with_pauses(_play(way, jobs, config, node_mib or largest_mib), node_mib) for way in ways.NEEDS if jobs}
+    played = {
+        way: with_pauses(_play(way, jobs, config, node_mib or largest_mib), node_mib) for way in ways.NEEDS if jobs
+    }
     return ways.Gains({way: ways.gain_of(way, fitted) for way, fitted in played.items()}, len(jobs))
 
 
