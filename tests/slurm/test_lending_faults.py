@@ -67,6 +67,13 @@ def test_an_unchanged_job_begins_only_once_a_borrowers_files_are_gone(cluster):
     assert_completed(cluster, unchanged)
 
 
+def test_tasks_that_fill_the_node_do_not_wait_for_the_end_of_the_job_that_submitted_them(cluster):
+    # Each task holds a part of its memory until all have, which leaves the node with nothing to spare.
+    task = "./eat 200 300 & sleep 3; ./eat 330 0 && kill $!"
+    submit = f"sbatch --wait --array=1-6 --mem=20 -J '{marked(':m600n-20:lent')}' --wrap '{task}'"
+    assert_completed(cluster, cluster.sbatch("head", mem="800M", script=f"sleep 1; {submit}"))
+
+
 def test_with_the_agent_dead_and_the_controller_hung_a_borrower_is_still_held_paused_and_resumed(cluster):
     unchanged = begun(cluster, "plain", waiting_for("end"), mem="1700M")
     script = f"{waiting_for('go')}; srun true & sleep 0.5; ./grow populate 450 0 && wait $!"

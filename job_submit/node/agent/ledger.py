@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 DIRECTORY, SUFFIX = Path("/run/slurmfit-loans"), ".1"
-_HEADER, _GRANT, _JOB = struct.Struct("=4Q256s256s"), struct.Struct("=2Q"), struct.Struct("=8Q192x")
+_HEADER, _GRANT, _JOB = struct.Struct("=4Q256s256s"), struct.Struct("=2Q"), struct.Struct("=10Q176x")
 _GRANTS_AT = 8192
 _JOBS_AT = _GRANTS_AT + 2048 * _GRANT.size
 
@@ -37,6 +37,9 @@ class Job(NamedTuple):
     # 0 unless it is held.
     waiting_since: int
     spans_nodes: int
+    # The session of its script, and that of the command which submitted it. 0 is unknown.
+    session: int
+    submitted_from: int
     # What it may hold, which is 0 until it may begin.
     granted: int
     # What is set aside for it, which is more until the plugin has seen a lower grant.

@@ -63,6 +63,7 @@ static void describe(struct job *job, const slurm_job_info_t *info)
 		snprintf(job->name, sizeof(job->name), "%u+%u", info->het_job_id, info->het_job_offset);
 	job->cpus = MOST(info->num_cpus, 1);
 	job->spans_nodes = info->num_nodes > 1 || info->het_job_id;
+	job->submitted_from = info->alloc_sid;
 	find_marker(info->admin_comment, &marker);
 	job->marked_lent = marker.lent;
 	if (grants_loan(marker, info->pn_min_memory, job->job_mib)) {

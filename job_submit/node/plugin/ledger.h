@@ -28,6 +28,8 @@ enum pause { NOT_PAUSED, PAUSED_BY_US, PAUSED_BY_OTHERS };
 struct job {
 	/* The agent reads these. job_id is 0 in a free place, and booking is 0 unless the job borrows. */
 	number job_id, request, booking, held, shared, margin, waiting_since, spans_nodes;
+	/* The session of its script, and that of the sbatch or srun which submitted it. */
+	number session, submitted_from;
 
 	number user_id, job_mib, cpus, cgroup_inode;
 	/* The marker's figures, for a node or for a CPU. booked_mib is 0 if the job has no loan. */
@@ -39,7 +41,7 @@ struct job {
 	/* How long it has been held with its clock running, less what it has been given back. */
 	_Atomic int64_t owed_ms;
 	/* As scontrol names it. */
-	char name[80];
+	char name[64];
 };
 
 struct ledger {

@@ -37,6 +37,7 @@ static struct settings settings;
 static uint64_t job_mib, step_mib;
 static struct limits job_limits, step_limits;
 static pid_t first_task;
+static uint32_t step_id;
 
 static void set_limits_from(uint64_t new_job_mib, uint64_t new_step_mib)
 {
@@ -100,6 +101,8 @@ static uint64_t each_second(void)
 	report_kills();
 	if (job == &unlisted)
 		return SECOND;
+	if (!job->session && step_id != SLURM_EXTERN_CONT && first_task > 0)
+		job->session = (uint64_t)MOST(getsid(first_task), 0);
 	/* slurmd does this while it lives. */
 	if (job->waiting_since && since(ledger->slurmd_at) > 2 * SECOND)
 		update_ledger();
@@ -109,7 +112,7 @@ static uint64_t each_second(void)
 }
 
 /* Only a job's first step on the node asks the controller. */
-static void find_job(spank_t spank, uint32_t step_id)
+static void find_job(spank_t spank)
 {
 	uint32_t job_id = 0, user_id = 0, nodes = 1;
 	struct job *place;
@@ -137,7 +140,7 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 {
 	unsigned long long min_ram_mib = SLURM_MIN_RAM_MIB;
 	uint64_t booked_step_mib = 0;
-	uint32_t step_id = 0, tasks = 0;
+	uint32_t tasks = 0;
 
 	if (spank_context() == S_CTX_SLURMD)
 		start_announcing();
@@ -155,7 +158,7 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 	spank_get_item(spank, S_JOB_ALLOC_MEM, &job_mib);
 	spank_get_item(spank, S_STEP_ALLOC_MEM, &booked_step_mib);
 	spank_get_item(spank, S_JOB_STEPID, &step_id);
-	find_job(spank, step_id);
+	find_job(spank);
 	settings.min_ram_mib = min_ram_mib;
 	set_limits_from(as_requested(job, job_mib), requested_for_step(spank, job, booked_step_mib));
 	if (step_id != SLURM_EXTERN_CONT)

@@ -11,7 +11,8 @@ ROOM, MARGIN = 1000, 4
 
 def job(request, booking=0, held=0, granted=0, **changes):
     waits = granted < min(request, held + MARGIN)
-    fields = {"job_id": 1, "shared": 0, "margin": MARGIN, "waiting_since": int(waits), "spans_nodes": 0} | changes
+    fields = {"job_id": 1, "shared": 0, "margin": MARGIN, "waiting_since": int(waits), "spans_nodes": 0}
+    fields |= {"session": 0, "submitted_from": 0} | changes
     return Job(request=request, booking=booking, held=held, granted=granted, counted=granted, **fields)
 
 
@@ -60,3 +61,17 @@ def test_no_borrower_depends_on_the_end_of_shared_memory_or_of_a_job_that_spans_
     assert not may_begin(job(500, granted=500, spans_nodes=1))
     assert may_begin(job(500, booking=100, held=450, granted=500))
     assert not may_begin(job(500, booking=100, held=450, granted=500, shared=450))
+
+
+def test_no_borrower_depends_on_the_end_of_the_job_that_submitted_it_unless_it_could_never_begin_otherwise():
+    head = job(400, granted=400, job_id=2, session=7)
+
+    def grants(*tasks):
+        return [each.granted for each in with_higher_grants(ROOM, [head, *tasks])[1:]]
+
+    def tasks(submitted_from):
+        return [job(400, booking=10, held=held, granted=200, submitted_from=submitted_from) for held in (200, 200)]
+
+    assert min(grants(*tasks(submitted_from=8))) > 200
+    assert grants(*tasks(submitted_from=7)) == [258, 200]
+    assert grants(job(700, booking=10, submitted_from=7)) > [0]

@@ -42,7 +42,6 @@ def memory(**situation):
         {"terms": replace(TERMS, kill=None, jobs_at_stake=0, core_seconds_at_stake=0, overspent=True)},
         {"assume_rerunnable": True},
     ],
-    ids=str,
 )
 def test_a_loan_needs_none_of_the_guards_of_a_hard_cap(situation):
     choice = memory(**situation)
