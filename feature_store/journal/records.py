@@ -98,4 +98,5 @@ class PolicyRecord(Struct, frozen=True, tag="policy"):
 
 LogRecord = DecisionRecord | Sighting | Event | PolicyRecord
 RERUN_EVENTS = (EventKind.RESCUED, EventKind.RERUN)
+HARM_EVENTS = (*RERUN_EVENTS, EventKind.KILLED)
 REBUILT = "rebuilt_from_marker"

@@ -8,7 +8,7 @@ import base64
 import fcntl
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -22,7 +22,7 @@ from feature_store.journal.set_aside import FILE_NAME, set_aside
 RECORDS_AT_ONCE = 5000
 _LONGEST_NAME = 255
 _encode_into = msgspec.json.Encoder().encode_into
-_decode = msgspec.json.Decoder(LogRecord).decode
+_decode, _decode_event = msgspec.json.Decoder(LogRecord).decode, msgspec.json.Decoder(Event).decode
 # Gives the cause for each record that the store refused, by its position.
 Deliver = Callable[[Sequence[LogRecord]], dict[int, str]]
 
@@ -100,6 +100,18 @@ def _line_in_name(path: Path) -> bytes:
 
 def segments(directory: Path) -> list[Path]:
     return sorted([*directory.glob("*.jsonl"), *directory.glob("*.event")])
+
+
+def events_since(directory: Path, since: float) -> Iterator[Event]:
+    """Those still in segments that were opened since then. A segment's name begins with that time."""
+    first = f"{int(max(0, since) * 1e9):020}"
+    for path in segments(directory):
+        with suppress(FileNotFoundError):
+            if path.suffix == ".event" or path.name >= first:
+                content = _line_in_name(path) if path.suffix == ".event" else path.read_bytes()
+                for line in content.splitlines():
+                    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                        yield from [_decode_event(line)] if line.startswith(b'{"type":"event"') else ()
 
 
 def backlog_bytes(directory: Path) -> int:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from glob import glob
+from math import ceil, inf
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,11 +15,14 @@ from feature_store.slurm.hard_caps import settings_against_caps
 from feature_store.slurm.lending import lending_partitions, settings_against_lending
 from feature_store.slurm.limits import Association, Bounds, NodeKind, Partition, RateLimit, SiteLimits
 from feature_store.slurm.reservations import read_reservations
-from feature_store.units import parse_mib, parse_seconds, parse_tres
+from feature_store.units import HOUR, parse_mib, parse_seconds, parse_tres
 
 EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME = "slurmfit-epilog", "slurmfit-prolog", "slurmfit-task-prolog"
 _LONGEST_WRAPPER_BYTES = 2**20
 _SHARED_FIELDS = "MaxWall MaxTRES MaxTRESPerNode MaxTRESMins GrpTRES GrpTRESRunMins GrpTRESMins GrpWall"
+_ASSOCIATION_FIELDS = f"Account User Partition ParentName DefaultQOS QOS {_SHARED_FIELDS}".split()
+# slurmdbd stamps a change by its own clock.
+_CLOCK_SKEW_S = 5
 # Fields of a QOS, by the first release that enforces them.
 _NEWER_FIELDS = {"LimitFactor": (21, 8), "MaxTRESRunMinsPU": (24, 5), "MaxTRESRunMinsPA": (24, 5)}
 _PER_JOB = ("MaxTRES", "GrpTRES", "MaxTRESPU", "MaxTRESPA")
@@ -31,16 +35,36 @@ _KNOWN_FLAGS = frozenset(
 _WEIGHT_UNITS = "KMGTP"
 
 
-def read_site_limits(now: float) -> SiteLimits:
+class AssociationDump:
+    """A large site has tens of thousands, so they are read again only after a change in accounting, or each hour."""
+
+    def __init__(self) -> None:
+        self._records: list[dict[str, str]] = []
+        self._read_at = -inf
+
+    def records(self, cluster: str, now: float) -> list[dict[str, str]]:
+        if not 0 <= now - self._read_at < HOUR or _accounts_changed_within(now - self._read_at + _CLOCK_SKEW_S):
+            self._records = slurm.accounting_table("assoc", _ASSOCIATION_FIELDS, f"cluster={cluster}")
+            self._read_at = now
+        return self._records
+
+
+def _accounts_changed_within(seconds: float) -> bool:
+    with suppress(slurm.SlurmError):
+        return bool(slurm.accounting_table("transactions", ["TimeStamp"], f"start=now-{ceil(seconds)}"))
+    return True
+
+
+def read_site_limits(now: float, associations: AssociationDump | None = None) -> SiteLimits:
     """Raises SlurmError unless every part could be read: half a snapshot would hide limits."""
     settings = slurm.settings()
     try:
-        return _site_limits(settings, now)
+        return _site_limits(settings, now, associations or AssociationDump())
     except (KeyError, ValueError) as error:
         raise slurm.SlurmError(f"cannot read the site's limits from this Slurm ({error}). Please report it.") from None
 
 
-def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
+def _site_limits(settings: dict[str, str], now: float, dump: AssociationDump) -> SiteLimits:
     cluster, partitions, node_records = settings["ClusterName"], slurm.show("partition"), slurm.show("node")
     nodes = _nodes_by_partition(node_records)
     lending = set() if settings_against_lending(settings) else lending_partitions(node_records, has_prolog(settings))
@@ -55,7 +79,7 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
             for record in partitions
         },
         qos=_qos(settings, partitions, node_records, quotas_hold_jobs) if has_accounting else {},
-        associations=_associations(cluster, quotas_hold_jobs) if has_accounting else {},
+        associations=_associations(dump.records(cluster, now), quotas_hold_jobs) if has_accounting else {},
         reservations=read_reservations(now, {each["PartitionName"]: each.get("Nodes", "") for each in partitions}),
         memory_scheduled="MEMORY" in settings.get("SelectTypeParameters", "").upper(),
         memory_enforced=settings.get("ConstrainRAMSpace") == "yes"
@@ -253,12 +277,10 @@ def _in_absolute_terms(
     }
 
 
-def _associations(cluster: str, quotas_hold_jobs: bool) -> dict[str, list[Association]]:
-    fields = f"Account User Partition ParentName DefaultQOS QOS {_SHARED_FIELDS}".split()
-    records = slurm.accounting_table("assoc", fields, f"cluster={cluster}")
+def _associations(records: list[dict[str, str]], quotas_hold_jobs: bool) -> dict[str, list[Association]]:
     # A user's own row shows the Max limits that it inherits, but Grp limits stay on the accounts above.
     accounts = {
-        record["Account"]: record | {field: "" for field in fields if field.startswith("Max")}
+        record["Account"]: record | {field: "" for field in record if field.startswith("Max")}
         for record in records
         if not record["User"]
     }

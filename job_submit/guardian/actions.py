@@ -13,11 +13,12 @@ from feature_store.records import submission_id
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError, SlurmTimeout
 from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.limits_reader import read_site_limits
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.remedies import LONGEST_LEAD_S, Remedy, restoration
 from job_submit.state.directory import StateDir, read_published
 from job_submit.state.problem_log import log
-from job_submit.state.status import Heartbeat, refreshed_limits
+from job_submit.state.status import LIMITS_REFRESH_S, Heartbeat
 
 T = TypeVar("T")
 # Slurm's rate limit allows 2 calls a second by default. A command must end well within its time-out even then.
@@ -114,10 +115,11 @@ def _read_again(jobs: list[QueuedJob]) -> dict[str, QueuedJob]:
 
 
 def best_known_limits(state: StateDir) -> SiteLimits | None:
-    try:
-        return refreshed_limits(state.limits, time.time())
-    except SlurmError:
-        return read_published(state.limits, SiteLimits)
+    """Slurm is asked only if no background process is keeping them fresh."""
+    limits, now = read_published(state.limits, SiteLimits), time.time()
+    with suppress(SlurmError):
+        return limits if limits and now - limits.taken_at < 2 * LIMITS_REFRESH_S else read_site_limits(now)
+    return limits
 
 
 def left_as_set(state: StateDir) -> Container[str]:

@@ -1,4 +1,4 @@
-"""`slurmfit guard`: watches the queue until told to stop, then gives every job its request back."""
+"""`slurmfit guard`: the background process. It watches the queue until told to stop, then gives requests back."""
 
 import signal
 import threading
@@ -16,17 +16,17 @@ from feature_store.slurm.limits_reader import time_min_is_soft
 from feature_store.slurm.reservations import read_reservations
 from job_submit.config.loading import Config, load_config
 from job_submit.guardian.actions import restore_all
+from job_submit.guardian.background import Background
 from job_submit.guardian.early_ingest import EarlyIngest
 from job_submit.guardian.late_sizing import LateSizing
-from job_submit.guardian.monitor import QueueMonitor, queue_listing
+from job_submit.guardian.monitor import QueueMonitor
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import has_our_plan
-from job_submit.guardian.store_thread import StoreThread
 from job_submit.guardian.unanswered import UnansweredArrays
 from job_submit.state.directory import publish
-from job_submit.state.harm import forget_harm, forget_refusals, list_near_limit
+from job_submit.state.harm import forget_refusals, list_near_limit
 from job_submit.state.problem_log import ProblemLog, log
-from job_submit.state.status import Heartbeat, refreshed_limits
+from job_submit.state.status import Heartbeat
 
 FIRST_ROUND_S = 6
 
@@ -52,18 +52,20 @@ class GuardianDaemon:
             self._problems.report("lock", f"another guardian is using {self._state.root}; waiting to take over")
             if self._stopping.wait(1):
                 return
-        store_thread, monitor = StoreThread(self._config, self._problems), QueueMonitor(self._config, self._journal)
-        store_thread.start()
-        store_thread.first_round.wait(FIRST_ROUND_S)
+        background = Background(self._config, self._problems, guards=True)
+        monitor = QueueMonitor(self._config, self._journal)
+        background.start()
+        background.first_round.wait(FIRST_ROUND_S)
         log.info("guarding the queue every %d s", monitor.settings.interval)
         while not self._stopping.is_set():
             started = time.monotonic()
             if self._reloading:
                 self._reload(monitor)
+                background.read_limits_soon()
             with self._problems.catching("queue"):
-                self._cycle(monitor, store_thread)
+                self._cycle(monitor, background)
             self._stopping.wait(monitor.settings.interval - (time.monotonic() - started))
-        self._stop(monitor, store_thread)
+        self._stop(monitor, background)
 
     def _reload(self, monitor: QueueMonitor) -> None:
         self._reloading = self._powerless = self._late_sizing.denied = False
@@ -74,16 +76,16 @@ class GuardianDaemon:
         except SlurmfitError as error:
             log.error("keeping the running configuration: %s", error)
 
-    def _cycle(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
+    def _cycle(self, monitor: QueueMonitor, background: Background) -> None:
         seen_at = time.time()
-        jobs, acting = monitor.look(), not store_thread.other_guardian_acts
+        jobs, acting = monitor.look(), not background.other_guardian_acts
         with self._problems.catching("epilog's list"):
             monitor.tell_epilog(jobs, seen_at)
         # The most urgent work comes first, and a fault in one part does not stop the next.
         if acting:
             self._problems.clear("standby")
             with self._problems.catching("extending"):
-                self._raise_first(monitor.extend(jobs, store_thread.limits))
+                self._raise_first(monitor.extend(jobs, background.limits))
         else:
             self._problems.report("standby", "another controller's guardian is acting; standing by")
             monitor.stand_by()
@@ -92,45 +94,47 @@ class GuardianDaemon:
         monitor.command_lines.note_families(jobs, seen_at)
         if acting:
             with self._problems.catching("command lines"):
-                self._raise_first(monitor.heed_signals(jobs, store_thread.limits))
+                self._raise_first(monitor.heed_signals(jobs, background.limits))
             with self._problems.catching("deadlines"):
-                self._raise_first(monitor.heed_deadlines(jobs, store_thread.limits))
+                self._raise_first(monitor.heed_deadlines(jobs, background.limits))
         with self._problems.catching("reservations"):
-            partitions = store_thread.limits.partitions if store_thread.limits else {}
+            partitions = background.limits.partitions if background.limits else {}
             self._reservations = read_reservations(seen_at, {name: each.host_list for name, each in partitions.items()})
         if acting:
+            harmed = background.harmed_families(since=time.time() - monitor.settings.backoff)
             with self._problems.catching("planned times"):
-                self._check_plans(jobs, monitor, store_thread)
+                self._check_plans(jobs, monitor, background)
             with self._problems.catching("endings"):
                 monitor.note_missed_kills(jobs)
             with self._problems.catching("restoring"):
-                self._raise_first(monitor.restore_pending(jobs, store_thread.limits, self._reservations))
+                self._raise_first(monitor.restore_pending(jobs, background.limits, self._reservations, harmed))
             monitor.record_sightings(jobs)
-            self._size_waiting_jobs(jobs, monitor, seen_at)
+            self._size_waiting_jobs(jobs, monitor, harmed, seen_at)
         self._journal.close()
-        self._heartbeat = monitor.heartbeat(seen_at, acting, store_thread.limits)
-        # A guardian that may not change jobs protects none, so the server must not cap on its word.
-        if self._powerless:
+        self._heartbeat = monitor.heartbeat(seen_at, acting, background.limits)
+        # A guardian that may not change jobs, or hears of no harm, protects none. The server must not cap on its word.
+        if self._powerless or background.is_stuck:
             self._heartbeat = replace(self._heartbeat, fresh_until=0)
-        store_thread.healthy_until = self._heartbeat.fresh_until
+        background.healthy_until = self._heartbeat.fresh_until
         with self._problems.catching("heartbeat"):
-            forget_harm(self._state, seen_at - monitor.settings.backoff)
             publish(self._state.heartbeat, self._heartbeat)
-            publish(self._state.queue, queue_listing(jobs, seen_at))
+            background.publish_queue(jobs, seen_at)
 
-    def _check_plans(self, jobs: list[QueuedJob], monitor: QueueMonitor, store_thread: StoreThread) -> None:
+    def _check_plans(self, jobs: list[QueuedJob], monitor: QueueMonitor, background: Background) -> None:
         planned, limits = (
             [job for job in jobs if (job.waiting or job.active) and has_our_plan(job)],
-            store_thread.limits,
+            background.limits,
         )
         # Asked afresh, because backfill starts to cut limits as soon as the option is off.
         if planned and not time_min_is_soft(slurm.settings()):
             self._raise_first(monitor.drop_plans(planned, limits))
             if limits and limits.time_min_is_soft:
-                store_thread.limits = refreshed_limits(self._state.limits, time.time(), max_age_s=0)
+                background.read_limits_soon()
 
-    def _size_waiting_jobs(self, jobs: list[QueuedJob], monitor: QueueMonitor, seen_at: float) -> None:
-        late, harmed = self._late_sizing, monitor.harmed_families()
+    def _size_waiting_jobs(
+        self, jobs: list[QueuedJob], monitor: QueueMonitor, harmed: set[int], seen_at: float
+    ) -> None:
+        late = self._late_sizing
         late.note_changes_by_people(jobs, harmed)
         with self._problems.catching("early ingest"):
             self._early_ingest.follow(jobs, {job.marker.family for job in late.candidates(jobs)})
@@ -140,20 +144,20 @@ class GuardianDaemon:
             late.size([job for job in jobs if job.marker.lent or job.marker.family not in harmed], until)
             self._unanswered.lend(monitor.unanswered)
 
-    def _stop(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
+    def _stop(self, monitor: QueueMonitor, background: Background) -> None:
         with suppress(OSError):
             publish(self._state.heartbeat, replace(self._heartbeat, fresh_until=0))
             list_near_limit(self._state, (), 0)
         self._journal.close()
         try:
-            if not store_thread.other_guardian_acts:
+            if not background.other_guardian_acts:
                 restored, refusals = restore_all(self._state, "the guardian stopped", monitor.look())
                 if not refusals:
                     self._state.near_limit.unlink(missing_ok=True)
                 log.info("stopping; restored %d jobs", restored)
                 self._raise_first(refusals)
         finally:
-            store_thread.hand_over()
+            background.hand_over()
 
     def _raise_first(self, refusals: list[SlurmError]) -> None:
         self._powerless |= any(isinstance(refusal, SlurmDenied) for refusal in refusals)

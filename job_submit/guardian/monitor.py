@@ -24,7 +24,6 @@ from job_submit.guardian.endings import cap_reached
 from job_submit.guardian.queue import QueuedJob, read_queue
 from job_submit.guardian.rate_limit import extendable_jobs
 from job_submit.guardian.remedies import Remedy
-from job_submit.policy.in_flight import Queued, QueueListing
 from job_submit.state import harm
 from job_submit.state.directory import read_published
 from job_submit.state.problem_log import log
@@ -34,25 +33,6 @@ from job_submit.state.status import Heartbeat
 RESERVATION_MARGIN_S = 30 * MINUTE
 # Heartbeats that may be missed before the server stops capping.
 MISSED_BEATS = 3
-
-
-def queue_listing(jobs: list[QueuedJob], seen_at: float) -> QueueListing:
-    """For the server, whose engine counts the caps in flight."""
-    unfinished: defaultdict[str, list[QueuedJob]] = defaultdict(list)
-    for job in jobs:
-        if job.waiting or job.active:
-            unfinished[job.marker.token].append(job)
-    submissions = [
-        Queued(
-            token=token,
-            family=tasks[0].marker.family,
-            time=seen_at,
-            tasks=len(tasks),
-            caps=(sum(map(remedies.has_hard_cap, tasks)), sum(map(remedies.has_our_time_limit, tasks))),
-        )
-        for token, tasks in unfinished.items()
-    ]
-    return QueueListing(time=seen_at, submissions=submissions)
 
 
 class QueueMonitor:
@@ -191,7 +171,6 @@ class QueueMonitor:
                 log.warning("job %s was not rerun; check that slurmfit-epilog is installed", job.job_id)
                 detail = f"killed by its {cap} cap; the epilog did not rerun it"
                 record(self._journal, job.event(EventKind.KILLED, detail, time.time()))
-                harm.note_harm(self._state, job.marker.family)
 
     def tell_epilog(self, jobs: list[QueuedJob], seen_at: float) -> None:
         """Lists the jobs whose ending may be a time-out, so that the others need cost it no call."""
@@ -202,22 +181,18 @@ class QueueMonitor:
         harm.list_near_limit(self._state, near, seen_at + ahead_s)
         harm.forget_arrays(self._state, {submission_id(job.job_id) for job in jobs}, seen_at)
 
-    def harmed_families(self) -> set[int]:
-        since = time.time() - self.settings.backoff
-        return {family for family, at in harm.harm_times(self._state).items() if at > since}
-
     def drop_plans(self, jobs: list[QueuedJob], limits: SiteLimits | None) -> list[SlurmError]:
         """For when the site has turned time_min_as_soft_limit off."""
         due = [(job, remedies.uncut_limit(job, limits) or remedies.without_plan(job)) for job in jobs]
         return self._apply(due, EventKind.RESTORED, "time_min_as_soft_limit is off")
 
     def restore_pending(
-        self, jobs: list[QueuedJob], limits: SiteLimits | None, reservations: Reservations
+        self, jobs: list[QueuedJob], limits: SiteLimits | None, reservations: Reservations, harmed: set[int]
     ) -> list[SlurmError]:
         # Both draw on one rate limit, and a waiting job can wait.
         if self._extensions_behind:
             return []
-        now, harmed, refused = time.time(), self.harmed_families(), harm.refused_accounts(self._state)
+        now, refused = time.time(), harm.refused_accounts(self._state)
         due: defaultdict[str, list[tuple[QueuedJob, Remedy]]] = defaultdict(list)
         for job in (job for job in jobs if job.waiting):
             is_capped = remedies.has_hard_cap(job) or remedies.has_our_time_limit(job)

@@ -7,7 +7,7 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import replace
 
-from feature_store.journal.records import Event, EventKind, Sighting
+from feature_store.journal.records import HARM_EVENTS, Event, EventKind, Sighting
 from feature_store.marker import UNANSWERED, Marker, find_marker
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits import Allowance, Shape, SiteLimits
@@ -72,7 +72,7 @@ class QueuedJob(Struct, frozen=True, gc=False):
         return (limits and limits.allowance(shape)) or Allowance()
 
     def event(self, kind: EventKind, detail: str, now: float) -> Event:
-        lost = self.cpus * self.used_s if kind in (EventKind.RESCUED, EventKind.RERUN, EventKind.KILLED) else 0
+        lost = self.cpus * self.used_s if kind in HARM_EVENTS else 0
         return Event(self.marker.token, self.job_id, kind, detail, "", now, self.user, self.marker.family, lost)
 
     def sighting(self, marker: Marker) -> Sighting:

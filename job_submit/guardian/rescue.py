@@ -20,7 +20,7 @@ from feature_store.records import submission_id
 from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.commands import SlurmError, SlurmJobFinished
-from feature_store.units import MINUTE, parse_seconds
+from feature_store.units import parse_seconds
 from job_submit.guardian import endings
 from job_submit.guardian.actions import apply_remedies, best_known_limits, left_as_set, record
 from job_submit.guardian.command_lines import read_command_lines, signalled_early
@@ -115,11 +115,6 @@ class Rescue:
     def _spare_family(self) -> None:
         """Its waiting jobs would start in the place of those that fail, long before the guardian's next look."""
         job, state = self._job, self._state
-        is_news = harm.harm_times(state).get(job.marker.family, 0) < time.time() - MINUTE
-        with suppress(OSError):
-            harm.note_harm(state, job.marker.family)
-        if not is_news:
-            return
         with suppress(SlurmError):
             limits, waiting = best_known_limits(state), read_queue("--states=PENDING", f"--user={job.user}")
             family = [each for each in waiting if each.marker.family == job.marker.family and not each.restarts]

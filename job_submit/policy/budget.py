@@ -51,7 +51,7 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
     kills_allowed, loss_allowed = memory.max_killed * jobs, memory.max_core_hours_lost * core_seconds
     killed, lost = float(spent.killed), float(spent.core_seconds_lost)
     # Past half of a budget and their own share, a user's harm raises only their own price.
-    for theirs in map(outcomes.spent_by_user.__getitem__, outcomes.users_with_kills):
+    for theirs in map(outcomes.spent_by_user.__getitem__, outcomes.most_harmed):
         killed -= max(0, theirs.killed - max(kills_allowed / 2, _kills_allowed(theirs, memory)))
         their_share = USER_SHARE * memory.max_core_hours_lost * theirs.core_seconds
         lost -= max(0, theirs.core_seconds_lost - max(loss_allowed / 2, their_share))

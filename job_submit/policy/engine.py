@@ -12,15 +12,12 @@ from job_submit.policy.attempts import Attempts
 from job_submit.policy.budget import terms_for
 from job_submit.policy.choice import Decision, Policy, Site
 from job_submit.policy.decide import decide
-from job_submit.policy.in_flight import CapsInFlight, Queued, QueueListed
+from job_submit.policy.in_flight import CapsInFlight
 from job_submit.policy.outcomes import Ending, Outcomes
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.policy.size_classes import SizeClasses
 from trainer.model.forecast import Forecast
-
-# Everything that the engine can be told, apart from a submission.
-Update = Ending | Queued | QueueListed | Outcomes | SizeClasses
 
 
 class Engine:
@@ -86,19 +83,9 @@ class Engine:
             in_control_group=in_control_group,
         )
 
-    def update(self, news: Update) -> None:
-        match news:
-            case Queued():
-                self.in_flight.observe(news)
-            case QueueListed():
-                self.in_flight.forget_unseen(news.time)
-            case Ending():
-                self.in_flight.end(news.token, news.job_id)
-                self.outcomes.add(news)
-            case Outcomes():
-                # They were summed from the store, which may not have heard of the latest harm.
-                self.outcomes, harmed_at = news, self.outcomes.harmed_at
-                for family, time in harmed_at.items():
-                    news.note_harm(family, time)
-            case SizeClasses():
-                self._size_classes = news
+    def update(self, news: Ending | SizeClasses) -> None:
+        if isinstance(news, Ending):
+            self.in_flight.end(news.token, news.job_id)
+            self.outcomes.add(news)
+        else:
+            self._size_classes = news

@@ -14,28 +14,21 @@ from job_submit.policy.request import Request
 MAX_SUBMISSIONS = 100_000
 
 
-class Queued(Struct, frozen=True, gc=False, kw_only=True, tag=True):
-    """What the guardian saw of one submission in the queue."""
+class Queued(Struct, frozen=True, gc=False, kw_only=True):
+    """What the queue shows of one submission."""
 
     token: str
     family: int
-    time: float
     # Unfinished tasks, and for each resource how many of those still have our cap.
     tasks: int
     caps: tuple[int, int]
 
 
 class QueueListing(Struct, frozen=True, kw_only=True):
-    """One look at the queue, as the guardian publishes it."""
+    """One look at the queue, as the background process publishes it."""
 
     time: float
     submissions: list[Queued]
-
-
-class QueueListed(Struct, frozen=True, tag=True):
-    """Every submission up to this time that is still in the queue has been reported since."""
-
-    time: float
 
 
 class _Submission(Struct, gc=False, kw_only=True):
@@ -80,9 +73,9 @@ class CapsInFlight:
             submission.ended.add(job_id)
             self._limit(token, submission.tasks - len(submission.ended))
 
-    def observe(self, queued: Queued) -> None:
+    def observe(self, queued: Queued, time: float) -> None:
         submission = self._by_token.setdefault(queued.token, _Submission(family=queued.family, seen_at=0, caps=[0, 0]))
-        submission.seen_at = queued.time
+        submission.seen_at = time
         if submission.in_shadow:
             self._limit(queued.token, queued.tasks)
         else:

@@ -1,8 +1,11 @@
 """How jobs ended, and what follows from that: the risk budget's spending, and which families are left alone."""
 
+from heapq import nlargest
+
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from feature_store.journal.records import HARM_EVENTS, Event, EventKind
 from feature_store.records import Run
 from feature_store.units import DAY
 from job_submit.config.settings import JobSettings
@@ -12,6 +15,8 @@ from job_submit.policy.brief_runs import BriefRun, BriefRuns, brief_run_of
 WINDOW_DAYS, WINDOW_JOBS = 30, 20_000
 # Kills of so many users' jobs among so many capped jobs in a row are no chance: something changed for the whole site.
 USERS_IN_WAVE, JOBS_IN_WAVE = 3, 10
+# Each of the most harmed users counts for half of a budget at most, so any more of them have overspent it anyway.
+MOST_HARMED = 3
 
 
 class Spending(Struct, frozen=True, gc=False, array_like=True):
@@ -54,7 +59,7 @@ class Spending(Struct, frozen=True, gc=False, array_like=True):
         )
 
 
-class Ending(Struct, frozen=True, gc=False, kw_only=True, tag=True):
+class Ending(Struct, frozen=True, gc=False, kw_only=True):
     """One job, or one task of an array, has ended."""
 
     # Of its decision; empty if it had none.
@@ -122,12 +127,13 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
     )
 
 
-class Outcomes(Struct, tag=True):
+class Outcomes(Struct):
     """The sum of recent endings. It is small, so it can be saved and sent whole."""
 
     spent: Spending = Spending()
     spent_by_user: dict[str, Spending] = {}
-    users_with_kills: set[str] = set()
+    # The few users with the most kills, or who lost the most to them.
+    most_harmed: set[str] = set()
     # By day and user, so that a day can leave the sums above.
     spent_by_day: dict[int, dict[str, Spending]] = {}
     # By token and job id. A kill is heard of from the epilog, from accounting, and again as its rerun.
@@ -146,8 +152,27 @@ class Outcomes(Struct, tag=True):
     # such a family needs, as when a program takes a share of its limit for its heap.
     too_low: dict[int, tuple[float, float]] = {}
 
-    def has_kill_of(self, ending: Ending) -> bool:
-        return f"{ending.token} {ending.job_id}" in self.killed_at
+    def has_kill_of(self, job: Ending | Event) -> bool:
+        return f"{job.token} {job.job_id}" in self.killed_at
+
+    def add_event(self, event: Event) -> None:
+        """The same one may come any number of times."""
+        if event.kind not in HARM_EVENTS:
+            return
+        self._note_harm(event.family, event.time)
+        if event.kind != EventKind.RERUN and not self.has_kill_of(event):
+            lost = event.core_seconds
+            spending = Spending(jobs=1, measured_jobs=1, killed=1, core_seconds=lost, core_seconds_lost=lost)
+            self.add(
+                Ending(
+                    token=event.token,
+                    job_id=event.job_id,
+                    user=event.user,
+                    family=event.family,
+                    time=event.time,
+                    spending=spending,
+                )
+            )
 
     def add(self, ending: Ending) -> None:
         self._learn_of_family(ending)
@@ -156,7 +181,7 @@ class Outcomes(Struct, tag=True):
         if ending.spending.killed:
             self.killed_at[f"{ending.token} {ending.job_id}"] = ending.time
         if ending.spending.killed or ending.is_rerun:
-            self.note_harm(ending.family, ending.time)
+            self._note_harm(ending.family, ending.time)
         if ending.capped or ending.spending.killed:
             self._watch_for_wave(ending)
         self.spend(ending.user, ending.time, ending.spending)
@@ -168,11 +193,17 @@ class Outcomes(Struct, tag=True):
         self._count(user, spending, 1)
         if is_new_day:
             self._drop_days_before(day - WINDOW_DAYS)
+        if is_new_day or spending.killed:
+            harmed = {user: spent for user, spent in self.spent_by_user.items() if spent.killed}
+            self.most_harmed = {
+                *nlargest(MOST_HARMED, harmed, key=lambda user: harmed[user].killed),
+                *nlargest(MOST_HARMED, harmed, key=lambda user: harmed[user].core_seconds_lost),
+            }
 
     def too_low_mib(self, family: int) -> float:
         return self.too_low.get(family, (0, 0))[1]
 
-    def note_harm(self, family: int, time: float) -> None:
+    def _note_harm(self, family: int, time: float) -> None:
         self.harmed_at[family] = max(time, self.harmed_at.get(family, 0))
 
     def _watch_for_wave(self, ending: Ending) -> None:
@@ -202,7 +233,6 @@ class Outcomes(Struct, tag=True):
         total = self.spent_by_user.pop(user, Spending()).plus(spending, times)
         if total.jobs:
             self.spent_by_user[user] = total
-        (self.users_with_kills.add if total.killed else self.users_with_kills.discard)(user)
 
     def _drop_days_before(self, first_day: int) -> None:
         for day, by_user in sorted(self.spent_by_day.items()):

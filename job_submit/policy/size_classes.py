@@ -14,7 +14,7 @@ from trainer.training.held_out import HeldOut
 _MOST_CANDIDATES = 200
 
 
-class SizeClasses(Struct, frozen=True, tag=True):
+class SizeClasses(Struct, frozen=True):
     mib: tuple[int, ...] = ()
 
 

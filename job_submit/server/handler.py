@@ -39,12 +39,13 @@ class RequestHandler:
 
     def adopt(self, config: Config) -> None:
         self.config, self._policy_version, self._policy_recorded = config, config.policy_version, False
+        self._loaded_at = time()
         self._known.engine.configure(config.settings)
 
     def record_policy(self, now: float) -> None:
         """Raises OSError. A policy is on record before any decision that names it."""
         if not self._policy_recorded:
-            cluster = self._known.summary.cluster
+            cluster = self._known.snapshot.store_summary.cluster
             self._journal.append(
                 PolicyRecord(
                     cluster=cluster, loaded_at=now, version=self._policy_version, settings=self.config.policy_text
@@ -71,7 +72,7 @@ class RequestHandler:
 
     def reply_to(self, hook: HookRequest, now: float) -> bytes:
         known, token = self._known, new_token(now)
-        request, subject, allowance = resolve(hook, known.limits(now), known.summary.cluster)
+        request, subject, allowance = resolve(hook, known.limits(now), known.snapshot.store_summary.cluster)
         settings, rule_numbers = self.config.rule_set.resolve(subject)
         if traits := known.command_line_traits(request.family):
             request = replace(request, traits=traits.union(request.traits))
@@ -134,7 +135,7 @@ class RequestHandler:
         )
         if settings.energy_mode != "off" and not hook.waiting:
             policy = known.engine.policy_for(request, expected, now, settings, site, allowance, in_control_group)
-            plan = known.summary.frequency_plans.get(subject.partition, {}).get(job.family)
+            plan = known.snapshot.store_summary.frequency_plans.get(subject.partition, {}).get(job.family)
             record, marker = _with_frequency(record, marker, decide_frequency(request, expected, plan, policy))
         try:
             self.record_policy(now)
@@ -168,6 +169,7 @@ class RequestHandler:
             decisions.update({f"{mode} memory {of_memory}": count, f"{mode} time {of_time}": count})
         return ServerStatus(
             time=now,
+            loaded_at=self._loaded_at,
             policy=self._policy_version,
             model=self._known.model_version,
             feature_keys=len(self._known.features),

@@ -1,7 +1,7 @@
-"""Prometheus metrics, served by the server's worker from what both daemons publish."""
+"""Prometheus metrics, which the server gives from its snapshot and from what both daemons publish."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -10,14 +10,15 @@ from prometheus_client.registry import Collector
 
 from feature_store.errors import SlurmfitError
 from feature_store.journal.segments import backlog_bytes
-from job_submit.server.store_sync import StoreSync
+from job_submit.config.loading import Config
+from job_submit.server.snapshot import Snapshot
 from job_submit.state.directory import read_published
 from job_submit.state.status import LATENCY_BOUNDS_S, Heartbeat, ServerStatus
 
 
-def serve_metrics(port: int, sync: StoreSync) -> None:
+def serve_metrics(port: int, latest: Callable[[], tuple[Config, Snapshot]]) -> None:
     registry = CollectorRegistry()
-    registry.register(_SiteCollector(sync))
+    registry.register(_SiteCollector(latest))
     try:
         start_http_server(port, "127.0.0.1", registry)
     except OSError as error:
@@ -25,12 +26,12 @@ def serve_metrics(port: int, sync: StoreSync) -> None:
 
 
 class _SiteCollector(Collector):
-    def __init__(self, sync: StoreSync) -> None:
-        self._sync = sync
+    def __init__(self, latest: Callable[[], tuple[Config, Snapshot]]) -> None:
+        self._latest = latest
 
     def collect(self) -> Iterator[Metric]:
-        config, summary, problems = self._sync.config, self._sync.summary, self._sync.problems.current
-        state, settings, spent, now = config.state, config.settings, self._sync.outcomes.spent, time.time()
+        (config, snapshot), now = self._latest(), time.time()
+        state, settings, summary, spent = config.state, config.settings, snapshot.store_summary, snapshot.outcomes.spent
         status = read_published(state.server_status, ServerStatus) or ServerStatus()
         heartbeat = read_published(state.heartbeat, Heartbeat)
 
@@ -70,7 +71,7 @@ class _SiteCollector(Collector):
             ("jobs_at_stake", "Unfinished jobs with a hard memory cap.", status.jobs_at_stake),
             ("journal_backlog_bytes", "Records that have not reached the store.", backlog_bytes(state.journal)),
             ("journal_writable", "Whether decisions can be recorded.", not status.journal_problem),
-            ("store_up", "Whether the store answers.", "store" not in problems),
+            ("store_up", "Whether the store answers.", snapshot.last_round.store_up),
             ("guardian_up", "Whether the guardian is alive.", heartbeat is not None and now < heartbeat.fresh_until),
             ("enforcing", "Whether the site-wide mode is enforce.", settings.mode == "enforce"),
         ):

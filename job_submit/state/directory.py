@@ -69,8 +69,12 @@ class StateDir:
         return self.root / "outcomes.json"
 
     @property
-    def size_classes(self) -> Path:
-        return self.root / "size-classes.json"
+    def ended(self) -> Path:
+        return self.root / "ended.json"
+
+    @property
+    def last_round(self) -> Path:
+        return self.root / "last-round.json"
 
     @property
     def queue(self) -> Path:
@@ -90,13 +94,21 @@ class StateDir:
 
     def try_lock(self, daemon: str) -> bool:
         """Become the one such daemon in this directory, until the process ends."""
-        descriptor = os.open(self.root / f"{daemon}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(self.root / f"{daemon}.lock", os.O_RDONLY | os.O_CREAT, 0o644)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
             return False
         return True
+
+    def is_locked(self, daemon: str) -> bool:
+        with suppress(FileNotFoundError), (self.root / f"{daemon}.lock").open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
 
 def publish(path: Path, value: object) -> None:

@@ -1,6 +1,6 @@
-"""What the epilog tells the daemons, and the guardian the epilog. slurmfit-epilog reads these files too.
+"""What one epilog tells the next and the guardian, and the guardian the epilog.
 
-The epilog's notes are empty files, so a full disk still has room for them.
+slurmfit-epilog reads these files too. The epilog's notes are empty files, so a full disk still has room for them.
 """
 
 import os
@@ -35,19 +35,6 @@ def _notes(state: StateDir, prefix: str) -> dict[str, float]:
 def _forget(state: StateDir, prefix: str, names: Iterable[str]) -> None:
     for name in names:
         (state.harm / f"{prefix}{name}").unlink(missing_ok=True)
-
-
-def note_harm(state: StateDir, family: int) -> None:
-    _note(state, f"family-{family:016x}")
-
-
-def harm_times(state: StateDir) -> dict[int, float]:
-    """When a job of each family last failed under a cap."""
-    return {int(name, 16): time for name, time in _notes(state, "family-").items()}
-
-
-def forget_harm(state: StateDir, before: float) -> None:
-    _forget(state, "family-", [name for name, time in _notes(state, "family-").items() if time < before])
 
 
 def note_rerun_in(state: StateDir, array_id: str) -> None:

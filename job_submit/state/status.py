@@ -1,14 +1,8 @@
 """What the processes on a controller tell each other through the state directory."""
 
-from contextlib import suppress
-from pathlib import Path
-
 from msgspec import Struct
 
-from feature_store.slurm.limits import SiteLimits
-from feature_store.slurm.limits_reader import read_site_limits
 from feature_store.units import DAY, MINUTE
-from job_submit.state.directory import publish, read_published
 
 LIMITS_REFRESH_S = MINUTE
 LIMITS_VALID_S = DAY
@@ -29,10 +23,12 @@ class Heartbeat(Struct, frozen=True):
 
 class ServerStatus(Struct):
     time: float = 0
+    # When it last read its configuration.
+    loaded_at: float = 0
     policy: str = ""
     model: int | None = None
     feature_keys: int = 0
-    # Whether the worker has had its first try at the store.
+    # Whether the background process has tried the store since the server started.
     synced: bool = False
     # Unfinished jobs with a memory cap.
     jobs_at_stake: int = 0
@@ -46,20 +42,3 @@ class ServerStatus(Struct):
 
 
 LATENCY_BOUNDS_S = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02)
-
-
-def refreshed_limits(
-    path: Path, now: float, max_age_s: float = LIMITS_REFRESH_S, own: SiteLimits | None = None
-) -> SiteLimits:
-    """The shared snapshot, or the caller's `own` where a full disk kept that from being shared, or a new one.
-
-    Raises SlurmError.
-    """
-    for limits in (read_published(path, SiteLimits), own):
-        if limits and 0 <= now - limits.taken_at < max_age_s:
-            return limits
-    limits = read_site_limits(now)
-    # The epilog and restore may not be allowed to write here, and need not.
-    with suppress(OSError):
-        publish(path, limits)
-    return limits

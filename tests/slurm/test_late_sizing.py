@@ -124,9 +124,7 @@ def test_tasks_under_a_site_limit_on_memory_are_left_alone(cluster):
     """Slurm would no longer hold them to it, once an Operator had changed them."""
     limit = ["sacctmgr", "-i", "modify", "user", OTHER_USER, "set"]
     cluster.run(*limit, "GrpTRES=mem=4096")
-    # A server that starts again reads the limits at once.
-    cluster.site.state.limits.unlink()
-    until(cluster.site.state.limits.exists)
+    cluster.site.reread_limits(cluster.server)
     limited = cluster.sbatch("steady", "-H", "--array=1-100", mem="2G", user=OTHER_USER)
     free = cluster.sbatch("steady", "-H", "--array=1-100", mem="2G")
     until(lambda: sized(cluster, free))

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from feature_store.slurm.limits import SiteLimits
 from job_submit.cli.demo.history import KINDS, generated_export, generated_limits
 from job_submit.config.loading import load_config
 from job_submit.config.rules import overlaid
@@ -152,6 +153,13 @@ class Site:
         before = server.log.count("reloaded")
         server.send(signal.SIGHUP)
         server.wait_for("reloaded", before + 1)
+
+    def reread_limits(self, server):
+        asked_at = time.time()
+        self.reload(server)
+        until(lambda: read_published(self.state.limits, SiteLimits).taken_at > asked_at)
+        written_at = time.time()
+        until(lambda: self.status().time > written_at + 0.5)
 
     def exchange(self, content):
         with socket.socket(socket.AF_UNIX) as client:

@@ -25,8 +25,8 @@ from feature_store.journal.records import DecisionRecord, Event, EventKind, Poli
 from feature_store.journal.segments import Journal, segments
 from feature_store.marker import Change, Marker, new_token
 from job_submit.cli.demo.history import KINDS, generated_export
+from job_submit.guardian.history_queries import accounted_endings, event_counts, harm_events
 from job_submit.policy.outcomes import Outcomes
-from job_submit.server.history_queries import accounted_endings, event_counts, reported_kills
 from tests.support.runs import START, generated_runs, run
 from tests.support.site import Site
 from tests.support.waiting import until
@@ -89,8 +89,10 @@ def logged(store):
     """The tokens in the log, after every query that the server makes of the same tables."""
     with store.transaction() as connection:
         outcomes = Outcomes()
-        for ending in (*accounted_endings(connection), *reported_kills(connection, "north", 0)):
+        for ending in accounted_endings(connection):
             outcomes.add(ending)
+        for event in harm_events(connection, "north", 0):
+            outcomes.add_event(event)
         msgspec.json.decode(msgspec.json.encode(outcomes), type=Outcomes)
         event_counts(connection, "north", 0)
         return {entry["token"] for entry in read_log(connection)}

@@ -22,8 +22,8 @@ from feature_store.features.history import History
 from feature_store.journal.records import DecisionRecord, Event, EventKind, Sighting
 from feature_store.marker import Change, Marker, new_token
 from feature_store.original_request import with_original_request
+from job_submit.guardian.history_queries import accounted_endings, harm_events
 from job_submit.policy.outcomes import Outcomes
-from job_submit.server.history_queries import accounted_endings, reported_kills
 from tests.support.runs import START, generated_runs, run
 from trainer.training import from_store
 from trainer.training.from_store import ModelHeld, train_cluster
@@ -170,10 +170,10 @@ def test_spending_counts_kills_before_and_after_ingest(store):
             outcomes.spent.core_seconds_lost,
             outcomes.spent.extended,
         ) == (3, 1, 60, 1)
-        kills = list(reported_kills(connection, "north", 0))
-    assert [outcomes.has_kill_of(ending) for ending in kills].count(False) == 1
-    for ending in kills:
-        outcomes.add(ending)
+        kills = list(harm_events(connection, "north", 0))
+    assert [outcomes.has_kill_of(event) for event in kills].count(False) == 1
+    for event in kills * 2:
+        outcomes.add_event(event)
     assert (outcomes.spent.killed, outcomes.harmed_at[7]) == (2, START)
 
 

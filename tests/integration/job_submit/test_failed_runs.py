@@ -19,11 +19,11 @@ from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
 from job_submit.config.loading import parse_config
+from job_submit.guardian.history_queries import accounted_endings
 from job_submit.policy.outcomes import Outcomes
 from job_submit.reports.explanation import explain
 from job_submit.reports.live import read_jobs
 from job_submit.reports.summary import summarise
-from job_submit.server.history_queries import accounted_endings
 from job_submit.state.directory import read_published
 from tests.support.runs import START, run
 from tests.support.waiting import until

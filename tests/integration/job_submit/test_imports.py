@@ -19,8 +19,8 @@ def test_a_command_that_needs_no_data_frame_does_not_wait_for_pandas(site, argum
     assert not {"pandas", "matplotlib", "fpdf"} & imported
 
 
-def test_the_server_and_its_worker_start_without_pandas():
-    program = "import sys, job_submit.server.worker, job_submit.server.daemon; print(*sys.modules)"
+def test_the_server_and_its_background_process_start_without_pandas():
+    program = "import sys, job_submit.guardian.watcher, job_submit.server.daemon; print(*sys.modules)"
     imported = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout.split()

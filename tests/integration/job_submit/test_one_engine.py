@@ -1,8 +1,7 @@
 """One history gives the same decisions in a replay, on an enforcing server and on a server in shadow mode."""
 
 import random
-from collections import Counter
-from copy import deepcopy
+from collections import Counter, defaultdict
 from functools import cache
 
 import pytest
@@ -16,13 +15,13 @@ from feature_store.marker import find_marker
 from feature_store.original_request import with_original_request
 from feature_store.slurm.limits import NodeKind
 from job_submit.cli.demo.history import generated_limits
+from job_submit.guardian.store_sync import StoreSync
+from job_submit.policy.in_flight import Queued, QueueListing
 from job_submit.policy.request import Waiting
 from job_submit.replay.playback import replay
 from job_submit.server.handler import RequestHandler
 from job_submit.server.protocol import HookRequest
 from job_submit.server.site_state import SiteState
-from job_submit.server.store_sync import StoreSync
-from job_submit.state.directory import publish
 from job_submit.state.problem_log import ProblemLog
 from tests.support.runs import START, run
 from tests.support.site import Site
@@ -81,13 +80,30 @@ def soft_limits(now):
     return replace(limits, partitions=partitions, time_min_is_soft=True)
 
 
+def queued(runs):
+    """What squeue would show. A killed run and its rerun are one job."""
+    by_token = defaultdict(dict)
+    for each in runs:
+        by_token[each.token][each.job_id] = each
+    return [
+        Queued(
+            token=token,
+            family=next(iter(tasks.values())).family,
+            tasks=len(tasks),
+            caps=(sum(each.memory_capped for each in tasks.values()), sum(each.time_capped for each in tasks.values())),
+        )
+        for token, tasks in by_token.items()
+        if token
+    ]
+
+
 def served(jobs, mode, policy):
     """The real handler, journal, store and training, with the history's clock in place of the wall's."""
     with Site(mode=mode, **SETTINGS | POLICIES[policy]) as site:
         config, journal = site.pretend_slurm().config, Journal(site.state.journal)
         store, known = Store(config.database_url), SiteState(site.state, config.settings, ProblemLog())
         sync, handler = (
-            StoreSync(config, known.features, lambda update: known.engine.update(deepcopy(update))),
+            StoreSync(config, ProblemLog(), known.features),
             RequestHandler(config, known, journal, ProblemLog()),
         )
         unfinished = jobs[:PAST_RUNS]
@@ -99,9 +115,12 @@ def served(jobs, mode, policy):
             unfinished[:] = [each for each in unfinished if each.end_time >= now]
             refresh_all_features(store)
             train_cluster(store, "demo", now, only_if_due=True)
-            publish(site.state.limits, soft_limits(now))
+            sync.limits = soft_limits(now)
             sync.refresh(now)
-            known.refresh(config.settings, now)
+            sync.files.write(queue=QueueListing(time=now, submissions=queued(unfinished)))
+            known.adopt(*known.load(now))
+            while known.count_some_caps():
+                pass
             hook = HookRequest(protocol=1, id="1", user=job.user, name=job.name, mib_per_node=8192, minutes=120, **more)
             return find_marker(handler.reply_to(hook, now).decode())
 

@@ -6,10 +6,12 @@ import re
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import threading
 import time
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,8 @@ import sqlalchemy as sa
 
 from feature_store.db import schema
 from feature_store.db.store import Store
-from feature_store.journal.segments import segments
+from feature_store.journal.records import Event, EventKind
+from feature_store.journal.segments import Journal, segments
 from feature_store.marker import find_marker
 from job_submit.cli.demo.history import KINDS, Kind, generated_export
 from tests.support.lua import submit
@@ -228,13 +231,43 @@ def test_bad_and_idle_clients_never_hold_up_a_good_request(site):
     assert "another server" in site.refusal("serve")
 
 
-def test_a_worker_that_dies_is_replaced(site):
+def children(daemon):
+    lists = Path(f"/proc/{daemon.process.pid}/task").glob("*/children")
+    return [int(child) for each in lists for child in each.read_text().split()]
+
+
+def test_there_is_always_one_background_process(site):
     server = site.serve()
-    (worker,) = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text().split()
-    os.kill(int(worker), signal.SIGKILL)
+    (watcher,) = children(server)
+    os.kill(watcher, signal.SIGKILL)
     assert is_capped(site)
+    until(lambda: children(server) not in ([], [watcher]))
+    guardian = site.start("guard")
+    until(lambda: not children(server))
     site.run("train")
     until(lambda: site.status().model == 2)
+    assert not children(server)
+    guardian.stop(signal.SIGKILL)
+    site.run("forget", "user1")
+    until(lambda: not is_capped(site))
+
+
+def report_harm(site, kind):
+    """As the epilog does."""
+    marker = find_marker(site.ask())
+    with closing(Journal(site.state.journal)) as journal:
+        journal.append(Event(marker.token, "7", kind, "", "", time.time(), "user1", marker.family))
+
+
+@pytest.mark.parametrize("kind", [EventKind.RESCUED, EventKind.RERUN])
+def test_harm_that_the_epilog_reports_stops_caps_while_the_store_is_down(site, kind):
+    server = site.serve()
+    assert is_capped(site)
+    with closing(sqlite3.connect(site.state.sqlite)) as connection:
+        connection.execute("ALTER TABLE clusters RENAME TO gone")
+    server.wait_for("clusters")
+    report_harm(site, kind)
+    until(lambda: not is_capped(site))
 
 
 def test_controllers_and_clusters_share_one_postgres(postgres):
@@ -250,6 +283,8 @@ def test_controllers_and_clusters_share_one_postgres(postgres):
         until(lambda: not is_capped(backup))
         backup.run("resume")
         assert is_capped(backup)
+        report_harm(primary, EventKind.RERUN)
+        until(lambda: not is_capped(backup))
 
 
 def test_metrics_pass_promtool_and_cover_the_alerts_and_the_dashboard(site):

@@ -6,9 +6,9 @@ import sqlalchemy as sa
 
 from feature_store.db.decided_runs import read_decided_runs
 from feature_store.db.schema import HAS_SUBMIT_FACTS, events, features, runs
-from feature_store.journal.records import EventKind
+from feature_store.journal.records import HARM_EVENTS, Event, EventKind
 from feature_store.units import DAY
-from job_submit.policy.outcomes import WINDOW_DAYS, WINDOW_JOBS, Ending, Spending, ending_of
+from job_submit.policy.outcomes import WINDOW_DAYS, WINDOW_JOBS, Ending, ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import TRAIT_LASTS_S
 
@@ -25,22 +25,11 @@ def accounted_endings(connection: sa.Connection, *conditions: sa.ColumnElement[b
         yield ending_of(decided.run, decided.run.token or "", decided.memory_mib, decided.time_limit_s, decided.lent)
 
 
-def reported_kills(connection: sa.Connection, cluster: str, since: float) -> Iterator[Ending]:
-    """The epilog reports a kill at once, well before ingest does."""
-    kills = events.c.kind.in_([EventKind.RESCUED, EventKind.KILLED])
-    for event in connection.execute(
-        sa.select(events).where(events.c.cluster == cluster, events.c.time >= since, kills)
-    ):
-        lost = event.core_seconds
-        spending = Spending(jobs=1, measured_jobs=1, killed=1, core_seconds=lost, core_seconds_lost=lost)
-        yield Ending(
-            token=event.token,
-            job_id=event.job_id,
-            user=event.user,
-            family=event.family,
-            time=event.time,
-            spending=spending,
-        )
+def harm_events(connection: sa.Connection, cluster: str, since: float) -> Iterator[Event]:
+    """The epilog reports harm at once, well before ingest does."""
+    query = sa.select(*(events.c[name] for name in Event.__struct_fields__)).order_by(events.c.time)
+    harm = (events.c.cluster == cluster, events.c.time >= since, events.c.kind.in_(HARM_EVENTS))
+    return (Event(*row) for row in connection.execute(query.where(*harm)))
 
 
 def event_counts(connection: sa.Connection, cluster: str, since: float) -> dict[str, int]:
