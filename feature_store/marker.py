@@ -1,4 +1,4 @@
-"""The mark that the hook appends to a job's AdminComment.
+"""The mark that the hook adds to the AdminComment of a job that is changed, or may be while it waits.
 
     slurmfit:TOKEN:FAMILY[:m8192n-300][:t120-5][:p120-5][:l8192n][:lent][:over][:f1600-120-180]
 
@@ -27,6 +27,8 @@ _PATTERN = re.compile(
     r"(?::f(?P<mhz>[1-9]\d{0,4})-(?P<f>[1-9]\d{0,6})-(?P<f_longest>[1-9]\d{0,6}))?",
     re.ASCII,
 )
+# Of one with no part after the family. It is recorded with its decision, but never written on a job.
+PLAIN_LENGTH = len("slurmfit::") + 18 + 16
 # In a marker's place on an array for which the hook got no reply: its memory request, or 0, and its traits.
 UNANSWERED = re.compile(r"slurmfit:unanswered:(?P<mib>\d{1,10})(?P<form>[nc])(?P<traits>[a-z_,]*)", re.ASCII)
 # Notes in the job's Comment. The first tells slurmfit-task-prolog that the `f` part no longer holds.

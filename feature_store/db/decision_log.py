@@ -14,6 +14,7 @@ from feature_store.db.forgotten import Forgotten, lock_forgotten
 from feature_store.db.refusal import write_acceptable
 from feature_store.db.schema import decisions, events, policies
 from feature_store.db.store import Store, copy_of, rows_among, upsert
+from feature_store.db.unmarked import UnmarkedJob, link_unmarked
 from feature_store.journal.records import REBUILT, DecisionRecord, Event, EventKind, LogRecord, PolicyRecord, Sighting
 from feature_store.journal.segments import drain
 from feature_store.marker import Marker, find_marker, token_time
@@ -25,6 +26,7 @@ _DECIDED = DecisionRecord.__struct_fields__
 _SEEN = ("job_id", "outcome", "outcome_time")
 # Job ids wrap around, so an old decision with the same id may be another job's.
 _LONGEST_STAY_S = 90 * DAY
+_Known = sa.Row[tuple[str, str, float, str, str | None]]
 
 
 def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = False) -> None:
@@ -129,16 +131,16 @@ def link_runs(connection: sa.Connection, cluster: str, batch: list[Run]) -> list
     if not any(run.token for run in batch) and not connection.scalar(sa.select(decisions.c.token).limit(1)):
         return batch
     by_token = _lookup(connection, cluster, decisions.c.token, {run.token for run in batch if run.token})
-    # Another tool may have overwritten AdminComment, but the guardian saw the job while it was marked.
-    by_job = _lookup(
-        connection, cluster, decisions.c.job_id, {submission_id(run.job_id) for run in batch if not run.token}
-    )
+    # A requeue stamps a job anew, so its first run stands for it.
+    first = {submission_id(run.job_id): run for run in sorted(batch, key=lambda run: -run.submit_time) if not run.token}
+    unmarked = [UnmarkedJob(key, run.submit_time, run.user, run.name, run.time_limit_s) for key, run in first.items()]
+    by_job = decisions_of_unmarked(connection, cluster, unmarked)
     late = _late_markers(connection, cluster, [row.key for row in by_job.values() if ":l" in row.marker])
     linked, sightings = [], []
     for run in batch:
         known = by_token.get(run.token) if run.token else by_job.get(submission_id(run.job_id))
         marker = find_marker(known.marker) if known else None
-        if not run.token and known and marker and _is_same_job(run, known.user, known.time):
+        if not run.token and marker and _is_same_job(run, known):
             run = with_original_request(run, _with_late_size(marker, run, late[marker.token]))
         if run.token:
             run = replace(run, size_hints=run.size_hints or (known.size_hints if known else None))
@@ -165,13 +167,19 @@ def _with_late_size(marker: Marker, run: Run, late: list[Marker]) -> Marker:
     return replace(marker, memory_mib=sizes[0]) if sizes else marker
 
 
-def _is_same_job(run: Run, user: str, decided_at: float) -> bool:
-    return run.user == user and -MINUTE < run.submit_time - decided_at < _LONGEST_STAY_S
+def _is_same_job(job: Run | UnmarkedJob, known: _Known | None) -> bool:
+    return known is not None and job.user == known.user and -MINUTE < job.submit_time - known.time < _LONGEST_STAY_S
 
 
-def _lookup(
-    connection: sa.Connection, cluster: str, column: sa.Column[str], values: set[str]
-) -> dict[str, sa.Row[tuple[str, str, float, str, str | None]]]:
+def decisions_of_unmarked(connection: sa.Connection, cluster: str, jobs: Sequence[UnmarkedJob]) -> dict[str, _Known]:
+    """By job id. Such a job was left as it was, or another tool has overwritten its AdminComment."""
+    known = _lookup(connection, cluster, decisions.c.job_id, {job.job_id for job in jobs})
+    unknown = [job for job in jobs if not _is_same_job(job, known.get(job.job_id))]
+    known |= _lookup(connection, cluster, decisions.c.job_id, link_unmarked(connection, cluster, unknown))
+    return {job.job_id: known[job.job_id] for job in jobs if _is_same_job(job, known.get(job.job_id))}
+
+
+def _lookup(connection: sa.Connection, cluster: str, column: sa.Column[str], values: set[str]) -> dict[str, _Known]:
     query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"]).where(
         decisions.c.cluster == cluster, decisions.c.follows.is_(None)
     )

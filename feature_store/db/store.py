@@ -88,7 +88,8 @@ def _create_engine(text: str) -> sa.Engine:
         return sa.create_engine(
             url.set(drivername="postgresql+psycopg"),
             pool_pre_ping=True,
-            connect_args={**options, "client_encoding": "utf8"},
+            # Behind pgbouncer, the next transaction may be on a connection that lacks a prepared statement.
+            connect_args={**options, "client_encoding": "utf8", "prepare_threshold": None},
         )
     if url.get_backend_name() != "sqlite":
         raise StoreError("`database` is not a Postgres or SQLite address. Write it like postgresql+psycopg:///slurmfit")

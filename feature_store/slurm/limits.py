@@ -152,6 +152,7 @@ class SiteLimits(Struct, frozen=True):
     task_prolog_installed: bool = False
     # srun takes a plain frequency. Without the UserSpace governor, newer releases refuse the step.
     takes_frequency: bool = False
+    federated: bool = False
 
     @property
     def default_partition(self) -> str:

@@ -71,6 +71,8 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         ),
         # The file itself may be only on the nodes.
         task_prolog_installed=task_prolog.endswith(TASK_PROLOG_NAME) or _calls(TASK_PROLOG_NAME, task_prolog),
+        federated=has_accounting
+        and any(row["Federation"] for row in slurm.accounting_table("cluster", ["Federation"], f"name={cluster}")),
         takes_frequency="userspace" in settings.get("CpuFreqGovernors", "").lower(),
     )
 

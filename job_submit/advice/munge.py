@@ -30,8 +30,9 @@ def seal(payload: bytes, munge_socket: str | None) -> bytes:
 
 def unseal(credential: bytes, munge_socket: str | None) -> tuple[int, bytes]:
     """The sender's uid, and the payload."""
-    metadata, _, payload = _run("unmunge", munge_socket, credential, "--numeric", "--keys=UID").partition(b"\n\n")
-    match = re.fullmatch(rb"UID: +(\d+)\s*", metadata)
+    metadata, _, payload = _run("unmunge", munge_socket, credential, "--keys=UID").partition(b"\n\n")
+    # The name comes first. --numeric would leave it out, but MUNGE has that only from 0.5.14.
+    match = re.fullmatch(rb"UID: .*\((\d+)\)\s*", metadata)
     if not match:
-        raise MungeError("unmunge did not name the sender. Upgrade MUNGE to 0.5.14 or later.")
+        raise MungeError("unmunge did not name the sender. Please report it.")
     return int(match[1]), payload

@@ -23,6 +23,7 @@ from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import has_our_plan
 from job_submit.guardian.store_thread import StoreThread
 from job_submit.guardian.unanswered import UnansweredArrays
+from job_submit.guardian.unmarked import UnmarkedJobs
 from job_submit.state.directory import publish
 from job_submit.state.harm import forget_harm, forget_refusals, list_near_limit
 from job_submit.state.problem_log import ProblemLog, log
@@ -39,6 +40,7 @@ class GuardianDaemon:
         self._journal = Journal(self._state.journal)
         self._late_sizing, self._early_ingest = LateSizing(config.settings.socket, self._journal), EarlyIngest(config)
         self._unanswered = UnansweredArrays(config.settings.socket, self._journal)
+        self._unmarked = UnmarkedJobs(config)
         self._reservations: Reservations = {}
         self._heartbeat = Heartbeat(time=0, fresh_until=0)
         self._powerless = False
@@ -87,6 +89,9 @@ class GuardianDaemon:
         else:
             self._problems.report("standby", "another controller's guardian is acting; standing by")
             monitor.stand_by()
+        with self._problems.catching("unchanged jobs"):
+            self._unmarked.look_up(monitor.unmarked, store_thread.cluster_name)
+        jobs += self._unmarked.with_markers(monitor.unmarked)
         with self._problems.catching("accounting"):
             monitor.command_lines.look_up(jobs)
         monitor.command_lines.note_families(jobs, seen_at)
@@ -138,7 +143,7 @@ class GuardianDaemon:
         until = time.monotonic() + seen_at + monitor.settings.interval - time.time()
         with self._problems.catching("sizing"):
             late.size([job for job in jobs if job.marker.lent or job.marker.family not in harmed], until)
-            self._unanswered.lend(monitor.unanswered)
+            self._unanswered.lend(monitor.unmarked)
 
     def _stop(self, monitor: QueueMonitor, store_thread: StoreThread) -> None:
         with suppress(OSError):

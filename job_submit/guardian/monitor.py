@@ -61,7 +61,7 @@ class QueueMonitor:
         self._state, self._journal = config.state, journal
         last = read_published(self._state.heartbeat, Heartbeat) or Heartbeat(time=0, fresh_until=0)
         self.command_lines = CommandLines(last.traits_seen_at)
-        self.unanswered: list[QueuedJob] = []
+        self.unmarked: list[QueuedJob] = []
         self._left_as_set = set(last.left_as_set)
         self._extensions_behind = False
         self._markers: dict[str, Marker] = {}
@@ -75,9 +75,9 @@ class QueueMonitor:
         return self.config.settings.guardian
 
     def look(self) -> list[QueuedJob]:
-        listed = read_queue(remembered=self._markers)
+        listed = read_queue(remembered=self._markers, every=True)
         jobs = [job for job in listed if job.marker.token]
-        self.unanswered = [job for job in listed if not job.marker.token]
+        self.unmarked = [job for job in listed if not job.marker.token]
         self._markers = {job.job_id: job.marker for job in jobs}
         return jobs
 

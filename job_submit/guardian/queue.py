@@ -8,14 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feature_store.journal.records import Event, EventKind, Sighting
-from feature_store.marker import UNANSWERED, Marker, find_marker
+from feature_store.marker import Marker, find_marker
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits import Allowance, Shape, SiteLimits
 from feature_store.units import MINUTE, parse_mib, parse_seconds
 
 _FIELDS = (
     "JobID JobArrayID State Reason TimeLimit TimeUsed MinMemory NumNodes NumCPUs Partition QOS Account UserName "
-    "Requeue BatchFlag RestartCnt MinTime Deadline EndTime admin_comment"
+    "Requeue BatchFlag RestartCnt MinTime Deadline EndTime SubmitTime admin_comment"
 ).split()
 ACTIVE_STATES = frozenset({"RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "RESIZING", "SIGNALING"})
 ENDED_STATES = frozenset({"COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT"})
@@ -44,6 +44,7 @@ class QueuedJob(Struct, frozen=True, gc=False):
     min_minutes: int = 0
     deadline: int | None = None
     end_time: int = 0
+    submit_time: int = 0
     admin_comment: str = ""
     # Read only if the marker has a frequency.
     comment: str = ""
@@ -87,14 +88,17 @@ class QueuedJob(Struct, frozen=True, gc=False):
         )
 
 
-def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) -> list[QueuedJob]:
-    """`remembered` has markers by job id, for jobs whose AdminComment another tool has since overwritten."""
+def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None, every: bool = False) -> list[QueuedJob]:
+    """`remembered` has markers by job id, for jobs whose AdminComment another tool has since overwritten.
+
+    With `every`, the jobs that have no marker come too, with one that has no token.
+    """
     jobs = []
     for row in slurm.queue(_FIELDS, "--noconvert", *options):
         raw_id, job_id, state, reason, limit, used, memory, nodes, cpus, partition, qos, account, user, *rest = row
-        requeue, batch, restarts, min_time, deadline, end_time, admin_comment = rest
+        requeue, batch, restarts, min_time, deadline, end_time, submit_time, admin_comment = rest
         marker = _marker(admin_comment) or (remembered.get(job_id) if remembered else None)
-        if marker:
+        if marker or every:
             limit_s = _seconds(limit)
             jobs.append(
                 QueuedJob(
@@ -113,10 +117,11 @@ def read_queue(*options: str, remembered: Mapping[str, Marker] | None = None) ->
                     user=user,
                     can_requeue=requeue != "0" and batch != "0",
                     restarts=_count(restarts),
-                    marker=marker,
+                    marker=marker or Marker("", 0),
                     min_minutes=(_seconds(min_time) or 0) // MINUTE,
                     deadline=_count(deadline) or None,
                     end_time=_count(end_time),
+                    submit_time=_count(submit_time),
                     admin_comment=admin_comment,
                 )
             )
@@ -129,10 +134,7 @@ def _with_comments(jobs: list[QueuedJob], options: tuple[str, ...]) -> list[Queu
     return [replace(job, comment=comments.get(job.job_id, "")) if job.marker.frequency else job for job in jobs]
 
 
-@lru_cache(maxsize=1024)
-def _marker(admin_comment: str) -> Marker | None:
-    """That of an unanswered array has no token."""
-    return find_marker(admin_comment) or (Marker("", 0) if UNANSWERED.search(admin_comment) else None)
+_marker = lru_cache(maxsize=1024)(find_marker)
 
 
 @lru_cache(maxsize=4096)

@@ -38,6 +38,10 @@ class StoreThread(threading.Thread):
         """With the store down both act, which is safe: each sets the same absolute limits."""
         return time.time() < self._other_acts_until
 
+    @property
+    def cluster_name(self) -> str | None:
+        return self._config.settings.cluster or (self.limits.cluster if self.limits else None)
+
     def run(self) -> None:
         while True:
             with self._problems.catching("limits"):
@@ -52,8 +56,7 @@ class StoreThread(threading.Thread):
     def _renew_lease(self, lease_s: float) -> None:
         now = time.time()
         with self._store.transaction() as connection:
-            name = self._config.settings.cluster or (self.limits.cluster if self.limits else None)
-            self._cluster = local_cluster(connection, name)
+            self._cluster = local_cluster(connection, self.cluster_name)
             claimed = claim_guardianship(connection, self._cluster, self._name, now, now + lease_s)
         self._other_acts_until = 0 if claimed else now + LEASE_S
 

@@ -26,7 +26,7 @@ class UnansweredArrays:
         """Each array gets one answer, as it would have at its submission."""
         arrays: defaultdict[str, list[QueuedJob]] = defaultdict(list)
         for job in jobs:
-            if job.state == "PENDING" and not (job.restarts or job.deadline):
+            if job.state == "PENDING" and not (job.restarts or job.deadline) and UNANSWERED.search(job.admin_comment):
                 arrays[submission_id(job.job_id)].append(job)
         self._answered &= arrays.keys()
         with suppress(OSError, msgspec.DecodeError):

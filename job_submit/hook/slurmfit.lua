@@ -66,6 +66,8 @@ local calls, late, rest_s, rest_from, rest_until = 0, 0, FIRST_REST_S, 0, 0
 local complained_at
 -- Whether the site has time_min_as_soft_limit, as the server last said. Until then it may have.
 local time_min_is_soft = true
+-- Whether the server has offered a loan since this was loaded, which it never does in shadow mode.
+local lends = false
 
 local function complain(problem)
   local now = os.time()
@@ -254,8 +256,7 @@ local function names_gres(tres)
   return is_set(tres) and ("," .. tres):gsub(",cpu[:=]%d+", "") ~= ""
 end
 
-local function traits_of(job)
-  local traits = {}
+local function traits_of(job, traits)
   local function note(trait, present)
     if present then
       traits[#traits + 1] = trait
@@ -404,11 +405,21 @@ local function parse(reply, id, job)
   return change
 end
 
+-- Some sites keep a JSON object or list in AdminComment, which must stay one.
+local function with_word(comment, word)
+  local opening, inside, closing = (comment or ""):match("^%s*([{%[])(.*)([}%]])%s*$")
+  if not opening then
+    return is_set(comment) and comment .. " " .. word or word
+  end
+  local entry = (opening == "{" and '"slurmfit":"' or '"') .. word .. '"'
+  return opening .. inside .. (inside:find("%S") and "," or "") .. entry .. closing
+end
+
 local function apply(change, job)
   local comment, minutes, min_minutes = job.admin_comment, job.time_limit, job.time_min
   -- Memory goes last, because an unset memory request cannot be written back.
   local written, problem = pcall(function()
-    job.admin_comment = is_set(comment) and comment .. " " .. change.marker or change.marker
+    job.admin_comment = with_word(comment, change.marker)
     if change.minutes then
       job.time_limit = change.minutes
     end
@@ -460,44 +471,66 @@ local function ask_and_apply(job, traits)
   local id = string.format("%.0f-%d", now * 1e6, calls % 1000)
   local change = parse(ask(describe(job, id, traits)), id, job)
   time_min_is_soft = change.soft
-  if change.marker ~= "" then
+  lends = lends or change.marker:find(":lent")
+  -- A marker with no part after the family changes nothing. That job's decision is found by its owner and its time.
+  if change.marker:find("^slurmfit:%x+:%x+:") then
     apply(change, job)
   end
   return change.default_minutes
 end
 
-local function adjust(job)
+local function adjust(job, site_traits)
   -- A site's hook may copy users' text into AdminComment. The guardian must never take that for a marker.
   local comment = job.admin_comment
   if comment and comment:find("slurmfit:", 1, true) then
     job.admin_comment = comment:gsub("slurmfit:", "slurmfit_")
   end
-  local traits = traits_of(job)
+  local traits = traits_of(job, site_traits)
   local answered, result = pcall(ask_and_apply, job, traits)
   if answered then
     return result
   end
   -- One missed reply must not forfeit a whole array. The guardian can ask again, but cannot see what we do.
-  if is_set(job.array_inx) and not traits:find("opt_out", 1, true) then
+  if lends and is_set(job.array_inx) and not traits:find("opt_out", 1, true) then
     local may_spread = job.min_nodes == NO_VAL and count(job.num_tasks, NO_VAL) > 1
     local mib = job.min_mem_per_cpu or job.min_mem_per_node
     traits = traits .. (may_spread and " spans_nodes" or "") .. (mib == 0 and " whole_node_memory" or "")
     local note = ("slurmfit:unanswered:%.0f%s,%s"):format(
       size(mib or 0), job.min_mem_per_cpu and "c" or "n", (traits:gsub(" ", ","))
     )
-    job.admin_comment = is_set(job.admin_comment) and job.admin_comment .. " " .. note or note
+    job.admin_comment = with_word(job.admin_comment, note)
   end
   error(result, 0)
 end
 
--- Fits one job's request. Never raises an error, and returns slurm.SUCCESS.
-function M.adjust(job_desc)
-  local done, result = pcall(adjust, job_desc)
+local function limits_of(job)
+  return job.min_mem_per_node or job.min_mem_per_cpu, job.time_limit
+end
+
+-- What the site's script has raised is a floor. What it has only filled in is a default, like those of a partition.
+local function raised_by_site(job, asked_mib, asked_minutes)
+  local traits, mib, minutes = {}, limits_of(job)
+  if asked_mib and asked_mib > 0 and (mib or 0) > asked_mib then
+    traits[1] = "site_memory"
+  end
+  if asked_minutes and minutes > asked_minutes then
+    traits[#traits + 1] = "site_time"
+  end
+  return traits
+end
+
+local function fit(job_desc, asked_mib, asked_minutes)
+  local done, result = pcall(function() return adjust(job_desc, raised_by_site(job_desc, asked_mib, asked_minutes)) end)
   if not done then
     pcall(complain, result)
   end
   pcall(pair_time_min, job_desc, done and result or nil)
   return slurm.SUCCESS
+end
+
+-- Fits one job's request. Never raises an error, and returns slurm.SUCCESS.
+function M.adjust(job_desc)
+  return fit(job_desc)
 end
 
 -- Following `scontrol update`. The server is not asked.
@@ -544,12 +577,12 @@ end
 function M.attach()
   local site_submit, site_modify = slurm_job_submit, slurm_job_modify
   slurm_job_submit = function(job_desc, part_list, submit_uid)
-    local result = slurm.SUCCESS
+    local result, asked_mib, asked_minutes = slurm.SUCCESS, limits_of(job_desc)
     if site_submit then
       result = site_submit(job_desc, part_list, submit_uid)
     end
     if result == slurm.SUCCESS or result == nil then
-      M.adjust(job_desc)
+      fit(job_desc, asked_mib, asked_minutes)
     end
     return result
   end

@@ -35,6 +35,8 @@ class Site(Struct, frozen=True, gc=False, kw_only=True):
     time_min_is_soft: bool = False
     task_prolog_installed: bool = True
     takes_frequency: bool = True
+    # A job that is resubmitted to another cluster keeps its lowered request, and loses its marker.
+    federated: bool = False
 
 
 class Policy(Struct, frozen=True, gc=False, kw_only=True):

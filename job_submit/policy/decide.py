@@ -27,14 +27,14 @@ WHOLE_JOB_EXEMPTIONS = (
     Reason.RECURRING,
     Reason.RESERVATION,
 )
-EXEMPTIONS = {
-    MEMORY: (Reason.WHOLE_NODE_MEMORY, Reason.EXCLUSIVE, Reason.MEMORY_PER_GPU, Reason.SCRIPT_MEMORY),
-    TIME: (Reason.SIGNAL, Reason.READS_END_TIME),
-}
-# What still holds where the job keeps its own limit, and only the scheduler is told of a lower one.
+# What holds even where the job keeps its own limit, and only the scheduler is told of a lower one.
 SOFT_EXEMPTIONS = {
-    MEMORY: (Reason.WHOLE_NODE_MEMORY, Reason.EXCLUSIVE, Reason.MEMORY_PER_GPU),
+    MEMORY: (Reason.WHOLE_NODE_MEMORY, Reason.EXCLUSIVE, Reason.MEMORY_PER_GPU, Reason.SITE_MEMORY),
     TIME: (Reason.READS_END_TIME,),
+}
+EXEMPTIONS = {
+    MEMORY: (*SOFT_EXEMPTIONS[MEMORY], Reason.SCRIPT_MEMORY),
+    TIME: (Reason.SIGNAL, Reason.READS_END_TIME, Reason.SITE_TIME),
 }
 # Waiting can change these.
 PASSING_REASONS = (Reason.BURST, Reason.LITTLE_HISTORY, Reason.BACKED_OFF, Reason.WAVE_OF_KILLS)
@@ -98,6 +98,8 @@ def whole_job_reason(request: Request, policy: Policy) -> Reason | None:
         return Reason.MODE_OFF
     if policy.site.paused:
         return Reason.PAUSED
+    if policy.site.federated:
+        return Reason.FEDERATED
     if reason := _exempt_for(WHOLE_JOB_EXEMPTIONS, request, policy):
         return reason
     if policy.allowance is None:

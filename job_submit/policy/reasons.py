@@ -34,6 +34,8 @@ class Reason(StrEnum):
     EXCLUSIVE = "exclusive", "it takes whole nodes"
     MEMORY_PER_GPU = "memory_per_gpu", "its memory is set per GPU"
     SCRIPT_MEMORY = "script_memory", "its script has a memory figure or a program that sizes itself, or is too long"
+    SITE_MEMORY = "site_memory", "the site's job_submit.lua raised its memory to this"
+    SITE_TIME = "site_time", "the site's job_submit.lua raised its time limit to this"
     SPANS_NODES = "spans_nodes", "it may run on several nodes, where jobs with loans could wait for each other"
     SIGNAL = "signal", "it or its family uses --signal or catches signals, and one would follow a changed limit"
     READS_END_TIME = "reads_end_time", "its script reads SLURM_JOB_END_TIME, which would show an earlier end"
@@ -44,6 +46,7 @@ class Reason(StrEnum):
     DEADLINE = "deadline", "it or its family uses --deadline, which a pause, a rerun or a changed time could miss"
     LIMIT_MAIL = "limit_mail", "it asks for mail at a share of its time limit, which would follow a cap"
 
+    FEDERATED = "federated", "another cluster of the federation may run it, where nothing would guard a lower request"
     LIMITS_UNKNOWN = "limits_unknown", "the site's limits for this job are not known"
     OVER_SITE_LIMIT = "over_site_limit", "the request is outside a site limit, which a change must not get round"
     AT_SITE_LIMIT = "at_site_limit", "it needs more, but a site limit or max_raise leaves no room"

@@ -93,6 +93,7 @@ class SiteState:
             extendable=heartbeat.extendable if heartbeat else None,
             time_min_is_soft=limits is not None and limits.time_min_is_soft,
             task_prolog_installed=limits is not None and limits.task_prolog_installed,
+            federated=limits is not None and limits.federated,
             takes_frequency=limits is not None and limits.takes_frequency,
         )
 

@@ -22,7 +22,7 @@ def queue_text(delimiter):
             ("RUNNING", f"{29 + number % 50 if number % 50 == 0 else 1}:30") if number % 5 == 0 else ("PENDING", "0:00")
         )
         cells = f"{number} {number} {state} None {30 + number % 50}:00 {used} "
-        cells += f"300M 1 1 main normal proj user1 1 1 0 N/A N/A N/A {marker}"
+        cells += f"300M 1 1 main normal proj user1 1 1 0 N/A N/A N/A 0 {marker}"
         yield delimiter.join(cells.split()) + delimiter + "\n"
 
 

@@ -3,7 +3,10 @@ local modules, count, families, gap_s = { dofile(arg[1]), dofile(arg[2]) }, tonu
 local socket = require("socket")
 local NO_VAL = 4294967294
 local failures, changed = 0, 0
-slurm = { SUCCESS = 0, log_user = function() changed = changed + 1 end, log_info = function() end }
+slurm = { SUCCESS = 0, log_user = function() changed = changed + 1 end, log_info = function() failures = failures + 1 end }
+-- The module logs a failure only once a minute.
+local clock = 0
+rawset(os, "time", function() clock = clock + 60 return clock end)
 
 local function word(number)
   return (tostring(number):gsub("%d", function(digit) return string.char(107 + digit) end))
@@ -23,12 +26,11 @@ for call = 1, 2 * count do
   if gap_s > 0 then
     socket.sleep(gap_s)
   end
-  local started = socket.gettime()
+  local failed_before, started = failures, socket.gettime()
   modules[side].adjust(job)
   local took_s = socket.gettime() - started
   -- An open breaker returns at once, which must not count as a fast answer.
-  table.insert(times[side], (job.admin_comment and took_s or 1) * 1e6)
-  failures = failures + (job.admin_comment and 0 or 1)
+  table.insert(times[side], (failures == failed_before and took_s or 1) * 1e6)
 end
 print(table.concat(times[1], " "))
 print(table.concat(times[2], " "))

@@ -218,6 +218,18 @@ def test_with_the_guardian_dead_a_job_killed_by_its_time_cap_is_rerun(cluster):
     assert cluster.wait(dependent)["JobState"] == "COMPLETED"
 
 
+def test_unchanged_jobs_have_no_marker_and_still_find_their_decisions_while_they_wait(cluster):
+    off = {"script": "# slurmfit: off"}
+    jobs = {cluster.sbatch("same", "-H", mem=f"{mib}M", **off): mib for mib in range(100, 106)}
+    array = cluster.sbatch("same", "-H", "--array=1-3", mem="106M", **off)
+    assert not any("AdminComment" in cluster.show(job_id) for job_id in jobs)
+    jobs[array] = 106
+    log = until(lambda: len(found := cluster.site.json("log", "-j", ",".join(jobs))) == len(jobs) and found, interval=1)
+    assert {entry["job_id"]: entry["requested_memory_mib"] for entry in log} == jobs
+    # Shadow mode counts its caps in flight from this.
+    until(lambda: all(entry["token"] in cluster.site.state.queue.read_text() for entry in log))
+
+
 def test_accounting_shows_original_requests_even_after_a_rerun_or_an_overwritten_marker(cluster):
     """Last, because what it ingests changes the caps."""
     site, held = cluster.site, capped(cluster, "restored", "-H")

@@ -60,6 +60,7 @@ def test_nine_tasks_in_ten_of_a_mix_have_a_loan_from_their_submission(cluster):
 
 
 def test_an_array_that_the_server_missed_gets_its_loan_while_it_waits(cluster):
+    assert all(loans(cluster, cluster.sbatch("sweep_small", "-H", "--array=1-30")))
     cluster.server.stop(signal.SIGKILL)
     missed = cluster.sbatch("sweep_small", "-H", "--array=1-30", script="echo $SLURM_MEM_PER_NODE >seen")
     per_cpu = cluster.sbatch("sweep_small", "-H", "--array=1-30", "--mem-per-cpu=8G", mem=None)

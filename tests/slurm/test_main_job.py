@@ -135,12 +135,18 @@ def test_awkward_names_and_a_huge_script_pass(cluster):
 
 def test_shadow_mode_records_but_changes_nothing(cluster):
     cluster.site.reload(cluster.server, mode="shadow")
+    cluster.run("sbatch", "--test-only", "-J", "steady", "--mem=8G", "-t", "120", "--wrap", "true", user=USER)
     job_id = cluster.sbatch("steady", "-H")
     entry = last_decision(cluster)
     cluster.site.reload(cluster.server, mode="enforce")
     assert (cluster.limits(job_id), cluster.notice) == (AS_ASKED, "")
-    assert entry["token"] in cluster.show(job_id)["AdminComment"]
     assert (entry["mode"], entry["time_limit_s"], entry["applied"]) == ("shadow", 300, False)
+    cluster.run("scontrol", "release", job_id)
+    assert "AdminComment" not in cluster.wait(job_id)
+    ended = until(
+        lambda: cluster.site.run("ingest") and [e for e in cluster.site.json("log", "-j", job_id) if e["outcome"]]
+    )
+    assert [(each["token"], each["outcome"]) for each in ended] == [(entry["token"], "COMPLETED")]
 
 
 def test_ordinary_users_cannot_reach_the_socket(cluster):

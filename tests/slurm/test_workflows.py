@@ -8,11 +8,14 @@ import json
 import os
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
+from feature_store.marker import find_marker
 from tests.support.cluster import USER, Cluster, kind
 from tests.support.waiting import needs, until
 
@@ -66,8 +69,11 @@ def enforce_after_learning(cluster, first_jobs):
     cluster.server = site.serve()
 
 
-def family(job):
-    return job["AdminComment"].split(":")[2]
+def family(cluster, job):
+    if "AdminComment" in job:
+        return find_marker(job["AdminComment"]).family
+    with closing(sqlite3.connect(cluster.site.state.sqlite)) as store:
+        return store.execute("SELECT family FROM decisions WHERE job_id = ?", [job["JobId"]]).fetchone()[0]
 
 
 def booked_mib(job):
@@ -114,9 +120,9 @@ def test_snakemake_rules_are_each_fitted_in_the_next_run(cluster):
 
     # A run's jobs all have its name, and Slurm by default does not store the comment that gives the rule.
     assert len({job["JobName"] for job in first + second}) == 2
-    assert list(map(family, first)) == list(map(family, second))
+    assert [family(cluster, job) for job in first] == [family(cluster, job) for job in second]
     ant, bee, index = second
-    assert family(ant) == family(bee) != family(index)
+    assert family(cluster, ant) == family(cluster, bee) != family(cluster, index)
     assert max(booked_mib(ant), booked_mib(bee)) < booked_mib(index) < 4096
 
 
@@ -135,7 +141,7 @@ def test_a_dask_worker_is_lent_to_and_keeps_all_of_its_memory(cluster):
     enforce_after_learning(cluster, [first])
     result, second = run_dask(cluster, "dask-second", 1000)
     assert result == first_result | {"mib": 1000}
-    assert family(first) == family(second)
+    assert family(cluster, first) == family(cluster, second)
     assert booked_mib(second) < 1000
 
 
@@ -158,4 +164,4 @@ def test_jobs_shaped_like_nextflows_are_planned_and_lent_to_with_no_rule(cluster
     enforce_after_learning(cluster, first)
     (lent,) = run_like_nextflow(cluster, ["heart"], mib=1000)
     assert booked_mib(lent) < 1000
-    assert len({family(job) for job in (*first, lent)}) == 1
+    assert len({family(cluster, job) for job in (*first, lent)}) == 1

@@ -18,20 +18,21 @@ class Gpu(NamedTuple):
 
 class Gpus:
     def __init__(self) -> None:
-        self._handles: list[Any] = []
+        self._count = 0
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            self._handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            self._count = pynvml.nvmlDeviceGetCount()
 
     def __bool__(self) -> bool:
-        return bool(self._handles)
+        return bool(self._count)
 
-    def read(self) -> list[Gpu]:
-        """Empty if any of them fails, since that one may be the job's."""
-        try:
-            return [_read(handle) for handle in self._handles]
-        except pynvml.NVMLError:
-            return []
+    def read(self) -> list[Gpu | None]:
+        """None is a GPU that fails."""
+        gpus: list[Gpu | None] = [None] * self._count
+        for index in range(self._count):
+            with suppress(pynvml.NVMLError):
+                gpus[index] = _read(pynvml.nvmlDeviceGetHandleByIndex(index))
+        return gpus
 
 
 def _read(handle: Any) -> Gpu:
@@ -45,11 +46,12 @@ def _read(handle: Any) -> Gpu:
     return Gpu(busy, {each.pid: each.usedGpuMemory for each in processes})
 
 
-def use_by(pids: Set[int], gpus: Sequence[Gpu]) -> tuple[float | None, float | None]:
+def use_by(pids: Set[int], gpus: Sequence[Gpu | None]) -> tuple[float | None, float | None]:
     """How many GPUs these processes keep busy, and the bytes that they hold. A shared GPU's work can't be divided."""
-    if not gpus:
+    used = [gpu for gpu in gpus if gpu and not pids.isdisjoint(gpu.bytes_by_pid)]
+    # A job that is seen on no other GPU may be on the one that fails.
+    if not used and (not gpus or None in gpus):
         return None, None
-    used = [gpu for gpu in gpus if not pids.isdisjoint(gpu.bytes_by_pid)]
     busy = [gpu.busy if gpu.bytes_by_pid.keys() <= pids else None for gpu in used]
     held = [size for gpu in used for pid, size in gpu.bytes_by_pid.items() if pid in pids]
     return _sum_if_known(busy), _sum_if_known(held)

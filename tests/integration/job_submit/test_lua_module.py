@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from feature_store.marker import find_marker
 from tests.support.lua import GOOD, MARKER, NO_VAL, VERSIONS, ScriptedServer, submit
 
 UNCHANGED = {"result": 0, "min_mem_per_node": 8192, "time_limit": 120}
@@ -201,13 +202,36 @@ def test_no_time_min_is_left_without_a_limit_where_it_may_be_soft(site, hook, ve
     assert (job["time_limit"], job["time_min"]) == expected
 
 
-def test_an_array_that_gets_no_reply_is_noted_for_the_guardian(hook):
+def test_an_array_that_gets_no_reply_is_noted_for_the_guardian_once_the_server_lends(site, hook):
+    ScriptedServer(site.socket, "", GOOD.replace("-5 ", "-5:lent "), "")
     array = {"array_inx": "1-9", "admin_comment": "site"}
-    noted, opted_out = submit(
-        hook, array | {"num_tasks": 2, "shared": 0}, array | {"script": "#!/bin/sh\n# slurmfit: off"}
+    before, _, noted, opted_out = submit(
+        hook, array, {}, array | {"num_tasks": 2, "shared": 0}, array | {"script": "#!/bin/sh\n# slurmfit: off"}
     )
     assert without_log(noted) == UNCHANGED | {"admin_comment": "site slurmfit:unanswered:8192n,exclusive,spans_nodes"}
-    assert opted_out == UNCHANGED | {"admin_comment": "site"}
+    assert without_log(before) == opted_out == UNCHANGED | {"admin_comment": "site"}
+
+
+def test_admin_comment_is_left_alone_on_an_unchanged_job_and_json_stays_valid_on_others(site, hook):
+    ScriptedServer(site.socket, *[f"{{id}} m t {MARKER} \n"] * 2, GOOD)
+    comments = [None, '{"a": 1}', '{"a": {"b": [1]}}\n', "{ }", "[1]", "[]"]
+    jobs = submit(hook, *({"admin_comment": each} for each in comments))
+    assert [job.get("admin_comment") for job in jobs[:2]] == comments[:2]
+    marker = f"{MARKER}:m8192n-300:t120-5"
+    expected = [{"a": {"b": [1]}, "slurmfit": marker}, {"slurmfit": marker}, [1, marker], [marker]]
+    assert [json.loads(job["admin_comment"]) for job in jobs[2:]] == expected
+    assert {str(find_marker(job["admin_comment"])) for job in jobs[2:]} == {marker}
+
+
+def test_the_server_is_told_what_the_sites_script_has_raised(site):
+    floors = """function slurm_job_submit(job)
+      job.min_mem_per_node = math.max(job.min_mem_per_node or 0, 4096)
+      job.time_limit = job.time_limit > 1e9 and 60 or math.max(job.time_limit, 30)
+    end"""
+    hook, server = site.write("job_submit.lua", floors), ScriptedServer(site.socket, "{id} m t  \n")
+    site.run("hook", "install", "--edit", ".")
+    submit(hook, {}, {"min_mem_per_node": 100}, {"time_limit": 5}, {"min_mem_per_node": None, "time_limit": NO_VAL})
+    assert [request["traits"] for request in server.requests] == ["", "site_memory", "site_time", ""]
 
 
 def test_cpus_for_each_task_are_not_taken_for_gres(site, hook):

@@ -162,8 +162,10 @@ def test_perf_counts_an_event_that_the_kernel_has_and_knows_nothing_of_others():
         ([Gpu(0.5, {1: 10}), Gpu(0.25, {1: 10, 2: 5}), Gpu(0.9, {9: 50})], (0.75, 25)),
         ([Gpu(0.5, {1: 10, 9: 50})], (None, 10)),
         ([Gpu(None, {1: None})], (None, None)),
+        ([None, Gpu(0.5, {1: 10})], (0.5, 10)),
+        ([None, Gpu(0.9, {9: 50})], (None, None)),
     ],
-    ids=["no answer", "not used", "its own", "shared", "hidden"],
+    ids=["no answer", "not used", "its own", "shared", "hidden", "another fails", "its own may fail"],
 )
 def test_a_job_is_given_only_the_gpu_work_that_is_surely_its_own(gpus, use):
     assert use_by({1, 2}, gpus) == use
