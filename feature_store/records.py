@@ -76,6 +76,10 @@ class Run(Struct, frozen=True, gc=False):
     cycles: float | None = None
     # The CPU frequency that its srun steps asked for. 0 if they differ, or name one such as Low.
     frequency_mhz: int | None = None
+    # Such as n[01-03]. Empty if unknown.
+    node_list: str = ""
+    # Whether Slurm's backfill scheduler started it.
+    backfilled: bool = False
 
     @property
     def submission(self) -> Submission:
@@ -144,6 +148,7 @@ def detail_of(run: Run) -> int:
     known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
     known += bool(run.gpus) + (run.gpu_utilisation is not None) + (run.gpu_memory_mib is not None)
     known += bool(run.raw_job_id) + bool(run.energy_j) + (run.frequency_mhz is not None)
+    known += bool(run.node_list) + run.backfilled
     if run.cpus > run.requested_cpus:
         # Only a copy with AllocTRES knows the memory that came with the added CPUs.
         known += round(8 * log2(1 + (run.requested_memory_mib or 0)))

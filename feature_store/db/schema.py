@@ -88,6 +88,8 @@ runs = Table(
     Column("instructions", Double),
     Column("cycles", Double),
     Column("frequency_mhz", Integer),
+    Column("node_list", Text, nullable=False, server_default=""),
+    Column("backfilled", Boolean, nullable=False, server_default=false()),
     Index("runs_by_revision", "cluster", "revision"),
     Index("runs_by_end", "cluster", "end_time"),
     Index("runs_by_user", "user", "end_time"),

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from feature_store.errors import SlurmfitError
 
 # The latest of migrations/versions.
-REVISION = "0008"
+REVISION = "0009"
 CONNECT_TIMEOUT_S = 5
 SQLITE_BUSY_TIMEOUT_S = 120
 COPY_FROM_ROWS = 500

@@ -11,6 +11,7 @@ from feature_store.marker import find_marker
 from feature_store.original_request import with_original_request
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.gpus import Gpus, gpu_use
+from feature_store.readers.node_lists import whole_list
 from feature_store.readers.peaks import LIFELONG_STEPS, Step, is_trustworthy, job_peak_mib, place_steps
 from feature_store.records import Run
 from feature_store.slurm.submit_line import SubmitFacts
@@ -58,6 +59,8 @@ class Job(Struct, gc=False, kw_only=True):
     steps: list[Step]
     raw_job_id: int | None = None
     energy_j: int | None = None
+    node_list: str = ""
+    backfilled: bool = False
     lost_a_step: bool = False
     step_killed: bool = False
 
@@ -143,6 +146,8 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         raw_job_id=None if job.job_id.isdecimal() else job.raw_job_id,
         energy_j=float(job.energy_j) if job.energy_j and job.energy_j < MAX_ENERGY_J else None,
         frequency_mhz=_frequency_mhz(steps),
+        node_list=whole_list(job.node_list),
+        backfilled=job.backfilled,
     )
     if marker:
         run = with_original_request(run, marker)

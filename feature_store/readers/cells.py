@@ -67,6 +67,7 @@ def _cell(kind: str) -> Callable[[Callable[[str], T]], Callable[[str], T | None]
     return wrap
 
 
+_word = _cell("text")(str)
 _SECONDS_IN_HOUR = {
     f":{minute:02}:{second:02}": minute * MINUTE + second for minute in range(60) for second in range(60)
 }
@@ -218,6 +219,7 @@ class CellReader:
         self._words = getter("cluster user/uid account partition qos jobname comment admincomment submitline")
         self._job = getter("state submit timelimitraw timelimit totalcpu")
         self._optional = getter("jobidraw consumedenergyraw")
+        self._placement = getter("nodelist flags")
         self._sizes = getter("nnodes/allocnodes ncpus/alloccpus reqcpus reqmem reqtres alloctres")
         self._time = _time_parser(date_order)
         self._has_start = "start" in columns
@@ -255,6 +257,7 @@ class CellReader:
         submit_time = self._time(submit)
         nodes, cpus, requested_cpus, asked_mib, allocated_mib, gpus = _shape(self._sizes(cells))
         raw_job_id, energy_j = map(_whole_number, self._optional(cells))
+        node_list, flags = self._placement(cells)
         return Job(
             place=place,
             cluster=cluster.strip(),
@@ -283,6 +286,8 @@ class CellReader:
             steps=[],
             raw_job_id=raw_job_id,
             energy_j=energy_j,
+            node_list=_word(node_list) or "",
+            backfilled="SchedBackfill" in flags,
         )
 
 

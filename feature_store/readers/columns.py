@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 WANTED = (
-    "JobID Cluster User Account Partition QOS State Submit Start End ElapsedRaw Timelimit NNodes NCPUS ReqCPUS "
+    "JobID Cluster User Account Partition QOS State Flags Submit Start End ElapsedRaw Timelimit NNodes NCPUS ReqCPUS "
     "NTasks ReqMem ReqTRES AllocTRES MaxRSS TRESUsageInTot TotalCPU NodeList AdminComment Comment JobName"
 ).split()
 # Without SubmitLine, which holds whatever secrets users typed. sacct does not escape its delimiter, so with the usual

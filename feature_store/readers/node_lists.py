@@ -10,6 +10,12 @@ _NAME = r"(?:[\w.-]|\[\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*\])+"
 _LIST = re.compile(rf"{_NAME}(?:,{_NAME})*", re.ASCII)
 
 
+@lru_cache(maxsize=2**14)
+def whole_list(text: str) -> str:
+    """Empty for what a fixed width has cut short, and for "None assigned"."""
+    return text if _LIST.fullmatch(text) else ""
+
+
 @lru_cache(maxsize=256)
 def node_names(text: str, count: int) -> frozenset[str] | None:
     """None unless it is a list of just so many nodes. It is counted first, since a damaged one can name billions."""

@@ -128,6 +128,8 @@ def _job(record: Any, place: str) -> Job:
         steps=[],
         raw_job_id=_number(record.get("job_id")),
         energy_j=_tres(given, "energy"),
+        node_list=str(record.get("nodes") or ""),
+        backfilled="STARTED_ON_BACKFILL" in (record.get("flags") or ()),
     )
     for step in steps:
         job.add(_step(step))

@@ -125,10 +125,14 @@ def sample_interval_s(slurm_settings: dict[str, str]) -> int | None:
 
 
 def show(entity: str) -> list[dict[str, str]]:
-    """`scontrol show` for partitions, nodes or reservations. The first use of a key wins over free text after it."""
-    lines = run("scontrol", "-a", "-o", "show", entity).splitlines()
-    records = [dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))) for line in lines]
-    return [record for record in records if f"{entity.capitalize()}Name" in record]
+    """`scontrol show` for partitions, nodes or reservations."""
+    return records_in(run("scontrol", "-a", "-o", "show", entity), entity)
+
+
+def records_in(text: str, entity: str) -> list[dict[str, str]]:
+    """Each may be on one line or on several. The first use of a key wins over free text after it."""
+    records = re.split(rf"^[ \t]*(?={entity.capitalize()}Name=)", text, flags=re.MULTILINE)[1:]
+    return [dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", record))) for record in records]
 
 
 def accounting_table(entity: str, fields: Sequence[str], *conditions: str) -> list[dict[str, str]]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feature_store.slurm.billing import MEMORY_ALONE, Charge, TresLimits, Weights, room_under
+from feature_store.slurm.nodes import Node
 from feature_store.units import MINUTE
 
 # By start time, the partitions that lose nodes then.
@@ -152,6 +153,8 @@ class SiteLimits(Struct, frozen=True):
     task_prolog_installed: bool = False
     # srun takes a plain frequency. Without the UserSpace governor, newer releases refuse the step.
     takes_frequency: bool = False
+    # By name, for reports.
+    nodes: dict[str, Node] = {}
 
     @property
     def default_partition(self) -> str:

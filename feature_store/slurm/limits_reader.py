@@ -13,6 +13,7 @@ from feature_store.slurm.billing import TresLimits, Weights
 from feature_store.slurm.hard_caps import settings_against_caps
 from feature_store.slurm.lending import lending_partitions, settings_against_lending
 from feature_store.slurm.limits import Association, Bounds, NodeKind, Partition, RateLimit, SiteLimits
+from feature_store.slurm.nodes import node_of
 from feature_store.slurm.reservations import read_reservations
 from feature_store.units import parse_mib, parse_seconds, parse_tres
 
@@ -72,6 +73,7 @@ def _site_limits(settings: dict[str, str], now: float) -> SiteLimits:
         # The file itself may be only on the nodes.
         task_prolog_installed=task_prolog.endswith(TASK_PROLOG_NAME) or _calls(TASK_PROLOG_NAME, task_prolog),
         takes_frequency="userspace" in settings.get("CpuFreqGovernors", "").lower(),
+        nodes={record["NodeName"]: node_of(record) for record in node_records},
     )
 
 
@@ -107,11 +109,10 @@ def _calls(script: str, pattern: str) -> bool:
 
 def _nodes_by_partition(nodes: list[dict[str, str]]) -> defaultdict[str, Counter[tuple[int, int, int]]]:
     kinds: defaultdict[str, Counter[tuple[int, int, int]]] = defaultdict(Counter)
-    for node in nodes:
-        memory_mib = int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
-        cpus = int(node.get("CPUEfctv") or node["CPUTot"])
-        for partition in node.get("Partitions", "").split(","):
-            kinds[partition][memory_mib, max(1, cpus), int(node.get("ThreadsPerCore", 1))] += 1
+    for record in nodes:
+        node = node_of(record)
+        for partition in node.partitions:
+            kinds[partition][node.memory_mib, node.cpus, int(record.get("ThreadsPerCore", 1))] += 1
     return kinds
 
 

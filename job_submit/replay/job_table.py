@@ -13,7 +13,7 @@ from feature_store.units import HOUR
 TEXT = "string[pyarrow]"
 # Fields of Run. An unknown figure is NaN.
 RUN_COLUMNS = {
-    **dict.fromkeys(("user", "account", "name", "state"), TEXT),
+    **dict.fromkeys(("user", "account", "name", "state", "partition", "node_list"), TEXT),
     **dict.fromkeys(("family", "submit_time", "start_time", "end_time", "elapsed_s"), "int64"),
     **dict.fromkeys(("nodes", "cpus", "gpus"), "int32"),
     **dict.fromkeys(("requested_memory_mib", "peak_memory_mib", "killed_at_mib", "time_limit_s"), "float64"),

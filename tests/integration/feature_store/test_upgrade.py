@@ -143,9 +143,20 @@ def test_a_peak_that_was_overstated_on_several_nodes_is_corrected_by_ingesting_a
         assert list(read_runs(connection, schema.runs.c.job_id == "900")) == [right]
 
 
+def test_stored_runs_gain_their_nodes_when_they_are_ingested_again(store, database_url, tmp_path):
+    restore(SEVENTH, database_url, tmp_path)
+    old = contents(store, "demo")[0]
+    assert {(run.node_list, run.backfilled) for run in old} == {("", False)}
+    placed = replace(old[0], node_list="n1", backfilled=True)
+    assert (add(store, [placed], "demo"), add(store, [old[0]], "demo")) == (1, 0)
+    assert contents(store, "demo")[0] == [placed, *old[1:]]
+
+
 def test_the_first_parquet_columns_are_enough(tmp_path):
     runs, path = read((SACCT / "recorded/26.05-cgroup/duplicates.psv").read_bytes()).runs, tmp_path / "runs.parquet"
     write_parquet(runs, path)
     pyarrow.parquet.write_table(pyarrow.parquet.read_table(path).select(range(27)), path)
     assert pyarrow.parquet.read_schema(path).names[-1] == "size_hints"
-    assert read(path.read_bytes()).runs == [replace(run, raw_job_id=None) for run in runs]
+    assert read(path.read_bytes()).runs == [
+        replace(run, raw_job_id=None, node_list="", backfilled=False) for run in runs
+    ]

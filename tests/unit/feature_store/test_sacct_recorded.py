@@ -44,6 +44,13 @@ def test_memory_per_cpu_counts_the_cpus_that_were_given(name):
     assert (limits["exclusive"], limits["exclusive_mem"]) == (64 * 500, 1024)
 
 
+@pytest.mark.parametrize("recording", RECORDINGS)
+def test_text_and_json_agree_on_which_runs_backfill_started(recording):
+    text, json = (recorded(recording, name) for name in ("all_fields.psv", "sacct.json.gz"))
+    assert {run.job_id for run in text if run.backfilled} == {run.job_id for run in json if run.backfilled} != set()
+    assert all(run.node_list for run in text)
+
+
 @pytest.mark.parametrize("header", ["AllocTRES", "Unused"])
 def test_changes_on_two_thread_cores(header):
     text = (SACCT / "recorded/two-threads-a-core-22.05.psv").read_text().replace("AllocTRES", header)
@@ -78,6 +85,7 @@ def test_the_formats_of_one_recording_agree(recording, name):
         "elapsed_s",
         "submit_time",
         "out_of_memory",
+        "node_list",
     )
     for one, other in zip(expected, found, strict=True):
         assert [getattr(other, key) for key in exact] == [getattr(one, key) for key in exact]
