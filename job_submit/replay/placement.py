@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,9 +19,10 @@ Rows = NDArray[np.intp]
 def rows_by_node(runs: pd.DataFrame) -> dict[str, Rows]:
     """Positions in `runs`, in the order in which they started. A run with no whole NodeList is on no node."""
     found: defaultdict[str, list[Rows]] = defaultdict(list)
-    for (text, count), rows in runs.groupby(["node_list", "nodes"], sort=False).indices.items():  # type: ignore
+    lists: dict[Any, Any] = runs.groupby(["node_list", "nodes"], sort=False).indices
+    for (text, count), rows in lists.items():
         for name in node_names(text, int(count)) or ():
-            found[name].append(np.asarray(rows))
+            found[name].append(rows)
     starts = runs.start_time.to_numpy()
     joined = {name: np.sort(np.concatenate(parts)) for name, parts in found.items()}
     return {name: rows[np.argsort(starts[rows], kind="stable")] for name, rows in joined.items()}

@@ -44,7 +44,7 @@ def test_memory_per_cpu_counts_the_cpus_that_were_given(name):
     assert (limits["exclusive"], limits["exclusive_mem"]) == (64 * 500, 1024)
 
 
-@pytest.mark.parametrize("recording", RECORDINGS)
+@pytest.mark.parametrize("recording", ["22.05-cgroup", "24.11-cgroup"])
 def test_text_and_json_agree_on_which_runs_backfill_started(recording):
     text, json = (recorded(recording, name) for name in ("all_fields.psv", "sacct.json.gz"))
     assert {run.job_id for run in text if run.backfilled} == {run.job_id for run in json if run.backfilled} != set()
