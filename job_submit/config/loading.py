@@ -115,6 +115,8 @@ def parse_config(values: dict[str, Any], path: Path | None = None) -> Config:
     written = as_written(settings)
     policy = {key: written[key] for key in (*JobSettings.__struct_fields__, "guardian")}
     policy |= {"ingest": {"stale_after": written["ingest"]["stale_after"]}, "rule": listed}
+    if settings.trial.period:
+        policy["trial"] = written["trial"]
     rule_set = RuleSet(base, rules, lambda overlaid: _convert(overlaid, JobSettings))
     return Config(path, original, settings, rule_set, json.dumps(policy, indent=1))
 

@@ -200,6 +200,19 @@ class Digest(Section, frozen=True):
     smtp_password_file: Annotated[str | None, _doc("A file that holds that user's password.")] = None
 
 
+class Trial(Section, frozen=True):
+    period: Annotated[
+        Seconds | None, _doc('Enforce in only one of each two periods of this length, such as "1-0". Unset: always.')
+    ] = None
+
+
+class Report(Section, frozen=True):
+    core_hour_price: Annotated[
+        Annotated[float, Meta(ge=0, le=1e9)] | None, _doc("What a core-hour is worth, to give the gain in money.")
+    ] = None
+    currency: Annotated[str, _doc('The unit of that price, such as "EUR".')] = ""
+
+
 class Settings(JobSettings, frozen=True, kw_only=True):
     cluster: Annotated[str | None, _doc("This cluster's name in the store. Unset: Slurm's ClusterName.")] = None
     state_dir: Annotated[
@@ -215,6 +228,8 @@ class Settings(JobSettings, frozen=True, kw_only=True):
     guardian: Annotated[Guardian, _doc("The guardian.")] = Guardian()
     ingest: Annotated[Ingest, _doc("Reading accounting.")] = Ingest()
     replay: Annotated[Replay, _doc("The site, as a replay sees it.")] = Replay()
+    trial: Annotated[Trial, _doc("Measuring the gain that the whole queue shares.")] = Trial()
+    report: Annotated[Report, _doc("Reports.")] = Report()
     advice: Annotated[Advice, _doc("The service behind predict and --predict-time.")] = Advice()
     agent: Annotated[Agent, _doc("The sampler on compute nodes, which reports to [advice].")] = Agent()
     digest: Annotated[Digest, _doc("Mail to users who waste much.")] = Digest()

@@ -20,6 +20,8 @@ class Site(Struct, frozen=True, gc=False, kw_only=True):
     """The state of the cluster at this moment."""
 
     paused: bool = False
+    # A trial has drawn this period to be left alone.
+    in_control_period: bool = False
     guardian_alive: bool = True
     epilog_installed: bool = True
     ingest_stale: bool = False

@@ -100,6 +100,8 @@ def whole_job_reason(request: Request, policy: Policy) -> Reason | None:
         return Reason.PAUSED
     if reason := _exempt_for(WHOLE_JOB_EXEMPTIONS, request, policy):
         return reason
+    if policy.site.in_control_period and policy.settings.mode == "enforce":
+        return Reason.CONTROL_PERIOD
     if policy.allowance is None:
         return Reason.LIMITS_UNKNOWN
     asked = (request.time_limit_s, request.memory_mib, request.per_cpu, request.nodes, request.cpus)

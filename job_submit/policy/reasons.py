@@ -23,6 +23,7 @@ class Reason(StrEnum):
     PAUSED = "paused", "an admin ran slurmfit pause"
     SWITCHED_OFF = "switched_off", "the policy does not cap this resource"
     CONTROL = "control_group", "the job was drawn into the control group"
+    CONTROL_PERIOD = "control_period", "a trial drew this period to be left alone"
 
     OPT_OUT = "opt_out", "its owner opted out"
     INTERACTIVE = "interactive", "interactive work can be neither paused nor rerun"

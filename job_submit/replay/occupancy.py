@@ -123,4 +123,5 @@ def means_between(frame: pd.DataFrame, column: str, starts: ArrayLike, ends: Arr
     edges = np.append(frame.index, frame.index[-1] + frame.seconds.iloc[-1])
     so_far = np.append(0, np.cumsum((frame[column] * frame.seconds).to_numpy()))
     first, last = np.asarray(starts, float), np.asarray(ends, float)
-    return np.asarray(np.interp(last, edges, so_far) - np.interp(first, edges, so_far)) / (last - first)
+    means: Values = (np.interp(last, edges, so_far) - np.interp(first, edges, so_far)) / (last - first)
+    return means

@@ -35,6 +35,7 @@ _BY_REASON: dict[str, tuple[str | None, str]] = {
     Reason.WAVE_OF_KILLS: (None, "nothing: each family is capped again once one of its runs has ended"),
     Reason.LITTLE_HISTORY: ("min_history", "lower it"),
     Reason.CONTROL: ("control_share", "lower it, though waits will be less certain"),
+    Reason.CONTROL_PERIOD: ("trial.period", "unset it once the trial has its answer"),
     Reason.MODE_OFF: ("mode", 'set it to "shadow" or "enforce"'),
     Reason.SWITCHED_OFF: ("memory.cap", "set it to true"),
     Reason.SCRIPT_MEMORY: ("exempt.script_memory", "set it to false in a rule; loans reach -Xmx without that"),

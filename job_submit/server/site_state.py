@@ -12,6 +12,7 @@ from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import Outcomes
 from job_submit.policy.size_classes import SizeClasses
+from job_submit.policy.trial import is_left_alone
 from job_submit.server.feature_copy import FeatureCopy
 from job_submit.server.protocol import HookRequest
 from job_submit.server.store_summary import StoreSummary
@@ -73,6 +74,8 @@ class SiteState:
         for selection in self._paused:
             if selection.selects(job_ids=ids, user=job.user, account=job.account, partition=job.partition):
                 return replace(site, paused=True)
+        if settings.trial.period and is_left_alone(settings.trial.period, now):
+            return replace(site, in_control_period=True)
         return site
 
     def _read_site(self, settings: Settings, now: float) -> Site:

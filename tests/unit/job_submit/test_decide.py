@@ -82,6 +82,13 @@ def test_a_wasteful_job_is_capped_on_both():
     assert (limits(), decided().reason) == ((800, 720), "capped")
 
 
+def test_a_trials_control_period_leaves_even_a_large_array_alone_but_not_shadow_mode():
+    situation = {"site": {"in_control_period": True}, "request": {"tasks": 300}}
+    decision = decided(**situation)
+    assert (decision.reason, decision.changes_job, decision.memory.may_size_late) == ("control_period", False, False)
+    assert decided(**situation, mode="shadow").changes_job
+
+
 def test_floors_the_largest_cut_and_time_min_hold():
     assert limits(memory={"floor": "1G"}, time={"floor": "30:00"}) == (1024, 1800)
     assert limits(memory={"max_cut": 0.5}, time={"max_cut": 0.25}) == (4000, 5400)
