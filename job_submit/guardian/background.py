@@ -15,6 +15,7 @@ from job_submit.config.loading import Config, load_config
 from job_submit.guardian import remedies
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.store_sync import StoreSync
+from job_submit.guardian.unmarked import UnmarkedJobs
 from job_submit.policy.in_flight import Queued, QueueListing
 from job_submit.state.directory import read_published
 from job_submit.state.problem_log import ProblemLog
@@ -36,6 +37,7 @@ class Background:
         self.healthy_until = time.time() + LEASE_S
         self._state, self._problems, self._guards = config.state, problems, guards
         self._sync = StoreSync(config, problems)
+        self._unmarked = UnmarkedJobs(self._sync.store, config.state.journal)
         self._limits_read, self._limits_wanted = threading.Event(), threading.Event()
         self._round_at, self._other_acts_until, self._server_loaded_at = time.monotonic(), 0.0, 0.0
 
@@ -63,10 +65,16 @@ class Background:
     def read_limits_soon(self) -> None:
         self._limits_wanted.set()
 
+    def with_decisions(self, unmarked: list[QueuedJob]) -> list[QueuedJob]:
+        """Those of these jobs whose decision the store has shown, each with its marker."""
+        with self._problems.catching("unchanged jobs"):
+            self._unmarked.look_up(unmarked, self._sync.summary.cluster or None)
+        return self._unmarked.with_markers(unmarked)
+
     def publish_queue(self, jobs: list[QueuedJob], seen_at: float) -> None:
         unfinished: defaultdict[str, list[QueuedJob]] = defaultdict(list)
         for job in jobs:
-            if job.marker.token and (job.waiting or job.active):
+            if job.waiting or job.active:
                 unfinished[job.marker.token].append(job)
         submissions = [
             Queued(

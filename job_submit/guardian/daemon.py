@@ -89,6 +89,7 @@ class GuardianDaemon:
         else:
             self._problems.report("standby", "another controller's guardian is acting; standing by")
             monitor.stand_by()
+        jobs += background.with_decisions(monitor.unmarked)
         with self._problems.catching("accounting"):
             monitor.command_lines.look_up(jobs)
         monitor.command_lines.note_families(jobs, seen_at)
@@ -142,7 +143,7 @@ class GuardianDaemon:
         until = time.monotonic() + seen_at + monitor.settings.interval - time.time()
         with self._problems.catching("sizing"):
             late.size([job for job in jobs if job.marker.lent or job.marker.family not in harmed], until)
-            self._unanswered.lend(monitor.unanswered)
+            self._unanswered.lend(monitor.unmarked)
 
     def _stop(self, monitor: QueueMonitor, background: Background) -> None:
         with suppress(OSError):

@@ -20,8 +20,9 @@ def watch(config: Config) -> None:
     background.start()
     while not select.select([sys.stdin], [], [], config.settings.guardian.interval)[0]:
         with problems.catching("queue"):
-            seen_at = time.time()
-            background.publish_queue(read_queue(), seen_at)
+            seen_at, jobs = time.time(), read_queue(every=True)
+            marked, unmarked = [job for job in jobs if job.marker.token], [job for job in jobs if not job.marker.token]
+            background.publish_queue(marked + background.with_decisions(unmarked), seen_at)
     background.hand_over()
 
 

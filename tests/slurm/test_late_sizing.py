@@ -23,7 +23,7 @@ def running(release):
     with Cluster(EXTRA, release=release, **SETTINGS) as cluster:
         cluster.site.learn(300, (*KINDS, kind("steady", 2048, uses_mib=20, uses_s=4, user=OTHER_USER)))
         cluster.guardian = cluster.site.start("guard").wait_for("guarding")
-        cluster.site.serve()
+        cluster.server = cluster.site.serve()
         yield cluster
 
 
