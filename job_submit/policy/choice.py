@@ -1,16 +1,22 @@
 """What a decision starts from, and what it gives."""
 
 from collections.abc import Sequence
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from feature_store.marker import LowerFrequency
+from feature_store.resource import TIME, Resource
 from feature_store.slurm.limits import Allowance
-from job_submit.config.settings import JobSettings
+from job_submit.config.settings import JobSettings, Mode
 from job_submit.policy.brief_runs import BriefRuns
 from job_submit.policy.budget import Terms
 from job_submit.policy.reasons import Reason
+from job_submit.policy.request import Request
+from trainer.energy.plans import FrequencyPlan
+from trainer.model.curve import Curve
+from trainer.model.forecast import Forecast
 
 # Keeps a float32 share of a request from rounding a limit up by a whole unit.
 ROUNDING = 1.00001
@@ -64,6 +70,35 @@ class Policy(Struct, frozen=True, gc=False, kw_only=True):
     # Per node, a hard cap that killed one of the family's jobs although no peak showed the need.
     too_low_mib: float = 0
     in_control_group: bool = False
+    # What training chose for the family in this partition.
+    frequency_plan: FrequencyPlan | None = None
+
+
+class Case(Struct, frozen=True, gc=False, kw_only=True):
+    """What each step of a decision gets, for one resource."""
+
+    resource: Resource
+    request: Request
+    # In MiB of the request's form, or in seconds. 0 is unlimited or unknown.
+    asked: float
+    forecast: Forecast
+    policy: Policy
+    allowance: Allowance
+    # The job would keep its own limit, and only the scheduler be told of a lower one.
+    is_soft: bool
+
+    @property
+    def curve(self) -> Curve | None:
+        return self.forecast.curves[self.resource]
+
+    @property
+    def has_history(self) -> bool:
+        return self.forecast.past[self.resource].user_runs >= self.policy.settings.min_history
+
+    @property
+    def goes_by_forecast(self) -> bool:
+        """The memory of a family that is too brief to measure is found by trying limits."""
+        return self.resource is TIME or not self.policy.brief_runs
 
 
 class Choice(Struct, frozen=True, gc=False):
@@ -79,11 +114,21 @@ class Choice(Struct, frozen=True, gc=False):
     awaits_loan: bool = False
 
 
+class FrequencyDecision(Struct, frozen=True, gc=False, kw_only=True):
+    mode: Mode
+    reason: Reason
+    # Both or neither.
+    lower: LowerFrequency | None = None
+    plan: FrequencyPlan | None = None
+
+
 class Decision(NamedTuple):
     """Can be indexed by Resource."""
 
     memory: Choice
     time: Choice
+    # None while its mode is off.
+    frequency: FrequencyDecision | None = None
 
     @classmethod
     def unchanged(cls, reason: Reason) -> "Decision":
@@ -98,3 +143,7 @@ class Decision(NamedTuple):
         if self.memory.reason is self.time.reason:
             return str(self.memory.reason)
         return "memory:" + self.memory.reason + " time:" + self.time.reason
+
+
+def rounded_up(limit: float, unit: int) -> int:
+    return ceil(limit / unit / ROUNDING) * unit

@@ -17,6 +17,7 @@ from job_submit.policy.outcomes import Ending, Outcomes
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.policy.size_classes import SizeClasses
+from trainer.energy.plans import FrequencyPlan
 from trainer.model.forecast import Forecast
 
 
@@ -42,8 +43,9 @@ class Engine:
         site: Site,
         allowance: Allowance | None,
         in_control_group: bool = False,
+        frequency_plan: FrequencyPlan | None = None,
     ) -> Decision:
-        policy = self.policy_for(request, expected, now, settings, site, allowance, in_control_group)
+        policy = self.policy_for(request, expected, now, settings, site, allowance, in_control_group, frequency_plan)
         decision = decide(request, expected, policy)
         if not request.waiting:
             self._attempts.add(request.submission, expected, now)
@@ -59,7 +61,8 @@ class Engine:
         settings: JobSettings,
         site: Site,
         allowance: Allowance | None,
-        in_control_group: bool,
+        in_control_group: bool = False,
+        frequency_plan: FrequencyPlan | None = None,
     ) -> Policy:
         job, outcomes = request.submission, self.outcomes
         backoff_ends = outcomes.harmed_at.get(job.family, -inf) + self._settings.guardian.backoff
@@ -81,6 +84,7 @@ class Engine:
             brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
             too_low_mib=outcomes.too_low_mib(job.family),
             in_control_group=in_control_group,
+            frequency_plan=frequency_plan,
         )
 
     def update(self, news: Ending | SizeClasses) -> None:

@@ -2,17 +2,15 @@
 
 from math import ceil
 
-from msgspec import Struct
-
 from feature_store.marker import LowerFrequency
 from feature_store.resource import TIME
 from feature_store.units import MINUTE
 from job_submit.config.settings import Mode
-from job_submit.policy.choice import Policy
-from job_submit.policy.decide import RESERVATION_MARGIN_S, whole_job_reason
+from job_submit.policy.cap_conditions import RESERVATION_MARGIN_S
+from job_submit.policy.choice import FrequencyDecision, Policy
+from job_submit.policy.exemptions import whole_job_reason
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
-from trainer.energy.plans import FrequencyPlan
 from trainer.model.forecast import Forecast
 
 # No switch under [exempt] lifts these. The frequency travels in a batch script's environment, and making up for it
@@ -31,18 +29,8 @@ _BARRING_TRAITS = (
 _MOST_MINUTES = 10**7 - 1
 
 
-class FrequencyDecision(Struct, frozen=True, gc=False, kw_only=True):
-    mode: Mode
-    reason: Reason
-    # Both or neither.
-    lower: LowerFrequency | None = None
-    plan: FrequencyPlan | None = None
-
-
-def decide_frequency(
-    request: Request, forecast: Forecast, plan: FrequencyPlan | None, policy: Policy
-) -> FrequencyDecision:
-    mode = policy.settings.energy_mode
+def decide_frequency(request: Request, forecast: Forecast, policy: Policy) -> FrequencyDecision:
+    mode, plan = policy.settings.energy_mode, policy.frequency_plan
     if reason := whole_job_reason(request, policy) or _barred_by_request(request):
         return FrequencyDecision(mode=mode, reason=reason)
     if not plan or plan.max_slowdown > policy.settings.energy.max_slowdown:

@@ -73,7 +73,7 @@ class SimulatedSite:
         # The run's own command line counts too, since the guardian would have undone the change.
         traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
         request = Request(**asdict(run.submission), per_cpu=False, traits=traits, tasks=len(indexes))
-        memory, time = decision = self._decide(run, request, expected, token, run.submit_time)
+        memory, time, _ = decision = self._decide(run, request, expected, token, run.submit_time)
         family = self._families[run.family]
         for index in indexes:
             self._tokens[index] = [token]

@@ -14,8 +14,7 @@ from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker, find_marker, new_token
 from feature_store.units import MINUTE
 from job_submit.config.loading import Config
-from job_submit.policy.choice import Decision
-from job_submit.policy.frequency import FrequencyDecision, decide_frequency
+from job_submit.policy.choice import Decision, FrequencyDecision
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import AWAITS_LOAN, Request
 from job_submit.server.evidence import pack_evidence
@@ -87,8 +86,7 @@ class RequestHandler:
         if hook.waiting and (not submitted or submitted.lent):
             request = replace(request, traits={AWAITS_LOAN, *request.traits})
         expected = known.forecaster.forecast(job, known.features.summaries, now)
-        in_control_group = random.random() < settings.control_share
-        memory, time = decision = known.engine.submit(
+        memory, time, _ = decision = known.engine.submit(
             request,
             expected,
             token=token,
@@ -96,7 +94,8 @@ class RequestHandler:
             settings=settings,
             site=site,
             allowance=allowance,
-            in_control_group=in_control_group,
+            in_control_group=random.random() < settings.control_share,
+            frequency_plan=known.snapshot.store_summary.frequency_plans.get(subject.partition, {}).get(job.family),
         )
         # The guardian asks again at each look, so only a change is recorded.
         if hook.waiting and not memory.tasks:
@@ -133,10 +132,8 @@ class RequestHandler:
             planned_time_s=time.limit if is_planned else None,
             follows=submitted.token if submitted else None,
         )
-        if settings.energy_mode != "off" and not hook.waiting:
-            policy = known.engine.policy_for(request, expected, now, settings, site, allowance, in_control_group)
-            plan = known.snapshot.store_summary.frequency_plans.get(subject.partition, {}).get(job.family)
-            record, marker = _with_frequency(record, marker, decide_frequency(request, expected, plan, policy))
+        if decision.frequency:
+            record, marker = _with_frequency(record, marker, decision.frequency)
         try:
             self.record_policy(now)
             self._journal.append(record)

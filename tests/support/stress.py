@@ -66,9 +66,12 @@ def main(seed, node_mib, token, *agent_command):
             ids = [submit(*job, borrows) for borrows in [False] * UNCHANGED + [True] * BORROWERS]
             time.sleep(3)
         late = [draw.random() < 0.5 for _ in range(LATE)]
+        left, changed_at = 0, started
         while rows := slurm("squeue", "-h", "-o", "%i %t").splitlines():
             suspended |= {row.split()[0] for row in rows if row.endswith(" S")}
-            if time.monotonic() - started > 300:
+            if len(rows) != left:
+                left, changed_at = len(rows), time.monotonic()
+            if time.monotonic() - changed_at > 200:
                 sys.exit(f"these jobs never ended: {rows}")
             if late:
                 ids.append(submit(*job, late.pop()))

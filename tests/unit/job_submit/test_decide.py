@@ -13,7 +13,8 @@ from job_submit.policy.attempts import ATTEMPTS_KEPT, Attempts
 from job_submit.policy.brief_runs import BriefRun, BriefRuns
 from job_submit.policy.budget import Terms
 from job_submit.policy.choice import Policy, Site
-from job_submit.policy.decide import EXEMPTIONS, WHOLE_JOB_EXEMPTIONS, decide
+from job_submit.policy.decide import decide
+from job_submit.policy.exemptions import EXEMPTIONS, WHOLE_JOB_EXEMPTIONS
 from job_submit.policy.request import Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns

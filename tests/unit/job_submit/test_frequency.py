@@ -29,7 +29,7 @@ def decided(traits=(), request=None, past=PAST, plan=PLAN, site=None, settings=N
     values = parse_config({"mode": "enforce", "energy": {"mode": "enforce"}} | (settings or {})).settings
     policy = Policy(settings=values, site=Site(**site or {}), terms=TERMS, **{"allowance": NO_LIMITS} | of_policy)
     job = replace(REQUEST, **{"traits": {"exclusive", *traits}} | (request or {}))
-    return decide_frequency(job, forecast(time_past=past), plan, policy)
+    return decide_frequency(job, forecast(time_past=past), replace(policy, frequency_plan=plan))
 
 
 def test_a_job_gets_its_familys_frequency_and_the_time_that_the_clock_can_cost():
@@ -98,7 +98,7 @@ def test_the_guardian_extends_a_slowed_job_near_its_own_limit_and_restores_one_n
     update.assert_called_once_with("9", TimeLimit=180)
     now = journal[0].time
     for start_in_s in (4 * 3600, 3 * 3600):
-        monitor.restore_pending([replace(SLOWED, state="PENDING")], None, {now + start_in_s: {"main"}})
+        monitor.restore_pending([replace(SLOWED, state="PENDING")], None, {now + start_in_s: {"main"}}, set())
     assert [event.detail for event in journal] == [
         "time limit 03:00:00, because it runs at a lower CPU frequency",
         "no lower CPU frequency, because a reservation is near",

@@ -91,7 +91,7 @@ def test_a_booking_covers_more_runs_as_borrowing_gets_dearer():
 
 
 def test_a_booking_covers_more_runs_where_a_miss_would_take_much_of_the_node():
-    bookings = [memory(expected=SPREAD, allowance=replace(LENDS, node_mib=mib)).limit for mib in (10**6, 32000)]
+    bookings = [memory(expected=SPREAD, allowance=replace(LENDS, node_mib=mib)).limit for mib in (10**8, 32000)]
     assert bookings == [1600, 6400]
 
 

@@ -59,7 +59,7 @@ def test_only_a_job_that_nothing_exempts_may_be_sized_late(situation, may):
 )
 def test_waiting_tasks_are_sized_so_that_the_running_ones_stay_within_the_bound(running, starting, in_flight, tasks):
     request = {"tasks": 500, "waiting": Waiting(running=running, starting=starting)}
-    memory, time = decided(request=request, family={"caps_in_flight": (in_flight, 0)})
+    memory, time, _ = decided(request=request, family={"caps_in_flight": (in_flight, 0)})
     assert (memory.tasks, time.limit) == (tasks, None)
     assert (memory.reason, memory.limit) == (("capped", 800) if tasks else ("burst", None))
 
