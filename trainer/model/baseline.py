@@ -12,7 +12,7 @@ from trainer.features.inputs import FeatureSet, Floats
 
 RIDGE = 300
 # With few rows a fixed penalty would drown the data.
-RIDGE_PER_ROW = 0.01
+RIDGE_PER_WEIGHT = 0.01
 NEWTON_STEPS = 8
 
 
@@ -41,7 +41,7 @@ def _squashed(values: Floats) -> Floats:
 
 
 def fit_baseline(terms: Floats, exceeded: NDArray[np.bool_], weights: Floats) -> Floats:
-    ridge = min(RIDGE, RIDGE_PER_ROW * len(terms))
+    ridge = min(RIDGE, RIDGE_PER_WEIGHT * float(weights.sum()))
     coefficients = np.zeros(terms.shape[1], np.float32)
     for _ in range(NEWTON_STEPS):
         chance = sigmoid(terms @ coefficients)

@@ -20,7 +20,7 @@ def boost(
     fixed = {"deterministic": True, "force_col_wise": True, "feature_pre_filter": False, "verbose": -1}
     fixed |= {"bin_construct_sample_cnt": 20_000, "num_threads": 1}
     data = lightgbm.Dataset(rows, labels, feature_name=list(names) or "auto", **per_row)
-    return str(lightgbm.train(parameters | fixed, data, count).model_to_string())
+    return str(lightgbm.train(fixed | parameters, data, count).model_to_string())
 
 
 class Trees:

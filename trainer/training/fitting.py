@@ -1,7 +1,6 @@
 """Fits a model to a training set."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from math import ceil, sqrt
 
 import numpy as np
 
@@ -9,14 +8,18 @@ from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
 from trainer.features.definitions import Kind
 from trainer.features.inputs import CURRENT, LIMITS
 from trainer.features.limits import LIMIT_COUNT
-from trainer.model.baseline import fit_baseline, terms_of
+from trainer.model.baseline import fit_baseline, sigmoid, terms_of
 from trainer.model.model import FORMAT, Model, StoredModel
 from trainer.model.trees import boost
 from trainer.training.dataset import Dataset, labels
 
 MIN_RUNS = 20
-# A large data set is sampled down to about this many rows, by taking fewer limits of each job.
-ROWS_WANTED, MIN_LIMITS = 60_000, 4
+# The rows of one job say much the same, so the more jobs, the fewer limits of each: rows grow as the root of the jobs.
+ROWS_BY_ROOT_OF_JOBS = 300
+# The rows weigh as much as every limit of every job would, up to this. The penalties are measured against it.
+MOST_WEIGHT = 60_000
+# The trees take this share of the rows, drawn by how far the baseline missed them, plus a little so that any may come.
+TREE_SHARE, LEAST_MISS = 0.25, 0.02
 TREES = 40
 # Large families are weighted down, since their jobs repeat each other.
 FAMILY_DAMPING = 0.25
@@ -25,18 +28,18 @@ DURATION_EMPHASIS = 0.3
 _PARAMETERS = {
     "objective": "binary",
     "num_leaves": 16,
-    "max_bin": 63,
+    "max_bin": 31,
+    "bin_construct_sample_cnt": 2000,
     "feature_fraction": 0.4,
-    "min_data_in_leaf": 60,
-    "lambda_l2": 10,
+    "min_data_in_leaf": 20,
+    "lambda_l2": 30,
 }
 _LEARNING_RATES = {MEMORY: 0.15, TIME: 0.2}
 
 
 def fit_model(data: Dataset, count: int, total_runs: int) -> Model:
     """From the first `count` examples. The store gives it a version when it is published."""
-    with ThreadPoolExecutor(len(RESOURCES)) as pool:
-        (memory_trees, memory_weights), (time_trees, time_weights) = pool.map(partial(_fit, data, count), RESOURCES)
+    (memory_trees, memory_weights), (time_trees, time_weights) = (_fit(data, count, each) for each in RESOURCES)
     stored = StoredModel(
         version=0,
         format=FORMAT,
@@ -55,22 +58,30 @@ def _fit(data: Dataset, count: int, resource: Resource) -> tuple[str | None, byt
     if len(usable) < MIN_RUNS // 3:
         return None, None
     inputs, outcomes = data.inputs[usable, resource], data.outcomes.iloc[usable]
-    each = min(LIMIT_COUNT, max(MIN_LIMITS, ROWS_WANTED // len(usable)))
-    limits = np.random.default_rng(0).permuted(inputs[:, LIMITS], axis=1)[:, :each]
+    random, each = np.random.default_rng(0), min(LIMIT_COUNT, ceil(ROWS_BY_ROOT_OF_JOBS / sqrt(len(usable))))
+    evenly_spaced = (np.arange(each) * LIMIT_COUNT + random.integers(LIMIT_COUNT, size=(len(usable), 1))) // each
+    limits = np.take_along_axis(inputs[:, LIMITS], evenly_spaced, axis=1)
     exceeded, known = labels(data.need(resource)[usable], data.is_bound(resource)[usable], np.exp(limits))
-    if not known.any():
+    if known.sum() < MIN_RUNS:
         return None, None
     by_job = outcomes.groupby("family").family.transform("size") ** -FAMILY_DAMPING
     if resource is MEMORY:
         by_job *= (outcomes.elapsed_s + 60) ** DURATION_EMPHASIS
-    weights = (by_job / by_job.mean()).to_numpy(np.float32).repeat(known.sum(axis=1))
+    by_job *= min(MOST_WEIGHT, LIMIT_COUNT * len(usable)) / each / by_job.sum()
+    weights = by_job.to_numpy(np.float32).repeat(known.sum(axis=1))
     columns, exceeded = CURRENT.columns(inputs, limits)[known], exceeded[known]
     terms = terms_of(CURRENT, columns)
     coefficients = fit_baseline(terms, exceeded, weights)
+    log_odds = terms @ coefficients
+    # A row's weight is divided by its chance of being drawn, so the loss is the same on average.
+    misses = weights * (np.abs(exceeded - sigmoid(log_odds)) + LEAST_MISS)
+    chances = (TREE_SHARE * misses / misses.mean()).clip(max=1)
+    drawn = random.random(len(chances)) < chances
     parameters = _PARAMETERS | {
         "learning_rate": _LEARNING_RATES[resource],
         # The chance of exceeding a limit may only fall as the limit rises.
         "monotone_constraints": [0 if feature.kind is Kind.CONTEXT else -1 for feature in CURRENT.features],
     }
-    trees = boost(parameters, TREES, columns, exceeded, CURRENT.names, weight=weights, init_score=terms @ coefficients)
+    per_row = {"weight": (weights / chances)[drawn], "init_score": log_odds[drawn]}
+    trees = boost(parameters, TREES, columns[drawn], exceeded[drawn], CURRENT.names, **per_row)
     return trees, coefficients.astype("<f4").tobytes()

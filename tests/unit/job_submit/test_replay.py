@@ -122,7 +122,7 @@ def test_pauses_steer_the_bookings():
     budgets = [{"replay": {"max_memory": "32G"}, "memory": {"max_core_hours_lost": share}} for share in (1, 0.0001)]
     loose, tight = (memory_score(job_table(jobs[350:])) for jobs in replay(runs, list(map(parse_config, budgets))))
     assert tight.core_hours_lost <= 0.0001 < loose.core_hours_lost
-    assert tight.capped < loose.capped == 1
+    assert tight.capped < 0.95 < loose.capped
     assert tight.killed == loose.killed == 0
 
 
