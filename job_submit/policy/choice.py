@@ -20,6 +20,8 @@ class Site(Struct, frozen=True, gc=False, kw_only=True):
     """The state of the cluster at this moment."""
 
     paused: bool = False
+    # A trial has drawn this period to be left alone.
+    in_control_period: bool = False
     guardian_alive: bool = True
     epilog_installed: bool = True
     ingest_stale: bool = False
@@ -35,6 +37,8 @@ class Site(Struct, frozen=True, gc=False, kw_only=True):
     time_min_is_soft: bool = False
     task_prolog_installed: bool = True
     takes_frequency: bool = True
+    # A job that is resubmitted to another cluster keeps its lowered request, and loses its marker.
+    federated: bool = False
 
 
 class Policy(Struct, frozen=True, gc=False, kw_only=True):
