@@ -22,6 +22,11 @@ class Submission(Struct, frozen=True, gc=False):
     time_limit_s: int | None
     # Such as "n=1e6,atoms=40.5", from the job's comment.
     size_hints: str | None = None
+    # Digests, and 0 if unknown: of the family without its user, and of the words of the script or the --wrap.
+    program: int = 0
+    script: int = 0
+    # Where its runs are filed if only its name is known, and that without digits. It stands in for a new family.
+    wider_family: int = 0
 
 
 class Run(Struct, frozen=True, gc=False):
@@ -76,6 +81,9 @@ class Run(Struct, frozen=True, gc=False):
     cycles: float | None = None
     # The CPU frequency that its srun steps asked for. 0 if they differ, or name one such as Low.
     frequency_mhz: int | None = None
+    # As in Submission.
+    program: int = 0
+    script: int = 0
 
     @property
     def submission(self) -> Submission:
@@ -88,6 +96,8 @@ class Run(Struct, frozen=True, gc=False):
             self.requested_memory_mib,
             self.time_limit_s,
             self.size_hints,
+            self.program,
+            self.script,
         )
 
     @property
@@ -143,7 +153,8 @@ def detail_of(run: Run) -> int:
     text = len(run.name) + len(run.user) + len(run.account) + len(run.partition) + len(run.qos)
     known = bool(run.cpu_time_s) + bool(run.requested_memory_mib) + bool(run.time_limit_s) + bool(run.size_hints)
     known += bool(run.gpus) + (run.gpu_utilisation is not None) + (run.gpu_memory_mib is not None)
-    known += bool(run.raw_job_id) + bool(run.energy_j) + (run.frequency_mhz is not None)
+    known += bool(run.raw_job_id) + bool(run.energy_j) + (run.frequency_mhz is not None) + bool(run.script)
+    known += bool(run.program)
     if run.cpus > run.requested_cpus:
         # Only a copy with AllocTRES knows the memory that came with the added CPUs.
         known += round(8 * log2(1 + (run.requested_memory_mib or 0)))

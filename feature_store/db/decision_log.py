@@ -141,7 +141,8 @@ def link_runs(connection: sa.Connection, cluster: str, batch: list[Run]) -> list
         if not run.token and known and marker and _is_same_job(run, known.user, known.time):
             run = with_original_request(run, _with_late_size(marker, run, late[marker.token]))
         if run.token:
-            run = replace(run, size_hints=run.size_hints or (known.size_hints if known else None))
+            if known:
+                run = replace(run, size_hints=run.size_hints or known.size_hints, script=known.script or run.script)
             sightings.append(_sighting(cluster, run, marker))
         linked.append(run)
     write_sightings(connection, sightings)
@@ -171,8 +172,8 @@ def _is_same_job(run: Run, user: str, decided_at: float) -> bool:
 
 def _lookup(
     connection: sa.Connection, cluster: str, column: sa.Column[str], values: set[str]
-) -> dict[str, sa.Row[tuple[str, str, float, str, str | None]]]:
-    query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"]).where(
+) -> dict[str, sa.Row[tuple[str, str, float, str, str | None, int]]]:
+    query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints", "script"]).where(
         decisions.c.cluster == cluster, decisions.c.follows.is_(None)
     )
     rows = rows_among(connection, query, column, list(values))

@@ -68,8 +68,9 @@ def remove_user(connection: sa.Connection, user: str) -> tuple[int, int]:
 
 
 def _remove_runs(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> int:
-    owners = connection.execute(sa.select(runs.c.cluster, runs.c.user).where(condition).distinct()).all()
+    owners = connection.execute(sa.select(*runs.c["cluster", "user", "program"]).where(condition).distinct()).all()
     removed = connection.execute(sa.delete(runs).where(condition)).rowcount
-    for cluster in sorted({cluster for cluster, _ in owners}):
-        rebuild_features(connection, cluster, [user for name, user in owners if name == cluster])
+    for cluster in sorted({row.cluster for row in owners}):
+        rows = [row for row in owners if row.cluster == cluster]
+        rebuild_features(connection, cluster, list({row.user for row in rows}), list({row.program for row in rows}))
     return removed

@@ -12,6 +12,7 @@ from feature_store.db.clusters import next_revision, read_state, write_state
 from feature_store.db.run_table import read_runs
 from feature_store.db.schema import features, runs
 from feature_store.db.store import copy_of, insert_new, rows_among, upsert
+from feature_store.features.families import NO_KEY
 from feature_store.features.summaries import NO_SUMMARY
 from feature_store.features.updates import keyed_entries, updated
 from feature_store.features.windows import last_end_time
@@ -39,16 +40,22 @@ def refresh_features(connection: sa.Connection, cluster: str, progress: Progress
         new_runs = read_runs(reader, *unseen, runs.c.user.not_in(corrected), order=[runs.c.user])
         for count in write_in_background(_batches(new_runs), partial(_fold, connection, cluster, state.revision)):
             progress(count)
-    rebuild_features(connection, cluster, corrected)
+    programs = connection.scalars(sa.select(runs.c.program).where(*unseen, runs.c.corrected).distinct())
+    rebuild_features(connection, cluster, corrected, list(programs))
     write_state(connection, cluster, features_revision=read_state(connection, cluster).revision)
 
 
-def rebuild_features(connection: sa.Connection, cluster: str, users: list[str]) -> None:
+def rebuild_features(connection: sa.Connection, cluster: str, users: list[str], programs: list[int]) -> None:
+    """The groups of these users, and those that all users of these programs share."""
     if not users:
         return
     state = next_revision(connection, cluster)
-    connection.execute(sa.delete(features).where(features.c.cluster == cluster, features.c.user.in_(users)))
-    their_runs = read_runs(connection, runs.c.cluster == cluster, runs.c.user.in_(users), order=[runs.c.user])
+    # Written into the statement, since there can be more of them than a statement may have parameters.
+    shared = sa.bindparam("programs", [each for each in programs if each != NO_KEY], literal_execute=True)
+    stale = features.c.user.in_(users) | features.c.key.in_(shared)
+    connection.execute(sa.delete(features).where(features.c.cluster == cluster, stale))
+    theirs = runs.c.user.in_(users) | runs.c.program.in_(shared)
+    their_runs = read_runs(connection, runs.c.cluster == cluster, theirs, order=[runs.c.user])
     for batch in _batches(their_runs):
         _fold(connection, cluster, state.revision, batch)
     write_state(connection, cluster, features_generation=state.features_generation + 1)
@@ -56,7 +63,7 @@ def rebuild_features(connection: sa.Connection, cluster: str, users: list[str]) 
 
 class _Batch(NamedTuple):
     runs: int
-    # By key: its owner, and the entries of its runs.
+    # By key: its owner, who is "" for a program, and the entries of its runs.
     entries: dict[int, tuple[str, list[bytes]]]
 
 
@@ -65,7 +72,8 @@ def _batches(source: Iterator[Run]) -> Iterator[_Batch]:
         entries: dict[int, tuple[str, list[bytes]]] = {}
         for run in some:
             for key, entry in keyed_entries(run):
-                (entries.get(key) or entries.setdefault(key, (run.user, [])))[1].append(entry)
+                owner = "" if key == run.program else run.user
+                (entries.get(key) or entries.setdefault(key, (owner, [])))[1].append(entry)
         yield _Batch(len(some), entries)
 
 

@@ -5,22 +5,19 @@ from functools import lru_cache
 from hashlib import blake2b
 from math import log
 
+from msgspec import Struct
+
+from feature_store.features.names import Words, plain, programs_in, telling, words_of
 from feature_store.records import Submission
 
-MAX_NAME_LENGTH = 200
 MAX_HINTS = 8
-# Every job belongs to so many groups. One with size hints has one more.
-USUAL_GROUPS = 6
+# Every job has so many keys, and one with size hints has one more. NO_KEY stands for a group that it is not in.
+USUAL_GROUPS, NO_KEY = 9, 0
 
-_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-_RUN_ID = re.compile(_UUID + "$")
+# Snakemake names jobs after the run and puts the rule in the comment.
+_RUN_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 _SNAKEMAKE_RULE = re.compile(r"((?:rule|group)_.+?)(?:_wildcards_|$)", re.DOTALL)
-_TAGS = re.compile(rf"{_UUID}|(?<![a-z])[0-9a-f]{{8,}}(?![a-z])|\d+|\(.*".encode())
-_HEX_AS_ZEROS, _SHORTEST_HASH = bytes.maketrans(b"123456789abcdef", b"0" * 15), b"0" * 8
-_SEPARATORS_AS_SPACES = bytes.maketrans(b"-_.", b"   ")
-# slurmdbd may store quotes as backticks and other scripts as question marks.
-_ALTERED_BY_ACCOUNTING = bytes([*range(32), *b"\"'`\\", *range(127, 256)])
-_AS_QUESTION_MARKS = bytes.maketrans(_ALTERED_BY_ACCOUNTING, b"?" * len(_ALTERED_BY_ACCOUNTING))
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _HINT = re.compile(r"([a-z_]{1,20})=(-?\d{1,15}(?:\.\d{1,9})?(?:e[-+]?\d{1,2})?)(?![^\s,;])")
 _HINT_IN_COMMENT = re.compile(r"(?<![^\s,;])size\." + _HINT.pattern)
 _EMPTY_HASH = blake2b(digest_size=8)
@@ -35,32 +32,59 @@ def _digest(text: bytes) -> int:
 _common_digest = lru_cache(maxsize=2**14)(_digest)
 
 
-def _plain(name: str) -> bytes:
-    plain = name.encode(errors="replace").translate(_AS_QUESTION_MARKS)
-    return (re.sub(rb"\?+", b"?", plain) if plain.count(b"??") else plain)[:MAX_NAME_LENGTH]
+class Identity(Struct, frozen=True, gc=False, kw_only=True):
+    """Digests of what a job is, as in Submission."""
+
+    family: int
+    program: int
+    script: int
+    wider_family: int
 
 
-def family_of(user: str, name: str, comment: str = "") -> int:
-    """Of the user, and of the name without its digits and tags."""
-    # Snakemake names jobs after the run and puts the rule in the comment.
-    if comment and _RUN_ID.search(name) and (rule := _SNAKEMAKE_RULE.match(comment)):
-        name = rule[1]
-    plain = _plain(name)
-    # The search is slow, and most names have no tags but their digits.
-    if plain.count(b"(") or plain.translate(_HEX_AS_ZEROS).count(_SHORTEST_HASH):
-        plain = _TAGS.sub(b"", plain)
-    words = plain.translate(_SEPARATORS_AS_SPACES, b"0123456789").split()
-    return _digest(user.encode() + b"\0" + b"_".join(words))
+def identify(user: str, name: str, comment: str = "", script_path: str = "", wrap: str = "") -> Identity:
+    """From only what the hook and accounting both see.
+
+    A name that says something decides alone, since not every export has the command line.
+    """
+    rule = comment and _RUN_ID.search(name) and _SNAKEMAKE_RULE.match(comment)
+    named = words_of(rule[1], keep_numbers=True) if rule else words_of(name)
+    said, programs = telling(named), programs_in(wrap) if wrap else []
+    command = words_of(" ".join(programs) or script_path.rpartition("/")[2]) if programs or not said else ()
+    # A name can also be just that of a program with many subcommands.
+    is_vague = not said or any(" " in each and said <= telling(words_of(each.split()[0])) for each in programs)
+    return _identity(user, command if is_vague and telling(command) else named, named, command if programs else ())
+
+
+@lru_cache(maxsize=2**14)
+def _identity(user: str, words: Words, named: Words, wrapped: Words) -> Identity:
+    def digest(owner: str, words: Words) -> int:
+        return _digest(f"{owner}\0{'_'.join(words)}".encode())
+
+    wider = tuple(" ".join(named).translate(_NO_DIGITS).split())
+    return Identity(
+        family=digest(user, words),
+        program=digest("", words) if telling(words) else NO_KEY,
+        script=digest("\0", wrapped) if wrapped else NO_KEY,
+        wider_family=NO_KEY if wider == words else digest(user, wider),
+    )
+
+
+def family_of(user: str, name: str) -> int:
+    return identify(user, name).family
 
 
 def keys_of(job: Submission) -> tuple[int, ...]:
-    """User; user and CPUs; user and request; family; exact name; family and request; and family and hints, if any."""
+    """In the order of trainer.features.job.Group, and then that of the family and its hints, if it has any."""
     user, cpus = _common_digest(b"u" + job.user.encode()), _common_digest(b"c%d" % job.cpus)
     # Two significant digits, because sacct rounds sizes that the hook sees exactly.
     request = _common_digest(b"r%d %.1e %a" % (job.cpus, (job.memory_mib or 0) * job.nodes, job.time_limit_s))
     # Digests are independent, so the exclusive or of two is as good as a digest of both.
-    family = job.family
-    keys = user, user ^ cpus, user ^ request, family, family ^ _digest(b"n" + _plain(job.name)), family ^ request
+    family, name = job.family, _digest(b"n" + plain(job.name).encode())
+    script = job.script and _common_digest(b"s%d" % job.script)
+    keys = (
+        *(user, user ^ cpus, user ^ request, family, family ^ name, family ^ request),
+        *(script and family ^ script ^ request, script and user ^ script, job.program),
+    )
     hints = job.size_hints and hint_logarithms(job.size_hints)
     return (*keys, family ^ _common_digest(b"h" + ",".join(hints).encode())) if hints else keys
 

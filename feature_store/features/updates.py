@@ -3,7 +3,7 @@
 import struct
 
 from feature_store.features.entries import ENTRY, entry_of
-from feature_store.features.families import USUAL_GROUPS, hint_logarithms, keys_of
+from feature_store.features.families import NO_KEY, USUAL_GROUPS, hint_logarithms, keys_of
 from feature_store.features.size_fits import FITTED_RUNS, summarise_with_fit
 from feature_store.features.summaries import summarise
 from feature_store.features.windows import merged
@@ -13,7 +13,7 @@ from feature_store.records import Run
 def keyed_entries(run: Run) -> list[tuple[int, bytes]]:
     entry, hints = entry_of(run), hint_logarithms(run.size_hints).values()
     entries = [entry] * USUAL_GROUPS + ([entry + struct.pack(f">{len(hints)}f", *hints)] if hints else [])
-    return list(zip(keys_of(run.submission), entries, strict=True))
+    return [each for each in zip(keys_of(run.submission), entries, strict=True) if each[0] != NO_KEY]
 
 
 def updated(window: bytes, entries: list[bytes]) -> tuple[bytes, bytes]:

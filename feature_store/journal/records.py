@@ -44,6 +44,8 @@ class DecisionRecord(Struct, frozen=True, gc=False, tag="decision"):
     frequency_mhz: int | None = None
     expected_saving: float | None = None
     expected_slowdown: float | None = None
+    # A digest that accounting cannot give, for the job's runs.
+    script: int = 0
 
 
 class Sighting(Struct, frozen=True, gc=False, tag="sighting"):

@@ -6,14 +6,14 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from feature_store.features.families import family_of, size_hints_in
+from feature_store.features.families import identify, size_hints_in
 from feature_store.marker import find_marker
 from feature_store.original_request import with_original_request
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.gpus import Gpus, gpu_use
 from feature_store.readers.peaks import LIFELONG_STEPS, Step, is_trustworthy, job_peak_mib, place_steps
 from feature_store.records import Run
-from feature_store.slurm.submit_line import SubmitFacts
+from feature_store.slurm.submit_line import submit_facts, what_it_runs
 
 FINISHED_STATES = (
     "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REQUEUED RESIZING TIMEOUT".split()
@@ -40,7 +40,8 @@ class Job(Struct, gc=False, kw_only=True):
     name: str
     comment: str
     admin_comment: str
-    facts: SubmitFacts
+    # It can hold secrets, so only facts and digests are taken from it.
+    submit_line: str
     state: str
     submit_time: int | None
     start_time: int | None
@@ -105,6 +106,8 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
     growth = job.cpus / job.requested_cpus if marker and marker.per_cpu else 1
     memory_mib = job.allocated_mib or job.asked_mib * growth
     user, name = _storable_word(job.user), storable(job.name)
+    facts, (comment, script_path, wrap) = submit_facts(job.submit_line), what_it_runs(job.submit_line)
+    identity = identify(user, name, (job.comment or comment)[:MAX_TEXT_LENGTH], script_path, wrap)
     gpu_utilisation = gpu_memory_mib = None
     if job.gpus.number and not job.lost_a_step:
         gpu_utilisation, gpu_memory_mib = gpu_use(job.gpus, steps, placed, job.nodes, job.elapsed_s, sample_interval_s)
@@ -119,7 +122,9 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         partition=_storable_word(job.partition),
         qos=_storable_word(job.qos),
         name=name,
-        family=family_of(user, name, job.comment[:MAX_TEXT_LENGTH]),
+        family=identity.family,
+        program=identity.program,
+        script=identity.script,
         state=job.state,
         nodes=job.nodes,
         cpus=job.cpus,
@@ -135,8 +140,8 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         killed_at_mib=memory_mib if out_of_memory else None,
         timed_out=job.state == "TIMEOUT",
         size_hints=size_hints_in(job.comment),
-        uses_signal=job.facts.signal_lead_s is not None,
-        has_deadline=job.facts.has_deadline,
+        uses_signal=facts.signal_lead_s is not None,
+        has_deadline=facts.has_deadline,
         gpus=job.gpus.number,
         gpu_utilisation=gpu_utilisation,
         gpu_memory_mib=_possible(gpu_memory_mib, min(MAX_COUNT, job.gpus.number * MAX_MIB_OF_GPU)),

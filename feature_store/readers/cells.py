@@ -13,7 +13,6 @@ from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.gpus import Gpus, gpus_in
 from feature_store.readers.peaks import LIFELONG_STEPS, Step
 from feature_store.readers.spellings import Ambiguous, any_time, plain_duration, plain_number
-from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE, parse_mib, parse_seconds, parse_time, parse_tres
 
 T = TypeVar("T")
@@ -266,7 +265,7 @@ class CellReader:
             name=name.strip(),
             comment=comment,
             admin_comment=admin_comment,
-            facts=submit_facts(submit_line),
+            submit_line=submit_line,
             state=_state(state) or "",
             submit_time=submit_time,
             start_time=start_time if self._has_start else start_time or submit_time,

@@ -12,7 +12,6 @@ from feature_store.readers.columns import EXPORT_COMMAND
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.gpus import gpus_in
 from feature_store.readers.peaks import Step
-from feature_store.slurm.submit_line import submit_facts
 from feature_store.units import MINUTE
 
 MAX_JOB_BYTES = 64 * 2**20
@@ -111,7 +110,7 @@ def _job(record: Any, place: str) -> Job:
         name=str(record.get("name") or "").strip(),
         comment=str(comments.get("job") or ""),
         admin_comment=str(comments.get("administrator") or ""),
-        facts=submit_facts(str(record.get("submit_line") or "")),
+        submit_line=str(record.get("submit_line") or ""),
         state=_state(record["state"]["current"]),
         submit_time=_number(time["submission"]) or None,
         start_time=_number(time["start"]) or None,

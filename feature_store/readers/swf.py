@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from feature_store.features.families import family_of
+from feature_store.features.families import identify
 from feature_store.readers.accounting import MAX_COUNT
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.rows import numbered_lines
@@ -46,6 +46,7 @@ def _run(fields: list[int], origin: int) -> Run:
     cpus = asked_cpus if asked_cpus > 0 else given_cpus
     # The program's number is its identity, so it must not be dropped from the name as a tag would be.
     name = f"program-{str(program).translate(_DIGITS_TO_LETTERS)}" if program >= 0 else ""
+    identity = identify(str(user), name)
     timed_out = status != 1 and 0 < limit_s <= elapsed_s
     start_time = origin + submit + max(wait, 0)
     return Run(
@@ -58,7 +59,8 @@ def _run(fields: list[int], origin: int) -> Run:
         account=str(group) if group >= 0 else "",
         partition=str(queue) if queue >= 0 else "",
         name=name,
-        family=family_of(str(user), name),
+        family=identity.family,
+        program=identity.program,
         state="TIMEOUT" if timed_out else _STATES.get(status, "COMPLETED"),
         cpus=cpus,
         requested_cpus=cpus,

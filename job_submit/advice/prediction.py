@@ -69,9 +69,11 @@ def predict(
     job = request.submission
     settings, _ = config.rule_set.resolve(subject)
     of_user = (runs.c.cluster == cluster, runs.c.user == job.user)
-    of_family = (*of_user, runs.c.family == job.family)
     own = latest_runs(connection, *of_user, limit=USER_RUNS)
-    family = latest_runs(connection, *of_family, limit=FAMILY_RUNS)
+    for key in filter(None, (job.family, job.wider_family)):
+        of_family = (*of_user, runs.c.family == key)
+        if family := latest_runs(connection, *of_family, limit=FAMILY_RUNS):
+            break
     usual, family_runs = job, min(len(family), WINDOW_RUNS)
     estimates: list[Estimate | None] = [None, None]
     if version is not None:
@@ -145,7 +147,7 @@ def prediction_lines(prediction: Prediction) -> Iterator[str]:
     basis = (
         f"the last {prediction.family_runs} runs like it"
         if prediction.family_runs
-        else "your other jobs, as none is like it"
+        else "other jobs, as none of yours is like it"
     )
     yield f"{prediction.name}, going by {'its size hints' if prediction.from_size_hints else basis}:"
     for title, likely, safe, show in (

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from feature_store.errors import SlurmfitError
+from feature_store.features.names import programs_in
 from feature_store.units import DAY, HOUR, MINUTE, parse_mib
 from job_submit.advice.directives import HETEROGENEOUS, script_options
 from job_submit.advice.options import Options, split_options
@@ -49,7 +50,10 @@ def request_of(words: Sequence[str], of_srun: bool = False) -> dict[str, Any]:
     ignore_pbs = "ignore-pbs" in flags or "SBATCH_IGNORE_PBS" in os.environ
     directives = script_options(Path(command[0]), ignore_pbs) if command and not of_srun else {}
     variables = {name: os.environ[prefix + each] for each, name in _VARIABLES.items() if prefix + each in os.environ}
-    return _fields(_merged(directives, variables, flags), Path(command[0]).name if command else "wrap")
+    options, script = _merged(directives, variables, flags), Path(command[0]).name if command else ""
+    # The rest of a command can hold secrets, and the way to the service is not encrypted.
+    runs = {"script_path": "" if of_srun else script, "wrap": ";".join(programs_in(options.get("wrap", "")))}
+    return _fields(options, script or "wrap") | {name: text for name, text in runs.items() if text}
 
 
 def _merged(directives: Options, variables: Options, flags: Options) -> Options:

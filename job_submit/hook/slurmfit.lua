@@ -8,12 +8,15 @@ local DEADLINE_S = tonumber("@DEADLINE_S@")
 
 local PROTOCOL = 2
 local MAX_REPLY_BYTES = 1024
-local MAX_TEXT_BYTES = 255
+local MAX_TEXT_BYTES, MAX_COMMAND_BYTES = 255, 1024
 local MAX_SCRIPT_BYTES = 65536
 -- After this many late answers in a row, the server is left alone for a while, longer each time.
 local LATE_LIMIT, FIRST_REST_S, LONGEST_REST_S = 2, 2, 30
 local NO_VAL16, NO_VAL, INFINITE = 65534, 4294967294, 4294967295
 local LARGEST_LIMIT = 2147483647
+-- The prime's square is exact in a float.
+local DIGEST_PRIME, LONGEST_WORD = 67108859, 32
+local WRAP_HEADER = "#!/bin/sh\n# This script was created by sbatch --wrap.\n\n"
 
 -- The epilog is told a job's standard input, and nothing else that we can write unnoticed on every release.
 local INPUT_WITH_MEMORY_CAP = "/dev/./null"
@@ -81,17 +84,18 @@ local function load_transport()
   gettime, new_stream = socket.gettime, type(unix) == "table" and unix.stream or unix
 end
 
--- Describing the job. Only these facts leave slurmctld: never the script or the environment.
+-- Describing the job. Only these facts leave slurmctld: never a script's text or the environment. A --wrap's command
+-- does, since accounting has it too.
 
 local function escape(character)
   return string.format("\\u%04x", character:byte())
 end
 
-local function text(value)
+local function text(value, longest)
   if type(value) ~= "string" then
     return ""
   end
-  return (value:sub(1, MAX_TEXT_BYTES):gsub('[%c"\\\128-\255]', escape))
+  return (value:sub(1, longest or MAX_TEXT_BYTES):gsub('[%c"\\\128-\255]', escape))
 end
 
 local function count(value, unset)
@@ -151,7 +155,22 @@ local function names_memory(word)
     or holds_any(word, { "maxram", "sortram", "old-space" })
 end
 
--- What the words of some commands show. A path counts by its last part.
+-- Of a set of words, less those with digits, which differ from run to run.
+local function digest_of(words)
+  local sum, byte = 0, string.byte
+  for word in pairs(words) do
+    if #word <= LONGEST_WORD and not word:find("%d") then
+      local hash = 0
+      for index = 1, #word do
+        hash = (hash * 131 + byte(word, index)) % DIGEST_PRIME
+      end
+      sum = (sum + hash * hash) % DIGEST_PRIME
+    end
+  end
+  return sum
+end
+
+-- What the words of some commands show, and the words. A path counts by its last part.
 local function kinds_of_words(code)
   local found, seen, before = {}, {}, ""
   for word, after in code:lower():gmatch("([%w_.-]+)([=/]?)") do
@@ -170,7 +189,7 @@ local function kinds_of_words(code)
     end
     found[kind or "other"] = true
   end
-  return found
+  return found, seen
 end
 
 -- A handler for more than the shell's own EXIT or ERR. The --signal that it waits for may be on the command line.
@@ -186,6 +205,7 @@ local function catches_signal(code)
   return code:find("SIGUSR", 1, true)
 end
 
+-- Returns the script's digest.
 local function note_script(script, traits)
   local function note(trait, present)
     if present then
@@ -199,7 +219,7 @@ local function note_script(script, traits)
   local function holds(word)
     return code:find(word, 1, true)
   end
-  local words = kinds_of_words(code)
+  local words, seen = kinds_of_words(code)
   note("script_memory", is_long or words.memory or holds_any(code, { "SLURM_MEM_PER_", "dask", "/sys/fs/cgroup" }))
   note("signal", holds("--signal") or directives:find("--signal", 1, true) or catches_signal(code))
   note("deadline", holds("--deadline") or directives:find("--deadline", 1, true))
@@ -215,6 +235,7 @@ local function note_script(script, traits)
   if holds_any(script, WORKFLOW_WORDS) then
     traits[#traits + 1] = "workflow"
   end
+  return digest_of(seen)
 end
 
 local function has_memory_figure(environment)
@@ -254,6 +275,7 @@ local function names_gres(tres)
   return is_set(tres) and ("," .. tres):gsub(",cpu[:=]%d+", "") ~= ""
 end
 
+-- Returns the job's traits, and what it runs.
 local function traits_of(job)
   local traits = {}
   local function note(trait, present)
@@ -261,9 +283,14 @@ local function traits_of(job)
       traits[#traits + 1] = trait
     end
   end
-  local script = job.script
+  local script, runs = job.script, { digest = 0 }
   if is_set(script) then
-    note_script(script, traits)
+    runs.digest = note_script(script, traits)
+    if script:sub(1, #WRAP_HEADER) == WRAP_HEADER then
+      runs.wrap = script:sub(#WRAP_HEADER + 1)
+    else
+      runs.path = ((job.argv or NOTHING)[0] or ""):sub(-MAX_TEXT_BYTES)
+    end
     local environment = job.environment
     if environment then
       note_environment(environment, traits)
@@ -283,7 +310,7 @@ local function traits_of(job)
   note("unclear_ending", has_bits(job.bitflags, OWN_STEP_MANAGER, 1) or (job.std_in or "/dev/null") ~= "/dev/null")
   note("gres", gres)
   note("constrained", gres or is_set(job.features) or is_set(job.req_nodes) or is_set(job.exc_nodes))
-  return table.concat(traits, " ")
+  return table.concat(traits, " "), runs
 end
 
 -- The server's own list can be a minute old.
@@ -303,9 +330,9 @@ end
 local REQUEST = '{"protocol":%d,"id":"%s","user":"%s","account":"%s","default_account":"%s","partition":"%s",'
   .. '"qos":"%s","default_qos":"%s","name":"%s","comment":"%s","array":"%s","traits":"%s","nodes":%.0f,"cpus":%.0f,'
   .. '"tasks":%.0f,"mib_per_node":%.0f,"mib_per_cpu":%.0f,"minutes":%.0f,"min_minutes":%.0f,"requeue":%.0f,'
-  .. '"reservations":[%s]}\n'
+  .. '"wrap":"%s","script_path":"%s","script":%.0f,"reservations":[%s]}\n'
 
-local function describe(job, id, traits)
+local function describe(job, id, traits, runs)
   local minutes = job.time_limit
   return REQUEST:format(
     PROTOCOL, id, text(job.user_name), text(job.account), text(job.default_account), text(job.partition),
@@ -313,7 +340,7 @@ local function describe(job, id, traits)
     count(job.min_nodes, NO_VAL), count(job.min_cpus, NO_VAL), count(job.num_tasks, NO_VAL),
     size(job.min_mem_per_node), size(job.min_mem_per_cpu),
     minutes == INFINITE and 0 or count(minutes, NO_VAL), count(job.time_min, NO_VAL), count(job.requeue, NO_VAL16),
-    reservation_starts()
+    text(runs.wrap, MAX_COMMAND_BYTES), text(runs.path), runs.digest, reservation_starts()
   )
 end
 
@@ -450,7 +477,7 @@ local function pair_time_min(job, default_minutes)
 end
 
 -- Returns the time limit that Slurm would give the job, if it has none and the server knows.
-local function ask_and_apply(job, traits)
+local function ask_and_apply(job, traits, runs)
   if not gettime then
     load_transport()
   end
@@ -458,7 +485,7 @@ local function ask_and_apply(job, traits)
   assert(now < rest_from or now >= rest_until, "the server was late, and is left alone for a while")
   calls = calls + 1
   local id = string.format("%.0f-%d", now * 1e6, calls % 1000)
-  local change = parse(ask(describe(job, id, traits)), id, job)
+  local change = parse(ask(describe(job, id, traits, runs)), id, job)
   time_min_is_soft = change.soft
   if change.marker ~= "" then
     apply(change, job)
@@ -472,8 +499,8 @@ local function adjust(job)
   if comment and comment:find("slurmfit:", 1, true) then
     job.admin_comment = comment:gsub("slurmfit:", "slurmfit_")
   end
-  local traits = traits_of(job)
-  local answered, result = pcall(ask_and_apply, job, traits)
+  local traits, runs = traits_of(job)
+  local answered, result = pcall(ask_and_apply, job, traits, runs)
   if answered then
     return result
   end

@@ -35,6 +35,9 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
     per_cpu: bool
     time_limit_s: int | None
     size_hints: str | None = None
+    program: int = 0
+    script: int = 0
+    wider_family: int = 0
     time_min_s: int = 0
     # The tasks of an array.
     tasks: int = 1
@@ -72,6 +75,9 @@ class Request(Struct, frozen=True, gc=False, kw_only=True):
             memory_mib=per_node,
             time_limit_s=self.time_limit_s,
             size_hints=self.size_hints,
+            program=self.program,
+            script=self.script,
+            wider_family=self.wider_family,
         )
 
 

@@ -78,9 +78,8 @@ class RequestHandler:
         job, site = request.submission, known.site_for(subject, hook, self.config.settings, now)
         has_default = hook.minutes == UNSET and allowance and allowance.admits_time(job.time_limit_s)
         facts = time_facts(job.time_limit_s if has_default else None, site.time_min_is_soft or not known.limits(now))
-        # A waiting job that its owner has renamed is in another family, whose caps the guardian would not count.
         submitted = find_marker(hook.marker) if hook.waiting else None
-        if hook.waiting and (settings.mode != "enforce" or (submitted and submitted.family != job.family)):
+        if hook.waiting and settings.mode != "enforce":
             return _NO_LATE_SIZE
         # Tasks with no marker are those of an array that the hook got no reply for.
         if hook.waiting and (not submitted or submitted.lent):
@@ -127,6 +126,7 @@ class RequestHandler:
             model=known.model_version,
             policy=self._policy_version,
             size_hints=request.size_hints,
+            script=request.script,
             evidence=pack_evidence(expected),
             lent=memory.reason is Reason.LENT,
             planned_time_s=time.limit if is_planned else None,

@@ -30,6 +30,10 @@ class HookRequest(msgspec.Struct, frozen=True, gc=False):
     default_qos: str = ""
     name: str = ""
     comment: str = ""
+    # What it runs: a --wrap's command, or else the script's path and a digest of its words. Text is never kept.
+    wrap: str = ""
+    script_path: str = ""
+    script: _Count = 0
     array: str = ""
     traits: str = ""
     nodes: _Count = UNSET
@@ -73,13 +77,13 @@ def parse_request(line: bytes) -> HookRequest:
     return request
 
 
-def text_of(value: str) -> str:
+def text_of(value: str, longest: int = 255) -> str:
     """The module sends each byte as one character, since a job's name need not be UTF-8."""
     if not value:
         return value
     if not value.isascii():
         value = value.encode("latin-1", errors="replace").decode(errors="replace")
-    return value[:255].replace("\0", "?")
+    return value[:longest].replace("\0", "?")
 
 
 def as_sent(text: str) -> str:

@@ -3,7 +3,9 @@
 import re
 from functools import lru_cache
 
-from feature_store.features.families import family_of, size_hints_in
+from feature_store.features.families import identify, size_hints_in
+from feature_store.features.names import MAX_COMMAND_LENGTH
+from feature_store.marker import find_marker
 from feature_store.slurm.limits import Allowance, Partition, Shape, SiteLimits
 from feature_store.units import MINUTE
 from job_submit.config.rules import Subject
@@ -47,10 +49,16 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
     may_spread = hook.nodes == UNSET and hook.tasks > 1
     if may_spread and any(sum(kind.count for kind in each.nodes) > 1 for each in partitions):
         traits.add(Reason.SPANS_NODES)
+    identity = identify(user, name, comment, text_of(hook.script_path), text_of(hook.wrap, MAX_COMMAND_LENGTH))
+    # The queue does not show what a waiting job runs, and the guardian counts it in the family of its marker.
+    submitted = find_marker(hook.marker) if hook.waiting else None
     request = Request(
         user=user,
         name=name,
-        family=family_of(user, name, comment),
+        family=submitted.family if submitted else identity.family,
+        program=identity.program,
+        script=identity.script or max(0, hook.script),
+        wider_family=identity.wider_family,
         nodes=nodes,
         cpus=cpus,
         memory_mib=memory_mib if memory_mib > 0 and Reason.MEMORY_PER_GPU not in traits else None,

@@ -1,10 +1,13 @@
 """--signal and --deadline on the command line, which the hook cannot see."""
 
 import signal
+from itertools import chain
 
 import pytest
 
-from tests.support.cluster import Cluster, kind
+from feature_store.marker import find_marker
+from tests.support.cluster import USER, Cluster, kind
+from tests.support.exports import read
 from tests.support.waiting import until
 
 SIGNAL = "--signal=B:USR1@600"
@@ -89,3 +92,46 @@ def test_a_job_with_a_deadline_loses_its_raise_and_its_family_gets_no_more(clust
     # A raise to three hours would miss this one.
     assert cluster.wait(cluster.sbatch("due", "--deadline=now+150minutes"))["JobState"] == "COMPLETED"
     assert cluster.limits(other)[1] == "03:00:00"
+
+
+def test_the_hook_and_accounting_give_a_job_the_same_family(cluster):
+    (cluster.work / "sub").mkdir()
+    for script, program in (("sub/fold.sh", "pw.x"), ("sub/dock.sh", "pw.x"), ("job.sh", "ph.x")):
+        (cluster.work / script).write_text(f"#!/bin/sh\n: {program} --key hunter2\n")
+    run_id = "3f9c1e52-7ab4-4d1e-9c0a-5be2d8f6a713"
+    kinds = [
+        [["--wrap", "true run1.fq --key hunter2"], ["--wrap=cd \"/tmp\" && N='a' /bin/true é.fq", "-p", "main"]],
+        [["--wrap=false\necho done"], ["-J", "job7", "--wrap", "srun -n 1 false | echo"]],
+        [["sub/fold.sh", "hunter2"], ["-J", "17", "--requeue", "-c", "1", cluster.work / "sub/fold.sh"]],
+        [["-Jtest", "sub/dock.sh"]],
+        [["job.sh"]],
+        [["-J", run_id, "--comment", f"rule_pass1_wildcards_{sample}", "--wrap=true"] for sample in ("a", "b")],
+        [["-J", run_id, "--comment=rule_pass2", "--wrap=true"]],
+        [["-J", 'say "日本"__a_', "job.sh"]],
+    ]
+    ids = [
+        [cluster.run("sbatch", "--parsable", "--mem=9", *each, user=USER).stdout.strip() for each in kind]
+        for kind in kinds
+    ]
+    every = list(chain(*ids))
+    by_hook = {job_id: find_marker(cluster.wait(job_id)["AdminComment"]).family for job_id in every}
+    assert [len({by_hook[job_id] for job_id in kind}) for kind in ids] == [1] * len(kinds)
+    assert len(set(by_hook.values())) == len(kinds)
+
+    # Without the marker and the comment, as for the jobs from before slurmfit.
+    def unmarked():
+        columns = "JobID,User,State,Start,End,JobName,SubmitLine"
+        export = cluster.run("sacct", "-P", "--delimiter=\x1f", "-j", ",".join(every), "-o", columns).stdout
+        return export.count("RUNNING") + export.count("PENDING") == 0 and read(export).runs
+
+    assert {run.job_id: run.family for run in until(unmarked)} == by_hook
+
+    def scripts():
+        cluster.site.run("ingest")
+        cluster.site.run("jobs", "--parquet", "jobs.parquet")
+        found = {run.job_id: run.script for run in read((cluster.site.directory / "jobs.parquet").read_bytes()).runs}
+        return all(map(found.get, every)) and found
+
+    found = until(scripts)
+    assert found[ids[2][0]] == found[ids[3][0]] != found[ids[4][0]]
+    assert not any(b"hunter2" in path.read_bytes() for path in cluster.site.directory.rglob("*.*") if path.is_file())

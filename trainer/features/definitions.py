@@ -182,7 +182,7 @@ def _of(kind: Kind, function: Callable[[Summary, Job], Any], *groups: Group) -> 
     return [Feature(kind, function, group) for group in groups or [None]]
 
 
-_EVERY_GROUP = list(Group)[: Group.SIMILAR_1]
+_EVERY_GROUP = list(Group)[: Group.FAMILY_SCRIPT_AND_REQUEST]
 
 # What a new model takes.
 FEATURES = [

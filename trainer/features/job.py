@@ -3,6 +3,7 @@
 from array import array
 from enum import IntEnum
 from math import log, nan
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,17 +32,27 @@ class Group(IntEnum):
     FAMILY = 3
     EXACT_NAME = 4
     FAMILY_AND_REQUEST = 5
+    FAMILY_SCRIPT_AND_REQUEST = 6
+    USER_AND_SCRIPT = 7
+    # The only one with other users' runs.
+    PROGRAM = 8
     # The narrowest of those that has at least so many runs with a known use.
-    SIMILAR_1 = 6
-    SIMILAR_2 = 7
-    SIMILAR_3 = 8
-    SIMILAR_5 = 9
+    SIMILAR_1 = 9
+    SIMILAR_2 = 10
+    SIMILAR_3 = 11
+    SIMILAR_5 = 12
 
     @property
     def words(self) -> str:
         if self >= Group.SIMILAR_1:
             return "most similar jobs"
         return self.name.lower().replace("_", " ").replace("cpus", "CPUs")
+
+
+_NARROW_FIRST = itemgetter(
+    *(Group.FAMILY_SCRIPT_AND_REQUEST, Group.FAMILY_AND_REQUEST, Group.EXACT_NAME, Group.FAMILY),
+    *(Group.USER_AND_SCRIPT, Group.PROGRAM, Group.USER_AND_REQUEST, Group.USER_AND_CPUS),
+)
 
 
 class Job(Struct, frozen=True, gc=False):
@@ -121,12 +132,12 @@ def without_request(job: Job) -> Job:
         replace(runs, last_ratio=nan, mean_ratio=nan, max_ratio=nan, long_max_ratio=nan, last_request=nan)
         for runs in job.groups[: Group.FAMILY_AND_REQUEST]
     )
-    groups = _with_most_similar([user, user_and_cpus, family, family, exact_name, family])
+    groups = _with_most_similar([user, user_and_cpus, family, family, exact_name, *[family] * 4])
     return replace(job, memory=nan, time=nan, groups=groups)
 
 
 def _with_most_similar(groups: list[Summary]) -> list[Summary]:
-    narrow_first = groups[Group.FAMILY_AND_REQUEST : Group.USER : -1]
+    narrow_first = list(_NARROW_FIRST(groups))
     for runs in (1, 2, 3, 5):
         while narrow_first and narrow_first[0].count < runs:
             del narrow_first[0]

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feature_store.features.families import keys_of
+from feature_store.features.summaries import NO_SUMMARY
 from feature_store.records import Submission
 from feature_store.resource import TIME
 from feature_store.units import DAY, MINUTE
@@ -68,6 +69,9 @@ class Forecaster:
         """Jobs come in bursts, so a forecast is kept for a little while, for jobs with the same request and history."""
         keys = keys_of(submission)
         summaries = summaries_of(keys)
+        if submission.wider_family and summaries.startswith(NO_SUMMARY, Group.FAMILY * len(NO_SUMMARY)):
+            submission = replace(submission, family=submission.wider_family)
+            summaries = summaries_of(keys_of(submission))
         is_sized = submission.size_hints and self._with_size_models
         size_models = summaries_of((size_models_key(submission.family),)) if is_sized else b""
         if not 0 <= now - self._kept_since < KEPT_S or len(self._kept) >= MAX_KEPT:
@@ -90,7 +94,7 @@ class Forecaster:
 
 
 def _past_runs(job: Job) -> PastRuns:
-    user, _, user_and_request, family, exact_name, same_request = job.groups[: Group.SIMILAR_1]
+    user, _, user_and_request, family, exact_name, same_request = job.groups[: Group.FAMILY_SCRIPT_AND_REQUEST]
     just_failed = exact_name.last_failed > 0 and job.now - exact_name.last_end < RETRY_WITHIN_S
     return PastRuns(
         user_runs=user.count,

@@ -20,6 +20,7 @@ from feature_store.db import schema
 from feature_store.db.erasure import remove_expired_reports
 from feature_store.db.ingest import refresh_all_features
 from feature_store.db.run_table import read_runs
+from feature_store.features.families import family_of
 from feature_store.marker import find_marker
 from feature_store.readers.parquet import write_parquet
 from feature_store.units import DAY
@@ -125,11 +126,33 @@ def test_stored_runs_gain_gpu_fields_and_features_for_their_hints(store, databas
     assert {(run.gpus, run.gpu_utilisation, run.gpu_memory_mib) for run in runs} == {(0, None, None)}
     refresh_all_features(store)
     gained = dict(contents(store, "demo")[1].items() - features.items())
-    assert len(gained) == 1
+    assert len(gained.keys() - {run.program for run in runs}) == 1
     assert gained.items() <= clean_pass(runs)[1].items()
     measured = replace(runs[0], gpus=2, gpu_utilisation=0.25, gpu_memory_mib=3072.0)
     assert add(store, [measured], "demo") == 1
     assert contents(store, "demo")[0][0] == measured
+
+
+def test_stored_runs_count_for_the_families_that_their_names_have_now(site, store, database_url, tmp_path):
+    # Two names that were one family, and a family that was scattered. The digests are those of the earlier release.
+    renamed = "UPDATE runs SET name = {}, family = {} WHERE user = 'user1' AND name LIKE 'align%' AND rowid % 4 = {}"
+    former = {
+        "Class2D": 5132865212179315697,
+        "Class3D": 5132865212179315697,
+        "wrap": 9183650110880749032,
+        "STAR__liver_": 2271879865136422257,
+    }
+    changes = [renamed.format(f"'{name}'", family, index) for index, (name, family) in enumerate(former.items())]
+    upgrade(site, SEVENTH, database_url, tmp_path, *changes)
+    refresh_all_features(store)
+    runs, features = contents(store, "demo")
+    assert all(run.family == family_of(run.user, run.name) for run in runs)
+    assert all(
+        features[key] == summary for key, summary in clean_pass(runs)[1].items() if key in {r.family for r in runs}
+    )
+    for stored, options in (("Class3D", "-JClass3D"), ("STAR__liver_", "-JSTAR__lung_"), ("wrap", "--wrap=gzip")):
+        (advice,) = site.json("predict", "--user", "user1", options, "--mem=8G", "-t120")
+        assert advice["family_runs"] == min(16, sum(run.name == stored for run in runs)) > 0
 
 
 def test_a_peak_that_was_overstated_on_several_nodes_is_corrected_by_ingesting_again(store, database_url, tmp_path):

@@ -1,39 +1,110 @@
-"""Stores and markers hold these keys, so no release may change them."""
+import random
+import string
+from itertools import combinations
 
-import re
-from hashlib import blake2b
-
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feature_store.features.families import family_of, keys_of, size_hints_in
+from feature_store.features.families import NO_KEY, family_of, identify, keys_of, size_hints_in
+from feature_store.features.names import programs_in
 from feature_store.records import Submission
+from tests.support.exports import read
 
-RUN_ID = "0f8e4c1a-12ab-4cde-9f00-0123456789ab"
-PARTS = st.sampled_from([*"ag7(?'\\-_. \n\tAé日٣\udc80", "abcdef", "01234567", RUN_ID, "x" * 130])
-
-
-def test_families_ignore_counters_tags_and_what_accounting_mangles():
-    assert family_of("a", "align") == family_of("a", "align_17") == family_of("a", "align-3_(sample B)")
-    assert family_of("a", 'say "日本"') == family_of("a", "say `??`")
-    assert family_of("a", "align") not in (family_of("b", "align"), family_of("a", "sort"))
-    assert family_of("a", RUN_ID, "rule_map_wildcards_A") == family_of(
-        "a", RUN_ID.replace("0", "1"), "rule_map_wildcards_B"
-    )
-    assert family_of("a", RUN_ID, "rule_map") != family_of("a", RUN_ID, "rule_sort")
+RUN, OTHER_RUN = "3f9c1e52-7ab4-4d1e-9c0a-5be2d8f6a713", "c81d4e2e-bcf2-41e6-869b-7df92533d2db"
 
 
-@given(st.lists(PARTS, max_size=12).map("".join))
-def test_the_short_cuts_give_the_family_that_plain_expressions_do(name):
-    plain = re.sub(r"""(?:[^ -~]|["'`?\\])+""", "?", name)[:200]
-    tags = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![a-z])[0-9a-f]{8,}(?![a-z])|\d+|\(.*"
-    stem = re.sub(r"[-_. ]+", "_", re.sub(tags, "", plain)).strip("_")
-    assert family_of("ada", name) == int.from_bytes(blake2b(f"ada\0{stem}".encode(), digest_size=8).digest()) >> 1
+def snakemake(run, rule, sample):
+    wrap = f"python -m snakemake --snakefile /rna/Snakefile --target-jobs {rule}:sample={sample}"
+    return f"{run} $ --parsable --job-name {run} --comment rule_{rule}_wildcards_{sample} -t 60 --wrap={wrap}"
 
 
-def test_the_keys_are_those_of_the_first_release():
+# Each list is one family, and no two are the same. What follows $ is sbatch's command line.
+FAMILIES = [
+    ["align", "align_17", "align-3_(sample B)", "align2", "align $ -J align other.sh", "align $ --wrap=gzip a"],
+    ['say "日本"', "say `??`"],
+    ["jobaf2c41d7be0a4c6385f1e7a2d90b3c54 $ /r/jobaf2c41d7be0a4c6385f1e7a2d90b3c54.job", "job" + "0e7ab3c1" * 4],
+    ["map_reads_sample=liver", "map_reads_sample=left_kidney"],
+    ["map_reads2_sample=liver"],
+    ["count_sample=liver,unit=a", "count_sample=1b,unit=3"],
+    ["lr=0.1_train", "lr=0.03_train"],
+    ["lr=0.1_eval"],
+    ["RNA_STAR__liver_", "RNA_STAR__kidney_", "RNA_STAR_(lung)", "RNA_STAR[heart]"],
+    ["RNA_FASTQC__liver_"],
+    ["qc__fastqc"],
+    ["qc__multiqc"],
+    ["nf-BWAMEM1_MEM_(liver)", "nf-BWAMEM1_MEM_(7)"],
+    ["nf-BWAMEM2_MEM_(liver)"],
+    [snakemake(RUN, "map", "liver"), snakemake(OTHER_RUN, "map", "kidney")],
+    [snakemake(RUN, "filter_1", "liver")],
+    [snakemake(RUN, "filter_2", "liver")],
+    ["star_pass1", "star_pass1_17"],
+    ["star_pass2"],
+    ["Class2D/job010/", "Class2D/job014/"],
+    ["Class3D/job021/"],
+    ["cromwell_1a2b3c4d_sort", "cromwell_abcdefab_sort", "cromwell_9f3e21a_sort"],
+    ["cromwell_1a2b3c4d_merge"],
+    ["bl_a8Xk2z", "bl_Qm3vT9", "bl_7h2kk1"],
+    ["g1204_bowtie2_ada@example.org", "g77_bowtie2_ada@example.org"],
+    ["parsl.htex.block-0.1690000000.12", "parsl.htex.block-11.1700000000.5"],
+    ["wrap $ --mem=16G --wrap=gzip run1.fastq", "wrap $ --wrap cd /a; /bin/gzip -9 b.fq --mem 1G", "test $ --wrap=gzip x.a"],
+    ["wrap $ --wrap=spades.py -s run1.fastq", "wrap $ --wrap=module load a && N=1 srun -n 2 python3.11 -u spades.py b"],
+    ["wrap $ --wrap=samtools sort a.bam", "samtools $ --wrap=samtools sort b.bam", "17 $ --wrap=samtools sort -o c d"],
+    ["wrap $ --wrap=samtools index a.bam"],
+    ["wrap $ --wrap=./solve liver", "wrap $ --wrap=./solve kidney 2>&1"],
+    ["toil_job_1 $ --wrap=exec /v/_toil_worker Sort file:/s a", "toil_job_2 $ --wrap=exec _toil_worker Sort file:/t b"],
+    ["toil_job_3 $ --wrap=exec /v/_toil_worker Merge file:/s c"],
+    ["fold.sh", "job $ -J job -H --mem 4G -c2 /a/fold.sh b.sh", f"{RUN} $ --requeue fold.sh", "tmp.kXqWzbTnRa $ fold.sh"],
+    ["job", "job_1 $ run.sh", "job $ --comment /tmp/tmpk2x9q1ab"],
+]  # fmt: skip
+
+
+def test_the_runs_of_one_program_are_one_family_and_no_other_is_in_it():
+    jobs = [job.partition(" $ ") for family in FAMILIES for job in family]
+    rows = [
+        f"{number}|ada|COMPLETED|2024-01-01T00:00:00|2024-01-01T00:01:00|{name}|{options and 'sbatch ' + options}\n"
+        for number, (name, _, options) in enumerate(jobs, 1)
+    ]
+    runs = iter(read("JobID|User|State|Start|End|JobName|SubmitLine\n" + "".join(rows)).runs)
+    found = {family[0]: {next(runs).family for _ in family} for family in FAMILIES}
+    assert [name for name, families in found.items() if len(families) > 1] == []
+    assert [pair for pair in combinations(found, 2) if found[pair[0]] == found[pair[1]]] == []
+
+
+@pytest.mark.parametrize(
+    ("form", "letters", "length"),
+    [
+        ("job{}", "0123456789abcdef", 32),
+        ("tmp{}", string.ascii_lowercase + string.digits, 8),
+        ("a-{}", "0123456789abcdef", 7),
+    ],
+)
+def test_a_thousand_random_names_are_one_family(form, letters, length):
+    draw = random.Random(0)
+    assert len({family_of("ada", form.format("".join(draw.choices(letters, k=length)))) for _ in range(1000)}) == 1
+
+
+def test_users_share_a_program_but_not_a_family_nor_a_name_that_says_nothing():
+    ada, bo = identify("ada", "align_1"), identify("bo", "wrap", wrap="align -x")
+    assert ada.family != bo.family
+    assert ada.program == bo.program != NO_KEY
+    assert identify("ada", "job.sh", script_path="/a/job.sh").program == NO_KEY
+
+
+WORDS = st.sampled_from([*"a ./b c.py sort -x 2 ; | && \n \" ' srun python cd X=1 é >".split(" ")])
+
+
+@given(st.lists(WORDS, max_size=10).map(" ".join))
+def test_a_command_reads_the_same_from_accounting_and_from_its_own_programs(start):
+    command = f"{start}; work.sh"
+    programs = programs_in(command)
+    assert programs_in(command.replace('"', "`") + " --mem 4G -p main") == programs
+    assert programs_in(";".join(programs)) == programs
+
+
+def test_the_keys_of_plain_names_are_those_of_the_first_release():
     def keys(name, time_limit_s):
-        return keys_of(Submission("ada", name, family_of("ada", name), 2, 4, 8192, time_limit_s))
+        return keys_of(Submission("ada", name, family_of("ada", name), 2, 4, 8192, time_limit_s))[:6]
 
     assert keys("align_17", 7200) == (
         *(1925101784533695143, 1627352715095133727, 7408920260005416111),
