@@ -14,7 +14,7 @@ _RANDOM = re.compile(
     r"""(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})  # a UUID
     | (?<![a-z])[0-9a-f]{7,}(?![a-z]) | (?:[0-9a-f]{8}){2,}(?![0-9a-f])  # a hash, alone or at the end of a word
     | \btmp(?:\.[^\W_]{6,}|[^\W_]\w{7})\b  # a temporary file
-    | (?<![^\W_])(?=[^\W_]{6,15}(?![^\W_]))(?![^\W_]*[a-z]{4})[A-Za-z]*\d+[A-Za-z]+\d[^\W_]*  # digits and letters by turns
+    | (?<![^\W_])(?=[^\W_]{6,15}(?![^\W_]))(?![^\W_]*[a-z]{4})[A-Za-z]*\d+[A-Za-z]+\d[^\W_]*  # others like k2x9q1
     """,
     re.VERBOSE,
 )

@@ -12,16 +12,18 @@ from feature_store.db import ingest, schema
 from feature_store.db.clusters import claim_guardianship, local_cluster, read_state
 from feature_store.db.decision_log import write_records
 from feature_store.db.decision_queries import read_log
-from feature_store.db.erasure import remove_expired, remove_user
+from feature_store.db.erasure import forget_user, remove_expired, remove_user
 from feature_store.db.ingest import refresh_all_features, store_runs
 from feature_store.db.run_table import read_runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
 from feature_store.features.families import keys_of
 from feature_store.features.history import History
+from feature_store.features.summaries import unpack_summaries
 from feature_store.journal.records import DecisionRecord, Event, EventKind, Sighting
 from feature_store.marker import Change, Marker, new_token
 from feature_store.original_request import with_original_request
+from feature_store.resource import MEMORY
 from job_submit.policy.outcomes import Outcomes
 from job_submit.server.history_queries import accounted_endings, reported_kills
 from tests.support.runs import START, generated_runs, run
@@ -242,3 +244,11 @@ def test_a_store_that_cannot_be_used_says_why():
         Store("postgresql+psycopg:///gone?host=/nonexistent").transaction(),
     ):
         pass
+
+
+def test_users_share_the_group_of_a_program_until_one_is_forgotten(store):
+    own, other = run(1), run(2, user="user2", peak_memory_mib=900.0)
+    add(store, [own, other])
+    assert unpack_summaries(contents(store)[1][own.program])[MEMORY].count == 2
+    forget_user(store, "user2", START + 10 * 3600)
+    assert contents(store) == clean_pass([own])

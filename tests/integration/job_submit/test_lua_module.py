@@ -115,6 +115,20 @@ def test_the_script_and_environment_never_leave_the_hook(site, hook):
     assert "hunter2" not in json.dumps(server.requests)
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_script_is_sent_as_a_digest_that_ignores_what_differs_between_runs(site, hook, version):
+    server = ScriptedServer(site.socket, "{id} m t  \n")
+    lines = (
+        "mpirun /opt/pw.x -in run1.in",
+        "# other\nmpirun /usr/bin/pw.x -in run22.in",
+        "mpirun /opt/ph.x -in run1.in",
+    )
+    submit(hook, *({"script": f"#!/bin/sh\n{line}\n"} for line in lines), version=version)
+    first, again, other = (request["script"] for request in server.requests)
+    assert first == again != other
+    assert "pw.x" not in json.dumps(server.requests)
+
+
 TRAITS = {
     "numactl --membind=0 ./a": "",
     "srun --mem-bind=local ./a": "",

@@ -12,6 +12,7 @@ from feature_store.records import Submission
 from tests.support.exports import read
 
 RUN, OTHER_RUN = "3f9c1e52-7ab4-4d1e-9c0a-5be2d8f6a713", "c81d4e2e-bcf2-41e6-869b-7df92533d2db"
+HASH = "af2c41d7be0a4c6385f1e7a2d90b3c54"
 
 
 def snakemake(run, rule, sample):
@@ -23,7 +24,6 @@ def snakemake(run, rule, sample):
 FAMILIES = [
     ["align", "align_17", "align-3_(sample B)", "align2", "align $ -J align other.sh", "align $ --wrap=gzip a"],
     ['say "日本"', "say `??`"],
-    ["jobaf2c41d7be0a4c6385f1e7a2d90b3c54 $ /r/jobaf2c41d7be0a4c6385f1e7a2d90b3c54.job", "job" + "0e7ab3c1" * 4],
     ["map_reads_sample=liver", "map_reads_sample=left_kidney"],
     ["map_reads2_sample=liver"],
     ["count_sample=liver,unit=a", "count_sample=1b,unit=3"],
@@ -47,15 +47,15 @@ FAMILIES = [
     ["bl_a8Xk2z", "bl_Qm3vT9", "bl_7h2kk1"],
     ["g1204_bowtie2_ada@example.org", "g77_bowtie2_ada@example.org"],
     ["parsl.htex.block-0.1690000000.12", "parsl.htex.block-11.1700000000.5"],
-    ["wrap $ --mem=16G --wrap=gzip run1.fastq", "wrap $ --wrap cd /a; /bin/gzip -9 b.fq --mem 1G", "test $ --wrap=gzip x.a"],
+    ["wrap $ -t5 --wrap=gzip run1.fq", "wrap $ --wrap cd /a; /bin/gzip -9 b.fq --mem 1G", "test $ --wrap=gzip x.a"],
     ["wrap $ --wrap=spades.py -s run1.fastq", "wrap $ --wrap=module load a && N=1 srun -n 2 python3.11 -u spades.py b"],
     ["wrap $ --wrap=samtools sort a.bam", "samtools $ --wrap=samtools sort b.bam", "17 $ --wrap=samtools sort -o c d"],
     ["wrap $ --wrap=samtools index a.bam"],
     ["wrap $ --wrap=./solve liver", "wrap $ --wrap=./solve kidney 2>&1"],
     ["toil_job_1 $ --wrap=exec /v/_toil_worker Sort file:/s a", "toil_job_2 $ --wrap=exec _toil_worker Sort file:/t b"],
     ["toil_job_3 $ --wrap=exec /v/_toil_worker Merge file:/s c"],
-    ["fold.sh", "job $ -J job -H --mem 4G -c2 /a/fold.sh b.sh", f"{RUN} $ --requeue fold.sh", "tmp.kXqWzbTnRa $ fold.sh"],
-    ["job", "job_1 $ run.sh", "job $ --comment /tmp/tmpk2x9q1ab"],
+    ["fold.sh", "job $ -J job -H --mem 4G -c2 /a/fold.sh b.sh", f"{RUN} $ --wait fold.sh", "tmp.kXqWzbTn $ fold.sh"],
+    ["job", "job_1 $ run.sh", "job $ -H /tmp/tmpk2x9q1ab", f"job{HASH} $ /r/job{HASH}.job", "job" + "0e7ab3c1" * 4],
 ]  # fmt: skip
 
 

@@ -1,3 +1,5 @@
+from math import exp
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +13,7 @@ from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
 from feature_store.resource import MEMORY, RESOURCES
 from tests.support.runs import START, run
+from trainer.features.inputs import CURRENT
 from trainer.model.forecast import Forecaster
 from trainer.training.dataset import Dataset, labels
 from trainer.training.timeline import examples_of
@@ -99,3 +102,21 @@ def test_a_larger_request_after_a_failure_is_a_retry():
     assert forecast_after(failed, run(requested_memory_mib=16384.0)).past[MEMORY].retry
     assert not forecast_after(failed).past[MEMORY].retry
     assert not forecast_after([run(1)], run(requested_memory_mib=16384.0)).past[MEMORY].retry
+
+
+@pytest.mark.parametrize(
+    ("job", "mib"),
+    [
+        ({"name": "aiida-9", "script": 1}, 100),
+        ({"name": "aiida-9", "script": 2}, 200),
+        ({"name": "aiida-9", "script": 7}, 200),
+        ({"name": "liver", "script": 1}, 100),
+        ({"name": "blast"}, 300),
+        ({"name": "new"}, 400),
+    ],
+)
+def test_a_job_goes_by_its_script_then_its_family_then_other_users_runs_of_its_program(job, mib):
+    past = [{"name": "aiida-1", "script": 1}, {"name": "aiida-2", "script": 2}, {"name": "blast", "user": "bo"}, {}]
+    runs = [run(number, peak_memory_mib=100.0 * number, **each) for number, each in enumerate(past, 1)]
+    inputs = forecast_after(runs, run(9, **job)).inputs[MEMORY]
+    assert 8192 * exp(CURRENT.value(inputs, "last_use.similar_1")) == pytest.approx(mib, rel=1e-4)
