@@ -88,6 +88,8 @@ runs = Table(
     Column("instructions", Double),
     Column("cycles", Double),
     Column("frequency_mhz", Integer),
+    Column("node_list", Text, nullable=False, server_default=""),
+    Column("backfilled", Boolean, nullable=False, server_default=false()),
     Column("program", BigInteger, nullable=False, server_default="0"),
     Column("script", BigInteger, nullable=False, server_default="0"),
     Index("runs_by_revision", "cluster", "revision"),

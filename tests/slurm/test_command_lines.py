@@ -5,7 +5,8 @@ from itertools import chain
 
 import pytest
 
-from feature_store.marker import find_marker
+from feature_store.db.schema import decisions
+from feature_store.db.store import Store
 from tests.support.cluster import USER, Cluster, kind
 from tests.support.exports import read
 from tests.support.waiting import until
@@ -114,7 +115,10 @@ def test_the_hook_and_accounting_give_a_job_the_same_family(cluster):
         for kind in kinds
     ]
     every = list(chain(*ids))
-    by_hook = {job_id: find_marker(cluster.wait(job_id)["AdminComment"]).family for job_id in every}
+    cluster.site.run("log")
+    with Store(cluster.site.config.database_url).transaction() as connection:
+        decided = connection.execute(decisions.select().order_by(decisions.c.time)).all()[-len(every) :]
+    by_hook = {job_id: decision.family for job_id, decision in zip(every, decided, strict=True)}
     assert [len({by_hook[job_id] for job_id in kind}) for kind in ids] == [1] * len(kinds)
     assert len(set(by_hook.values())) == len(kinds)
 
@@ -122,7 +126,7 @@ def test_the_hook_and_accounting_give_a_job_the_same_family(cluster):
     def unmarked():
         columns = "JobID,User,State,Start,End,JobName,SubmitLine"
         export = cluster.run("sacct", "-P", "--delimiter=\x1f", "-j", ",".join(every), "-o", columns).stdout
-        return export.count("RUNNING") + export.count("PENDING") == 0 and read(export).runs
+        return "COMPLETED" in export and len(runs := read(export).runs) == len(every) and runs
 
     assert {run.job_id: run.family for run in until(unmarked)} == by_hook
 
