@@ -40,7 +40,8 @@ _LAUNCHERS = frozenset(
     "srun then time timeout".split()
 )
 _NO_PROGRAM = re.compile(r"[-\d<>$]|.*=|.*\.(?:sif|simg|img)$")
-_QUOTES_AS_SPACES = str.maketrans("\"'`\\(){}", " " * 8)
+# Quotes and brackets, and a variable's whole value if it is within them.
+_QUOTING = re.compile(r"""(?<==)(?:["'`][^"'`;|&\n]*["'`]|\$\([^()]*\))|["'`\\(){}]""")
 
 
 def plain(name: str) -> str:
@@ -76,7 +77,7 @@ def programs_in(command: str) -> list[str]:
     Accounting does not show where a --wrap ends, so options after a program must make no difference.
     """
     programs = []
-    for part in re.split(r"[;|\n]|(?<![<>])&", command[:MAX_COMMAND_LENGTH].translate(_QUOTES_AS_SPACES)):
+    for part in re.split(r"[;|\n]|(?<![<>])&", _QUOTING.sub("", command[:MAX_COMMAND_LENGTH])):
         words = part.split()
         for word, following in zip(words, [*words[1:], ""], strict=False):
             program = word.rpartition("/")[2]

@@ -47,7 +47,7 @@ FAMILIES = [
     ["bl_a8Xk2z", "bl_Qm3vT9", "bl_7h2kk1"],
     ["g1204_bowtie2_ada@example.org", "g77_bowtie2_ada@example.org"],
     ["parsl.htex.block-0.1690000000.12", "parsl.htex.block-11.1700000000.5"],
-    ["wrap $ -t5 --wrap=gzip run1.fq", "wrap $ --wrap cd /a; /bin/gzip -9 b.fq --mem 1G", "test $ --wrap=gzip x.a"],
+    ["wrap $ -t5 --wrap=gzip run1.fq", "wrap $ --wrap cd /a; A='b c' /bin/gzip -9 b -t 1", "test $ --wrap=gzip x.a"],
     ["wrap $ --wrap=spades.py -s run1.fastq", "wrap $ --wrap=module load a && N=1 srun -n 2 python3.11 -u spades.py b"],
     ["wrap $ --wrap=samtools sort a.bam", "samtools $ --wrap=samtools sort b.bam", "17 $ --wrap=samtools sort -o c d"],
     ["wrap $ --wrap=samtools index a.bam"],
