@@ -51,7 +51,7 @@ def rebuild_features(connection: sa.Connection, cluster: str, users: list[str], 
         return
     state = next_revision(connection, cluster)
     # Written into the statement, since there can be more of them than a statement may have parameters.
-    shared = sa.bindparam("programs", [each for each in programs if each != NO_KEY], literal_execute=True)
+    shared = sa.bindparam("programs", list(set(programs) - {NO_KEY}), sa.BigInteger(), literal_execute=True)
     stale = features.c.user.in_(users) | features.c.key.in_(shared)
     connection.execute(sa.delete(features).where(features.c.cluster == cluster, stale))
     theirs = runs.c.user.in_(users) | runs.c.program.in_(shared)
