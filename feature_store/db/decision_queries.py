@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from feature_store.db.schema import decisions, events, policies, runs
 from feature_store.journal.records import RERUN_EVENTS, EventKind
 from feature_store.records import CAPPED_BELOW, submission_id
-from feature_store.units import format_time
+from feature_store.units import HOUR, format_time
 
 CHANGES_JOB = sa.or_(
     decisions.c.memory_mib.is_distinct_from(decisions.c.requested_memory_mib),
@@ -86,11 +86,20 @@ def policy_history(connection: sa.Connection, cluster: str) -> Sequence[sa.Row[A
     return connection.execute(query).all()
 
 
-def count_by_reason(connection: sa.Connection, cluster: str, since: float) -> Sequence[sa.Row[Any]]:
-    """Counts submissions. One whose tasks were sized while they waited was changed."""
-    recent = (decisions.c.cluster == cluster, decisions.c.time >= since)
-    sized = sa.select(decisions.c.follows).where(*recent, decisions.c.follows.is_not(None), _APPLIED).correlate(None)
-    changed = (CHANGES_JOB | decisions.c.token.in_(sized)).label("changed")
-    each = sa.select(*decisions.c["mode", "reason", "memory_reason", "time_reason"], changed)
-    listed = each.where(*recent, decisions.c.follows.is_(None)).subquery()
-    return connection.execute(sa.select(listed, sa.func.count().label("submissions")).group_by(*listed.c)).all()
+def tasks_by_reason(connection: sa.Connection, cluster: str, since: float) -> Sequence[sa.Row[Any]]:
+    """By mode and memory's reason: the tasks, the GiB-hours that they ask of a node, and how many of each were changed.
+
+    Waiting tasks count too, so a task's hours are its time limit.
+    """
+    own, recent = decisions.c, (decisions.c.cluster == cluster, decisions.c.time >= since)
+    late = sa.select(own.follows, sa.func.sum(own.tasks).label("tasks")).where(*recent, own.follows.is_not(None))
+    sized = late.where(_APPLIED).group_by(own.follows).subquery()
+    all_changed = own.memory_mib.is_distinct_from(own.requested_memory_mib) | (sized.c.tasks > own.tasks)
+    changed = sa.case((all_changed, own.tasks), else_=sa.func.coalesce(sized.c.tasks, 0))
+    gib_hours = sa.func.coalesce(sa.cast(own.requested_memory_mib, sa.Double) * own.requested_time_limit_s, 0)
+    figures = {"tasks": own.tasks, "changed": changed}
+    figures |= {f"{name}_gib_hours": tasks * gib_hours / (1024 * HOUR) for name, tasks in figures.items()}
+    sums = (sa.func.sum(figure).label(name) for name, figure in figures.items())
+    query = sa.select(*own["mode", "reason", "memory_reason"], *sums).outerjoin(sized, sized.c.follows == own.token)
+    query = query.where(*recent, own.follows.is_(None)).group_by(*own["mode", "reason", "memory_reason"])
+    return connection.execute(query).all()

@@ -7,20 +7,31 @@ import sqlalchemy as sa
 
 from feature_store.db.schema import digests, runs
 from feature_store.db.store import upsert
+from feature_store.slurm.limits import SiteLimits, frees_no_memory
 from feature_store.units import HOUR
 
 # A peak that sampling may have missed is no ground for telling someone to ask for less.
 _MEASURED = runs.c.peak_trusted & runs.c.killed_at_mib.is_(None)
 _NODE_HOURS = sa.cast(runs.c.elapsed_s, sa.Double) * runs.c.nodes / HOUR
-_UNUSED_MIB = runs.c.requested_memory_mib - runs.c.peak_memory_mib
+# What slurmfit has freed already, a smaller request would not free again.
+_BOOKED_MIB = sa.case(
+    (runs.c.applied_memory_mib < runs.c.requested_memory_mib, runs.c.applied_memory_mib),
+    else_=runs.c.requested_memory_mib,
+)
+_UNUSED_MIB = _BOOKED_MIB - runs.c.peak_memory_mib
 
 
 def use_by_family(
-    connection: sa.Connection, cluster: str, period_s: int, *conditions: sa.ColumnElement[bool]
+    connection: sa.Connection,
+    cluster: str,
+    period_s: int,
+    limits: SiteLimits | None,
+    *conditions: sa.ColumnElement[bool],
 ) -> Sequence[sa.Row[Any]]:
     """Over the period that ends with the newest run, without the runs that a digest has already covered."""
     newest = connection.scalar(sa.select(sa.func.max(runs.c.end_time)).where(runs.c.cluster == cluster)) or 0
-    unused = sa.case((_MEASURED & (_UNUSED_MIB > 0), _UNUSED_MIB * _NODE_HOURS / 1024), else_=0.0)
+    could_be_freed = _MEASURED & (_UNUSED_MIB > 0) & ~frees_no_memory(runs.c, limits)
+    unused = sa.case((could_be_freed, _UNUSED_MIB * _NODE_HOURS / 1024), else_=0.0)
     core_s = sa.cast(runs.c.elapsed_s, sa.Double) * runs.c.cpus
     # A run that one of slurmfit's limits stopped shows its need in its rerun.
     short_of_memory = runs.c.killed_at_mib >= runs.c.requested_memory_mib

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import ceil, inf
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -273,6 +274,16 @@ class SiteLimits(Struct, frozen=True):
             node_mib=_smallest_node_mib(partitions, job),
             time_by_partition=job.time_by_partition,
         )
+
+
+def frees_no_memory(job: Any, limits: SiteLimits | None) -> Any:
+    """Whether no other job could use what a smaller request would leave. Takes a Run, or columns of runs."""
+    # Slurm adds a core's second thread to any request, and more only to give whole nodes.
+    found = job.cpus > 2 * job.requested_cpus
+    for name, partition in limits.partitions.items() if limits else ():
+        for cpus in {kind.cpus for kind in partition.nodes}:
+            found = found | ((job.partition == name) & (job.cpus == job.nodes * cpus))
+    return found | bool(limits and not limits.memory_scheduled)
 
 
 def time_to_next(known: Reservations, partitions: str, now: float, other_starts: Iterable[int] = ()) -> float:

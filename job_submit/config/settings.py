@@ -208,7 +208,7 @@ class Trial(Section, frozen=True):
     ] = None
 
 
-class Report(Section, frozen=True):
+class Reporting(Section, frozen=True):
     core_hour_price: Annotated[
         Annotated[float, Meta(ge=0, le=1e9)] | None, _doc("What a core-hour is worth, to give the gain in money.")
     ] = None
@@ -231,7 +231,7 @@ class Settings(JobSettings, frozen=True, kw_only=True):
     ingest: Annotated[Ingest, _doc("Reading accounting.")] = Ingest()
     replay: Annotated[Replay, _doc("The site, as a replay sees it.")] = Replay()
     trial: Annotated[Trial, _doc("Measuring the gain that the whole queue shares.")] = Trial()
-    report: Annotated[Report, _doc("Reports.")] = Report()
+    report: Annotated[Reporting, _doc("Reports.")] = Reporting()
     advice: Annotated[Advice, _doc("The service behind predict and --predict-time.")] = Advice()
     agent: Annotated[Agent, _doc("The sampler on compute nodes, which reports to [advice].")] = Agent()
     digest: Annotated[Digest, _doc("Mail to users who waste much.")] = Digest()

@@ -32,8 +32,8 @@ class Mailing:
         self._settings, self._store, self._cluster, self._now = config.settings.digest, store, cluster, now
         self._directory = config.path.parent if config.path else Path.cwd()
         self._composer = Composer(self._settings, self._directory)
-        limits = read_published(config.state.limits, SiteLimits)
-        self._node_mib = limits.commonest_node_mib if limits else None
+        self._limits = read_published(config.state.limits, SiteLimits)
+        self._node_mib = self._limits.commonest_node_mib if self._limits else None
 
     def due(self, users: Sequence[str], warn: Callable[[str], None]) -> list[Due]:
         """All are composed before any is sent, so that a faulty template sends none."""
@@ -43,7 +43,7 @@ class Mailing:
     def _due(self, connection: sa.Connection, users: Sequence[str], warn: Callable[[str], None]) -> Iterator[Due]:
         sent_at = last_sent(connection, self._cluster)
         only = [runs.c.user.in_(users)] if users else []
-        families = dict(by_user(use_by_family(connection, self._cluster, self._settings.period, *only)))
+        families = dict(by_user(use_by_family(connection, self._cluster, self._settings.period, self._limits, *only)))
         for user in dict.fromkeys(users or families):
             last_sent_at = sent_at.get(user, 0)
             if why_not := self._why_not(user, last_sent_at, unused_gib_hours(families.get(user, ()))):

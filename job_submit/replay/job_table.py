@@ -15,7 +15,7 @@ TEXT = "string[pyarrow]"
 RUN_COLUMNS = {
     **dict.fromkeys(("user", "account", "name", "state", "partition", "node_list"), TEXT),
     **dict.fromkeys(("family", "submit_time", "start_time", "end_time", "elapsed_s"), "int64"),
-    **dict.fromkeys(("nodes", "cpus", "gpus"), "int32"),
+    **dict.fromkeys(("nodes", "cpus", "requested_cpus", "gpus"), "int32"),
     **dict.fromkeys(("requested_memory_mib", "peak_memory_mib", "killed_at_mib", "time_limit_s"), "float64"),
     **dict.fromkeys(("cpu_time_s", "gpu_utilisation", "gpu_memory_mib"), "float64"),
     **dict.fromkeys(("peak_trusted", "timed_out"), "bool"),
@@ -33,11 +33,15 @@ _CHUNK_ROWS = 20_000
 
 
 def table_of(rows: Iterable[Sequence[Any]], more_columns: Mapping[str, str]) -> pd.DataFrame:
+    return frame_of(rows, {**RUN_COLUMNS, **LIMIT_COLUMNS, **more_columns})
+
+
+def frame_of(rows: Iterable[Sequence[Any]], types: Mapping[str, str]) -> pd.DataFrame:
     """Rows are taken a chunk at a time, since a million of them would not fit in memory as Python objects."""
-    types, remaining = {**RUN_COLUMNS, **LIMIT_COLUMNS, **more_columns}, iter(rows)
+    remaining = iter(rows)
     chunks: list[pd.DataFrame] = []
     while (chunk := list(islice(remaining, _CHUNK_ROWS))) or not chunks:
-        chunks.append(pd.DataFrame(chunk, columns=list(types), dtype=object).astype(types))
+        chunks.append(pd.DataFrame(chunk, columns=list(types), dtype=object).astype(dict(types)))
     return pd.concat(chunks, ignore_index=True)
 
 

@@ -37,9 +37,9 @@ class Occupancy(NamedTuple):
 class _Steps:
     """Cuts time at the runs' own moments, and takes each step to be as its middle is."""
 
-    def __init__(self, runs: pd.DataFrame, since: float) -> None:
+    def __init__(self, runs: pd.DataFrame, since: float, until: float) -> None:
         moments = runs[["submit_time", "start_time", "end_time"]].to_numpy().T
-        cuts = np.unique(np.maximum(moments, since))
+        cuts = np.unique(np.clip(moments, since, until))
         self.edges = np.unique(np.append(cuts[:: -(-len(cuts) // MOST_STEPS)], cuts[-1]))
         self.count = len(self.edges) - 1
         submitted, self.started, self.ended = np.searchsorted((self.edges[:-1] + self.edges[1:]) / 2, moments)
@@ -57,12 +57,16 @@ class _Steps:
 
 
 def occupancy(
-    runs: pd.DataFrame, known: Mapping[str, Node], booked_mib: ArrayLike | None = None, since: float = 0
+    runs: pd.DataFrame,
+    known: Mapping[str, Node],
+    booked_mib: ArrayLike | None = None,
+    since: float = 0,
+    until: float = np.inf,
 ) -> Occupancy:
     """`runs` has at least one row, with the columns of Run. Without `booked_mib`, each booked its own request."""
     asked = np.floor(runs.requested_memory_mib.fillna(0).to_numpy(float))
     booked = asked if booked_mib is None else np.floor(np.nan_to_num(np.asarray(booked_mib, float)))
-    steps, by_node, ones = _Steps(runs, since), rows_by_node(runs), np.ones(len(runs))
+    steps, by_node, ones = _Steps(runs, since, until), rows_by_node(runs), np.ones(len(runs))
     nodes, cpus = with_guesses(known, runs, booked, by_node), (runs.cpus / runs.nodes).to_numpy(float)
     queues = {str(name): np.asarray(rows) for name, rows in runs.groupby("partition").indices.items()}
     waiting = {name: steps.waiting(rows, ones) for name, rows in queues.items()}

@@ -39,7 +39,7 @@ def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:
     limits = ("memory_mib", "time_limit_s", "lent", "paused_s", "killed", "reason", "kill_chance", "planned")
     rows = map(attrgetter(*(f"run.{name}" for name in RUN_COLUMNS), *limits), jobs)
     table = with_outcomes(table_of(rows, {"kill_chance": "float64", "planned": "bool"}), untried=True)
-    return table.assign(rerun=table.killed, in_shadow=False, changed=False, in_control_group=False)
+    return table.assign(rerun=table.killed, enforced=False, in_shadow=False, changed=False, in_control_group=False)
 
 
 class MemoryScore(Struct, frozen=True, kw_only=True):

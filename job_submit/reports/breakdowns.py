@@ -4,10 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from feature_store.resource import MEMORY, TIME
+from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.units import HOUR
 from job_submit.policy.reasons import Reason
-from job_submit.reports.next_steps import RESTORED, next_step
+from job_submit.reports.next_steps import IN_SHADOW, RESTORED, next_step
+from job_submit.reports.reach import Reach, reach_of
 
 Breakdown = dict[str, dict[str, Any]]
 
@@ -48,28 +49,37 @@ def usage_by(jobs: pd.DataFrame, column: str) -> Breakdown:
     return _records(pd.DataFrame(figures).sort_values("gib_hours_unused", ascending=False, kind="stable"))
 
 
-def waste_by_reason(jobs: pd.DataFrame, lending: bool = False) -> Breakdown:
-    """The memory that is still wasted, by the reason for each job's memory. The largest first."""
+def _memory_reasons(jobs: pd.DataFrame) -> "pd.Series[str]":
     reasons = jobs.reason.str.replace(r"^memory:| .*", "", regex=True)
     # What happened in the queue outranks what was decided at submission.
     reasons = reasons.mask(reasons.isin([Reason.CAPPED.value, Reason.LENT.value]), RESTORED)
-    reasons = reasons.mask(jobs.memory_capped, Reason.CAPPED.value).mask(jobs.lent, Reason.LENT.value)
-    ranked = _ranked(jobs.waste, reasons, "gib_hours_left")
-    return {reason: row | next_step(reason, MEMORY, lending)._asdict() for reason, row in ranked.items()}
+    return reasons.mask(jobs.memory_capped, Reason.CAPPED.value).mask(jobs.lent, Reason.LENT.value)
+
+
+def reach_among(jobs: pd.DataFrame) -> Reach:
+    reasons = _memory_reasons(jobs).mask(jobs.memory_capped | jobs.memory_raised, "")
+    reasons = reasons.mask(jobs.in_shadow & bool(jobs.changed.any()) & (reasons == ""), IN_SHADOW)
+    asked = (jobs.requested_memory_mib / 1024 * jobs.nodes * jobs.elapsed_s / HOUR).groupby(reasons)
+    return reach_of((reason or None, tasks, total) for reason, tasks, total in asked.agg(["size", "sum"]).itertuples())
+
+
+def waste_by_reason(jobs: pd.DataFrame) -> Breakdown:
+    """The memory that is still wasted, by the reason for each job's memory. The largest first."""
+    return _ranked(jobs.waste, _memory_reasons(jobs), "gib_hours_left", MEMORY)
 
 
 def unused_time_by_reason(jobs: pd.DataFrame) -> Breakdown:
     """The core-hours that the scheduler still plans for and jobs do not use, by the reason for each job's time."""
     unused = (jobs.given_s - jobs.elapsed_s).clip(lower=0) / HOUR * jobs.cpus
-    ranked = _ranked(unused, jobs.reason.str.replace(r"^.* time:", "", regex=True), "core_hours_left")
-    return {reason: row | next_step(reason, TIME)._asdict() for reason, row in ranked.items()}
+    return _ranked(unused, jobs.reason.str.replace(r"^.* time:", "", regex=True), "core_hours_left", TIME)
 
 
-def _ranked(values: "pd.Series[Any]", reasons: "pd.Series[Any]", name: str) -> Breakdown:
+def _ranked(values: "pd.Series[Any]", reasons: "pd.Series[Any]", name: str, resource: Resource) -> Breakdown:
     grouped = values.groupby(reasons)
     figures = pd.DataFrame({"jobs": grouped.size(), name: grouped.sum(min_count=1)})
     figures["share"] = figures[name] / (values.sum() or 1)
-    return _records(figures.sort_values(name, ascending=False, kind="stable"))
+    ranked = _records(figures.sort_values(name, ascending=False, kind="stable"))
+    return {reason: row | next_step(reason, resource)._asdict() for reason, row in ranked.items()}
 
 
 def changes_by_kind(jobs: pd.DataFrame) -> Breakdown:

@@ -1,6 +1,6 @@
 """The content of a page, which the HTML and the PDF both show."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader
@@ -23,8 +23,9 @@ class Section:
         plots: Iterable[Markup] = (),
         lines: Sequence[str] = (),
         points: Sequence[tuple[str, str]] = (),
+        wide: bool = False,
     ) -> None:
-        self.table, self.plots, self.lines, self.points = table, list(plots), lines, points
+        self.table, self.plots, self.lines, self.points, self.wide = table, list(plots), lines, points, wide
 
     def __bool__(self) -> bool:
         return bool(self.table.rows or self.table.note or self.plots or self.lines or self.points)
@@ -35,6 +36,8 @@ class Part(NamedTuple):
     lead: str
     sections: Sequence[Section] = ()
     figures: Sequence[Figure] = ()
+    # By heading. A browser shows them folded, and a PDF from its second page.
+    details: Mapping[str, Sequence[Section]] = {}
 
 
 class Document(NamedTuple):

@@ -1,6 +1,7 @@
 """Why one job was or was not changed, and what became of it."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from math import nan
@@ -23,7 +24,7 @@ from feature_store.units import format_mib, format_seconds, format_time
 from job_submit.policy.reasons import Reason
 from job_submit.reports.stories import Explanation as Explanation
 from job_submit.reports.stories import FrequencyStory, LateSizes, ResourceStory, RunStory
-from job_submit.reports.what_happened import what_happened
+from job_submit.reports.what_happened import array_outcome, what_happened
 from job_submit.server.evidence import unpack_bases, unpack_evidence
 from trainer.features.size_model import Basis, Method
 from trainer.model.curve import USUAL_USE
@@ -98,6 +99,11 @@ def explain(connection: sa.Connection, cluster: str, reference: str, owner: str 
     )
     killed = sa.select(runs.c.job_id).where(runs.c.token == row.token, KILLED_BY_CAP, *task)
     story.summary = what_happened(story, events, own, is_array, set(connection.scalars(killed)))
+    if is_array:
+        ended = sa.select(runs.c.job_id, runs.c.state).where(runs.c.token == row.token).order_by(runs.c.end_time)
+        last_states = {each.job_id: each.state for each in connection.execute(ended)}
+        story.outcome, words = array_outcome(Counter(last_states.values()), row.tasks)
+        story.summary.append(words)
     return story
 
 
@@ -218,7 +224,10 @@ def _frequency_lines(part: FrequencyStory) -> Iterator[str]:
 
 
 def explanation_lines(story: Explanation) -> Iterator[str]:
-    yield from (*story.summary, "")
+    yield from (*story.summary, "", *decision_lines(story))
+
+
+def decision_lines(story: Explanation) -> Iterator[str]:
     yield f"Job {story.job_id or '(not seen yet)'}, {story.name}, of {story.user}, submitted {story.time[:19]}"
     changed = "changed" if story.applied else "not changed" if story.job_id else "no job has been seen with its token"
     yield f"Mode {story.mode or 'unknown'}; {changed}; outcome {story.outcome or 'not known yet'}"

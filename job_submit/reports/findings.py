@@ -10,9 +10,10 @@ from msgspec import Struct
 from feature_store.agent_figures import LEAST_SHARE_SEEN
 from feature_store.node_report import Series
 from feature_store.records import Run
+from feature_store.slurm.limits import SiteLimits, frees_no_memory
 from feature_store.units import HOUR, MINUTE, format_mib, format_seconds
 from job_submit.reports.sbatch_lines import MARGIN, rounded_memory_mib
-from job_submit.reports.timeline import Curve, NodeUse, Timeline
+from job_submit.reports.timeline import Curve, NodeUse, RunTimeline
 
 # A shorter run is mostly its start.
 SHORTEST_S = 10
@@ -50,7 +51,7 @@ class Busy(Struct, frozen=True):
     most: float | None
 
 
-def _known(timeline: Timeline | None, series: Series) -> Curve | None:
+def _known(timeline: RunTimeline | None, series: Series) -> Curve | None:
     curve = timeline.series.get(series) if timeline else None
     return curve if curve and curve.share_known >= LEAST_SHARE_SEEN else None
 
@@ -59,7 +60,7 @@ def _measured_busy(run: Run, curve: Curve) -> Busy:
     return Busy(curve.mean * run.nodes, run.nodes * max(filter(None, curve.average or curve.highest), default=0))
 
 
-def busy_cpus(run: Run, timeline: Timeline | None = None) -> Busy | None:
+def busy_cpus(run: Run, timeline: RunTimeline | None = None) -> Busy | None:
     if curve := _known(timeline, Series.CPUS):
         return _measured_busy(run, curve)
     # Accounting loses the CPU time of processes that were killed.
@@ -68,7 +69,7 @@ def busy_cpus(run: Run, timeline: Timeline | None = None) -> Busy | None:
     return None
 
 
-def busy_gpus(run: Run, timeline: Timeline | None = None) -> Busy | None:
+def busy_gpus(run: Run, timeline: RunTimeline | None = None) -> Busy | None:
     if curve := _known(timeline, Series.GPUS):
         return _measured_busy(run, curve)
     if run.gpu_utilisation is not None and run.state == "COMPLETED":
@@ -76,14 +77,16 @@ def busy_gpus(run: Run, timeline: Timeline | None = None) -> Busy | None:
     return None
 
 
-def findings_of(run: Run, timeline: Timeline | None, nodes: Sequence[NodeUse]) -> list[Finding]:
+def findings_of(
+    run: Run, timeline: RunTimeline | None, nodes: Sequence[NodeUse], limits: SiteLimits | None = None
+) -> list[Finding]:
     """The most serious first."""
     found = list(_limits_reached(run))
     if run.elapsed_s >= SHORTEST_S:
         found += [*_growing_memory(run, timeline), *_memory_pressure(run, nodes)]
         # Idle nodes are the cause of their idle CPUs and GPUs.
         found += [*_uneven_nodes(run, nodes)] or [*_idle_gpus(run, timeline), *_idle_cpus(run, timeline)]
-    return [*found, *_unused_memory(run)]
+    return found if frees_no_memory(run, limits) else [*found, *_unused_memory(run)]
 
 
 def _limits_reached(run: Run) -> Iterator[Finding]:
@@ -97,7 +100,7 @@ def _limits_reached(run: Run) -> Iterator[Finding]:
         yield Finding(Kind.OUT_OF_TIME, run.job_id, "Out of time", text, "Ask for more with --time.")
 
 
-def _growing_memory(run: Run, timeline: Timeline | None) -> Iterator[Finding]:
+def _growing_memory(run: Run, timeline: RunTimeline | None) -> Iterator[Finding]:
     curve = _known(timeline, Series.MEMORY)
     if not (timeline and curve):
         return
@@ -164,7 +167,7 @@ def _enough(busy: float) -> int:
     return max(1, ceil(busy - 0.1))
 
 
-def _idle_cpus(run: Run, timeline: Timeline | None) -> Iterator[Finding]:
+def _idle_cpus(run: Run, timeline: RunTimeline | None) -> Iterator[Finding]:
     busy, usable = busy_cpus(run, timeline), _usable(run, run.cpus, Series.CPUS)
     if not busy or busy.mean is None or max(1, busy.mean) > usable / 2:
         return
@@ -180,7 +183,7 @@ def _idle_cpus(run: Run, timeline: Timeline | None) -> Iterator[Finding]:
     yield Finding(Kind.IDLE_CPUS, run.job_id, "Idle cores", text, advice)
 
 
-def _idle_gpus(run: Run, timeline: Timeline | None) -> Iterator[Finding]:
+def _idle_gpus(run: Run, timeline: RunTimeline | None) -> Iterator[Finding]:
     busy = busy_gpus(run, timeline)
     if not (run.gpus and busy) or busy.most is None or run.elapsed_s < SHORTEST_GPU_S:
         return

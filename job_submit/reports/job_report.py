@@ -13,6 +13,7 @@ from feature_store.db.run_table import read_runs
 from feature_store.errors import SlurmfitError
 from feature_store.node_report import Series
 from feature_store.records import Run
+from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY, format_time
 from job_submit.config.settings import Settings
 from job_submit.reports import live
@@ -20,8 +21,8 @@ from job_submit.reports.explanation import explain
 from job_submit.reports.findings import Finding, Kind, busy_cpus, busy_gpus, findings_of
 from job_submit.reports.job_ids import has_job_id
 from job_submit.reports.stories import Explanation
-from job_submit.reports.summary import Summary, node_size_mib, summarise
-from job_submit.reports.timeline import NodeUse, Timeline, streamed_reports, timeline_of
+from job_submit.reports.summary import Overview, node_size_mib, summarise
+from job_submit.reports.timeline import NodeUse, RunTimeline, streamed_reports, timeline_of
 
 RUNS_SHOWN, NODES_SHOWN = 4, 10
 # An array's tasks share a request, so only the task that needed most can show that the request is too large.
@@ -57,7 +58,7 @@ class RunReport(Struct, frozen=True, kw_only=True):
     mean_busy_gpus: float | None
     most_busy_gpus: float | None
     energy_j: float | None
-    timeline: Timeline | None
+    timeline: RunTimeline | None
     why_no_timeline: str | None
     # The busiest first. Of many, only the busiest and the idlest.
     node_use: list[NodeUse]
@@ -78,7 +79,7 @@ class JobReport(Struct, frozen=True, kw_only=True):
 class JobAnswer(Struct, frozen=True):
     job: JobReport
     # None until the store has a run of the job.
-    summary: Summary | None
+    summary: Overview | None
 
 
 def report_job(
@@ -113,7 +114,8 @@ def report_job(
     by_part: dict[str, list[Run]] = {}
     for run in runs:
         by_part.setdefault(run.job_id, []).append(run)
-    findings, shown = _examine(connection, by_part)
+    limits = live.stored_limits(connection, cluster)
+    findings, shown = _examine(connection, by_part, limits)
     job = JobReport(
         job_id=(story.job_id or reference) if story and reference == story.token else reference,
         user=known.user,
@@ -126,7 +128,6 @@ def report_job(
     )
     if not runs:
         return JobAnswer(job, None)
-    limits = live.stored_limits(connection, cluster)
     jobs = live.read_jobs(connection, selected, node_size_mib(settings, limits))
     return JobAnswer(job, summarise(cluster, jobs, settings, limits))
 
@@ -147,7 +148,9 @@ def _is_of(story: Explanation, runs: Sequence[Run]) -> bool:
     return any(run.token == story.token for run in runs) or abs(decided_at - runs[0].submit_time) < DAY
 
 
-def _examine(connection: sa.Connection, by_part: dict[str, list[Run]]) -> tuple[list[Finding], list[RunReport]]:
+def _examine(
+    connection: sa.Connection, by_part: dict[str, list[Run]], limits: SiteLimits | None
+) -> tuple[list[Finding], list[RunReport]]:
     last_runs = [runs[-1] for runs in by_part.values()]
     neediest: dict[Kind, Run] = {}
     if len(last_runs) > 1 and "_" in last_runs[0].job_id:
@@ -161,7 +164,8 @@ def _examine(connection: sa.Connection, by_part: dict[str, list[Run]]) -> tuple[
     for run in picked:
         timeline, nodes = timeline_of(run, streamed_reports(connection, run))
         if run is by_part[run.job_id][-1]:
-            findings += [each for each in findings_of(run, timeline, nodes) if neediest.get(each.kind, run) is run]
+            found = findings_of(run, timeline, nodes, limits)
+            findings += [each for each in found if neediest.get(each.kind, run) is run]
         because = [_NEEDS[kind][0] for kind, task in neediest.items() if task is run]
         why = None if timeline else _why_no_timeline(connection, run, bool(nodes))
         shown.append(_run_report(run, by_part[run.job_id].index(run) + 1, because, timeline, why, nodes))
@@ -189,7 +193,7 @@ def _why_no_timeline(connection: sa.Connection, run: Run, reported: bool) -> str
 
 
 def _run_report(
-    run: Run, number: int, because: list[str], timeline: Timeline | None, why: str | None, nodes: list[NodeUse]
+    run: Run, number: int, because: list[str], timeline: RunTimeline | None, why: str | None, nodes: list[NodeUse]
 ) -> RunReport:
     cpus, gpus = busy_cpus(run, timeline), busy_gpus(run, timeline) if run.gpus else None
     nodes = sorted(nodes, key=lambda each: -each.means.get(Series.GPUS if run.gpus else Series.CPUS, -1))

@@ -9,7 +9,7 @@ from job_submit.reports.headline import Figure, amount
 from job_submit.reports.job_report import JobReport, RunReport
 from job_submit.reports.output import printable, say
 from job_submit.reports.tables import Table
-from job_submit.reports.text import print_tables
+from job_submit.reports.text import print_tables, print_wrapped
 
 
 class Label(NamedTuple):
@@ -45,7 +45,8 @@ LABELS = {
 
 
 def lead(job: JobReport) -> str:
-    text = f"{printable(job.name)}, of {printable(job.user)}."
+    done = " ".join(job.decision.summary) if job.decision else f"slurmfit has no decision on job {job.job_id}."
+    text = f"{done} It is {printable(job.name)}, of {printable(job.user)}."
     if not job.runs:
         return f"{text} The store has no finished run of it yet."
     if job.parts > 1 and job.runs[0].picked_because:
@@ -105,7 +106,9 @@ def finding_points(job: JobReport) -> list[tuple[str, str]]:
 
 def findings_table(job: JobReport) -> Table:
     """Has only the title, and a note if there is no finding."""
-    return Table("Findings", note="Nothing to change shows in what was measured." * bool(job.runs and not job.findings))
+    return Table(
+        "Findings", note="Its use shows nothing that its owner should change." * bool(job.runs and not job.findings)
+    )
 
 
 def runs_table(job: JobReport) -> Table:
@@ -182,12 +185,11 @@ def nodes_table(job: JobReport, run: RunReport) -> Table:
 
 
 def print_job(job: JobReport) -> None:
-    say(f"Job {job.job_id}: {lead(job)}")
+    print_wrapped(lead(job))
+    say()
     for figure in job_figures(job):
         say(f"  {figure.label}: {figure.value}. {figure.detail}")
     findings = [Table(f"Finding: {label}", note=text) for label, text in finding_points(job)]
     print_tables([findings_table(job), *findings, runs_table(job)])
     for run in job.runs:
         print_tables([series_table(job, run), nodes_table(job, run)] if run.timeline else [timeline_table(job, run)])
-    if job.decision:
-        print_tables([Table("Decision", note=" ".join(job.decision.summary))])

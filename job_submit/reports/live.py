@@ -1,7 +1,9 @@
 """The live site's jobs, each with the limits that its decision gave it."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from math import inf
 from typing import Any
 
 import msgspec
@@ -18,17 +20,18 @@ from feature_store.db.decided_runs import (
     RUN_PAUSED_S,
     TIME_LIMIT_S,
 )
-from feature_store.db.decision_queries import CHANGES_JOB
+from feature_store.db.decision_queries import CHANGES_JOB, policy_history
 from feature_store.db.schema import decisions, runs
 from feature_store.records import FAILURE_STATES
 from feature_store.resource import MEMORY
 from feature_store.slurm.limits import SiteLimits
-from feature_store.units import DAY
+from feature_store.units import DAY, parse_seconds
 from job_submit.policy.decide import MOST_CONTROL_TASKS
 from job_submit.policy.reasons import Reason
-from job_submit.replay.job_table import RUN_COLUMNS, table_of, with_outcomes
+from job_submit.replay.job_table import RUN_COLUMNS, frame_of, table_of, with_outcomes
 from job_submit.replay.pauses import paused_seconds
 from job_submit.reports.next_steps import UNDECIDED
+from job_submit.reports.trial import TrialSpan
 from job_submit.server.evidence import unpack_evidence
 
 DEFAULT_SPAN_S = 90 * DAY
@@ -42,6 +45,7 @@ _FREQUENCY_CONTROL = _SETS_FREQUENCY & (decisions.c.energy_reason == Reason.CONT
 # Beyond the columns that a replay has too.
 _FLAGS = {
     "planned": decisions.c.planned_time_s.is_not(None),
+    "enforced": _ENFORCED,
     "in_shadow": decisions.c.mode == "shadow",
     "changed": _ENFORCED & CHANGES_JOB,
     "in_control_group": (_ENFORCED & (decisions.c.reason == Reason.CONTROL.value)) | _FREQUENCY_CONTROL,
@@ -81,7 +85,7 @@ def read_jobs(
     ).order_by(*runs.primary_key)
     with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
         figures = dict.fromkeys(("energy_j", "expected_saving", "decided_at", "kill_chance"), "float64")
-        figures |= {"last_start_time": "int64", "rerun_failed": "bool"}
+        figures |= {"last_start_time": "int64", "last_end_time": "int64", "rerun_failed": "bool"}
         jobs = table_of(_jobs(rows), dict.fromkeys(_FLAGS, "bool") | figures)
     if (would_borrow := jobs.lent & jobs.in_shadow).any():
         jobs["paused_s"] = jobs.paused_s.mask(would_borrow, paused_seconds(jobs, node_mib))
@@ -94,6 +98,35 @@ def read_jobs(
     jobs["rerun"] = jobs.killed | out_of_time
     jobs["failed_twice"] |= jobs.pop("rerun_failed") & jobs.memory_capped & ~(jobs.lent | jobs.rerun)
     return jobs
+
+
+def read_placed_runs(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]]) -> pd.DataFrame:
+    """A row for each run, with where it was and what Slurm really booked for it."""
+    names = "partition node_list nodes cpus submit_time start_time end_time requested_memory_mib time_limit_s".split()
+    query = sa.select(
+        *runs.c[tuple(names)],
+        sa.func.coalesce(runs.c.applied_memory_mib, runs.c.requested_memory_mib),
+        runs.c.backfilled & _ENFORCED & (runs.c.time_limit_s > TIME_LIMIT_S),
+    )
+    types = {name: RUN_COLUMNS[name] for name in names} | {"booked_mib": "float64", "backfilled_on_plan": "bool"}
+    query = query.select_from(DECIDED_RUNS).where(*conditions)
+    with connection.execute(query, execution_options={"yield_per": 5000}) as rows:
+        return frame_of(rows, types)
+
+
+def latest_trial(connection: sa.Connection, cluster: str, until: float) -> TrialSpan | None:
+    """By the record of policies, since the configuration may have changed."""
+    span = None
+    for policy in policy_history(connection, cluster):
+        if policy.loaded_at > until:
+            break
+        trial = json.loads(policy.settings).get("trial")
+        period_s = trial and parse_seconds(trial["period"])
+        if span and span.end == inf and period_s != span.period_s:
+            span = span._replace(end=policy.loaded_at)
+        if period_s and not (span and span.end == inf):
+            span = TrialSpan(period_s, policy.loaded_at, inf)
+    return span
 
 
 def stored_limits(connection: sa.Connection, cluster: str) -> SiteLimits | None:
@@ -111,4 +144,4 @@ def _jobs(rows: Iterable[sa.Row[*tuple[Any, ...]]]) -> Iterator[tuple[Any, ...]]
         figures[_SUBMIT_TIME_AT] = own[0].submit_time
         curve = unpack_evidence(evidence)[0][MEMORY] if evidence else None
         rerun_failed = len(own) > 1 and own[-1].state in FAILURE_STATES
-        yield *figures, curve and curve.chance_above(share), own[-1].start_time, rerun_failed
+        yield *figures, curve and curve.chance_above(share), own[-1].start_time, own[-1].end_time, rerun_failed

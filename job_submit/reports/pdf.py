@@ -10,7 +10,7 @@ from job_submit.reports.document import SHORT_CELL, Document, Section
 from job_submit.reports.fonts import bundled_font, installed_font_with
 from job_submit.reports.headline import Figure
 from job_submit.reports.output import printable, printable_lines
-from job_submit.reports.plots import SIZE_INCHES
+from job_submit.reports.plots import SIZE_INCHES, WIDE_INCHES
 from job_submit.reports.tables import Table
 
 # Matplotlib brings these fonts, and its plots ask for the first by name.
@@ -74,11 +74,12 @@ class _Pdf(FPDF):
             self.add_page()
 
     def add_figures(self, figures: Sequence[Figure]) -> None:
-        width = (self.epw - GAP) / 2
-        for first in range(0, len(figures), 2):
+        across = 3 if len(figures) % 3 == 0 else 2
+        width = (self.epw + GAP) / across - GAP
+        for first in range(0, len(figures), across):
             self._keep_together(100)
             top = bottom = self.y + GAP
-            lefts = (MARGIN, MARGIN + width + GAP)[: len(figures) - first]
+            lefts = [MARGIN + column * (width + GAP) for column in range(min(across, len(figures) - first))]
             for left, figure in zip(lefts, figures[first:], strict=False):
                 self.set_margins(left + GAP, MARGIN, self.w - left - width + GAP)
                 self.set_y(top + GAP / 2)
@@ -92,8 +93,8 @@ class _Pdf(FPDF):
             self.set_y(bottom)
 
     def add_section(self, section: Section) -> None:
-        width = (self.epw - GAP) / 2
-        height = width * SIZE_INCHES[1] / SIZE_INCHES[0]
+        width, inches = (self.epw, WIDE_INCHES) if section.wide else ((self.epw - GAP) / 2, SIZE_INCHES)
+        height = width * inches[1] / inches[0]
         self.ln(1.5 * GAP)
         # A title stays with the start of what it names.
         self._keep_together(50 + (height if section.plots and not section.table.rows else 0))
@@ -149,5 +150,10 @@ def pdf_of(document: Document) -> bytes:
         pdf.paragraph(part.lead, 9, GREY)
         pdf.add_figures(part.figures)
         for section in filter(None, part.sections):
+            pdf.add_section(section)
+        if details := [section for sections in part.details.values() for section in sections if section]:
+            pdf.add_page()
+            pdf.paragraph("Details", 16, style="B")
+        for section in details:
             pdf.add_section(section)
     return bytes(pdf.output())

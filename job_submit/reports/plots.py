@@ -13,15 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from feature_store.units import HOUR, format_mib, format_seconds
-from job_submit.config.settings import Settings
+from feature_store.units import format_mib, format_seconds
 from job_submit.replay.scores import MemoryScore
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports.explanation import Explanation
+from job_submit.reports.work_done import BusyCpus
 
 BLUE, GREY, RED = "#1f6fb2", "#9aa3ab", "#c0392b"
-POINTS = 300
-SIZE_INCHES = (4.3, 2.6)
+SIZE_INCHES, WIDE_INCHES = (4.3, 2.6), (8.8, 3.2)
 # Users draw their own pages, and their matplotlibrc may ask for LaTeX or for fonts that a PDF does not have.
 matplotlib.rcdefaults()
 matplotlib.rcParams.update({"svg.hashsalt": "slurmfit", "svg.fonttype": "none", "date.converter": "concise"})
@@ -35,9 +34,9 @@ def _percent(share: float, _: object) -> str:
     return f"{100 * share:.3g}%"
 
 
-def new_axes(title: str, **labels: Any) -> Axes:
+def new_axes(title: str, inches: tuple[float, float] = SIZE_INCHES, **labels: Any) -> Axes:
     """Each plot is a figure of its own, so that a narrow screen can put them under one another."""
-    axes = Figure(figsize=SIZE_INCHES, layout="constrained").subplots()
+    axes = Figure(figsize=inches, layout="constrained").subplots()
     axes.set(title=title, **labels)
     axes.yaxis.set_major_formatter(_percent)
     return axes
@@ -72,50 +71,16 @@ def request_errors(jobs: pd.DataFrame) -> Iterator[Markup]:
             yield svg_of(axes)
 
 
-def _so_far(jobs: pd.DataFrame, values: "pd.Series[Any]") -> "pd.Series[Any]":
-    """The running sum by the time that jobs ended, at a few hundred times."""
-    sums = values.groupby(jobs.end_time).sum().cumsum()
-    shown = sums.iloc[np.unique(np.linspace(0, len(sums) - 1, POINTS).astype(int))]
-    return shown.set_axis([datetime.fromtimestamp(time) for time in shown.index])
-
-
-def _over_time(title: str, values: "pd.Series[Any]", budget: float | None = None) -> Markup:
-    axes = new_axes(title)
-    axes.plot(values, color=BLUE, marker="o" if len(values) < 3 else None)
-    locator: Any = axes.xaxis.get_major_locator()
-    locator.minticks, locator.maxticks = 3, dict.fromkeys(locator.maxticks, 7)
-    if budget is None:
-        axes.yaxis.set_major_formatter(lambda value, _: f"{value:,g}" if abs(value) < 1000 else f"{value:,.0f}")
-    else:
-        axes.axhline(budget, color=RED, linestyle="--", linewidth=1, label="budget")
-        axes.set_ylim(0, 1.3 * max(budget, values.iloc[len(values) // 10 :].max(), 1e-4))
-    return svg_of(axes)
-
-
-def harm_over_time(jobs: pd.DataFrame, settings: Settings) -> Iterator[Markup]:
-    outran = "Jobs past their time cap or plan" if jobs.planned.any() else "Jobs extended"
-    judged = jobs.measured & ~jobs.harm_unknown
-    for title, harmed, weights, budget in (
-        ("Jobs killed", jobs.killed & judged, judged, settings.memory.max_killed),
-        (
-            "Core-hours lost",
-            judged * jobs.core_hours_lost,
-            judged * jobs.core_hours,
-            settings.memory.max_core_hours_lost,
-        ),
-        (outran, jobs.extended, pd.Series(1, jobs.index), settings.time.max_extended),
-    ):
-        if weights.any():
-            shares = _so_far(jobs, harmed) / _so_far(jobs, weights)
-            yield _over_time(f"{title}, so far", shares.fillna(0), budget)
-
-
-def savings_over_time(jobs: pd.DataFrame) -> Iterator[Markup]:
-    planned_s = jobs.elapsed_s.clip(upper=jobs.time_limit_s).clip(lower=jobs.given_s.fillna(jobs.time_limit_s))
-    released = (jobs.time_limit_s - planned_s) * jobs.cpus / HOUR
-    if jobs.measured.any():
-        yield _over_time("Memory saved, GiB-hours", _so_far(jobs, jobs.waste_as_requested - jobs.waste))
-    yield _over_time("Taken out of the scheduler's plans, core-hours", _so_far(jobs, released))
+def busy_cpus(busy: BusyCpus) -> Iterator[Markup]:
+    axes = new_axes("", WIDE_INCHES, ylim=(0, 1.08 * busy.cpus))
+    times: Any = [datetime.fromtimestamp(busy.start + (at + 0.5) * busy.step_s) for at in range(len(busy.without))]
+    axes.fill_between(times, busy.without, busy.with_slurmfit, color=BLUE, alpha=0.2, linewidth=0)
+    axes.plot(times, busy.with_slurmfit, color=BLUE, label="with slurmfit", zorder=3)
+    axes.plot(times, busy.without, color=GREY, label="without")
+    axes.axhline(busy.cpus, color="black", linestyle=":", linewidth=1, label="all CPUs")
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.margins(x=0)
+    yield svg_of(axes, legend_below=True)
 
 
 def risk_calibration(jobs: pd.DataFrame) -> Iterator[Markup]:

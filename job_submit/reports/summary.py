@@ -1,4 +1,4 @@
-"""The figures of a report or a replay. A Summary is what --json prints."""
+"""The figures of a report or a replay. An Overview is what --json prints."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,11 +14,20 @@ from job_submit.replay import simple_rules
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
 from job_submit.replay.ways import Gains, Way, ways_of
-from job_submit.reports.breakdowns import Breakdown, changes_by_kind, unused_time_by_reason, usage_by, waste_by_reason
+from job_submit.reports.breakdowns import (
+    Breakdown,
+    changes_by_kind,
+    reach_among,
+    unused_time_by_reason,
+    usage_by,
+    waste_by_reason,
+)
 from job_submit.reports.energy import EnergySaved, energy_saved
 from job_submit.reports.headline import Headline, headline_of
+from job_submit.reports.reach import Reach
 from job_submit.reports.sampling import SamplingCost, sampling_cost
 from job_submit.reports.waits import Waits, against_control_group, in_simulation
+from job_submit.reports.work_done import WorkDone
 
 OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
@@ -34,7 +43,7 @@ SHADOW_CAVEAT = (
 )
 
 
-class Summary(Struct, kw_only=True):
+class Overview(Struct, kw_only=True):
     cluster: str
     jobs: int
     # The user, killed_jobs and core_hours_lost of each user whose jobs were killed.
@@ -46,6 +55,11 @@ class Summary(Struct, kw_only=True):
     reasons: dict[str, int]
     caveat: str
     headline: Headline
+    # These three are only for a whole cluster.
+    extra_core_hours: float | None = None
+    stranded_core_hours: float | None = None
+    work: WorkDone | None = None
+    reach: Reach
     # Empty in a job's report.
     ways: dict[str, Way] = {}
     changes: Breakdown
@@ -61,15 +75,26 @@ def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None
     return float((limits and limits.commonest_node_mib) or settings.replay.node_mib or 0) or None
 
 
+def since_switched_on(jobs: pd.DataFrame) -> pd.DataFrame:
+    """The jobs from the first that was decided in enforce mode. While none was changed, shadow mode counts too."""
+    decided = jobs.enforced | (jobs.in_shadow & (not jobs.changed.any()))
+    return jobs[jobs.submit_time >= jobs.submit_time[decided].min()] if decided.any() else jobs
+
+
 def summarise(
     cluster: str,
-    jobs: pd.DataFrame,
+    all_jobs: pd.DataFrame,
     settings: Settings,
     limits: SiteLimits | None,
     gains: Gains | None = None,
     simulated: Waits | None = None,
-) -> Summary:
+    work: WorkDone | None = None,
+) -> Overview:
     """Without simple rules or a queue. `simulated` is given for a replay."""
+    jobs = since_switched_on(all_jobs)
+    earlier = all_jobs.in_shadow & (all_jobs.submit_time < jobs.submit_time.min())
+    earlier_gib_hours = float((all_jobs.waste_as_requested - all_jobs.waste)[earlier].sum())
+    waits = simulated or against_control_group(jobs)
     memory, time, shadow = memory_score(jobs), time_score(jobs), jobs.in_shadow.sum()
     killed = jobs.core_hours[jobs.killed].groupby(jobs.user).agg(["size", "sum"])
     killed.columns = ["killed_jobs", "core_hours_lost"]
@@ -77,23 +102,25 @@ def summarise(
     for reason, count in jobs.reason.value_counts().items():
         reasons.update(dict.fromkeys(str(reason).split(), int(count)))
     interval_s = settings.ingest.sample_interval or (limits and limits.sample_interval_s) or DEFAULT_SAMPLE_INTERVAL_S
-    return Summary(
+    return Overview(
         cluster=cluster,
-        jobs=len(jobs),
+        jobs=len(all_jobs),
         victims=killed.sort_values("killed_jobs", ascending=False, kind="stable").reset_index().to_dict("records"),
         memory={OURS: memory} if memory else {},
         time={OURS: time} if time else {},
         reasons=dict(reasons.most_common()),
         caveat=SHADOW_CAVEAT.format(shadow) if shadow else "",
-        headline=headline_of(
-            jobs, simulated or against_control_group(jobs), node_size_mib(settings, limits), bool(simulated)
-        ),
+        headline=headline_of(jobs, waits, node_size_mib(settings, limits), bool(simulated), earlier_gib_hours),
+        extra_core_hours=work.gained if work else None,
+        stranded_core_hours=work.whole["stranded"] if work else None,
+        work=work,
+        reach=reach_among(jobs),
         ways=ways_of(gains, jobs) if gains else {},
         changes=changes_by_kind(jobs),
-        by_reason=waste_by_reason(jobs, settings.memory.lend),
+        by_reason=waste_by_reason(jobs),
         by_time_reason=unused_time_by_reason(jobs),
-        by_account=usage_by(jobs, "account"),
-        by_user=usage_by(jobs, "user"),
+        by_account=usage_by(all_jobs, "account"),
+        by_user=usage_by(all_jobs, "user"),
         sampling=sampling_cost(
             jobs.elapsed_s, jobs.peak_trusted, jobs.requested_memory_mib * jobs.nodes, int(interval_s)
         ),
@@ -103,7 +130,7 @@ def summarise(
 
 def summarise_replay(
     cluster: str, ours: Sequence[Fitted], settings: Settings, logged_cpus: int | None, gains: Gains | None = None
-) -> Summary:
+) -> Overview:
     runs, jobs = [job.run for job in ours], job_table(ours)
     size, requested = simulated_cluster(jobs, settings.replay, logged_cpus), simple_rules.as_requested(runs)
     queue = {name: score for name, side in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(side, size))}

@@ -1,33 +1,48 @@
 """The tables of a summary, as text cells that both the terminal and the page show."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 from msgspec import to_builtins
 
+from feature_store.slurm.limits import SiteLimits, frees_no_memory
 from feature_store.units import format_mib, format_seconds
 from job_submit.config.settings import Settings
 from job_submit.replay import ways
 from job_submit.replay.tuning import BudgetPoint, Comparison
-from job_submit.reports.headline import amount
-from job_submit.reports.output import percent
-from job_submit.reports.sbatch_lines import MARGIN, sbatch_lines
-from job_submit.reports.summary import OURS, Summary
+from job_submit.reports.breakdowns import Breakdown
+from job_submit.reports.headline import amount, memory_freed
+from job_submit.reports.next_steps import words_for
+from job_submit.reports.sbatch_lines import MARGIN, rounded_memory_mib, sbatch_lines
+from job_submit.reports.summary import OURS, Overview
+from job_submit.reports.trial import FEWEST_PAIRS
 from job_submit.reports.waits import FEWEST
+from job_submit.reports.work_done import WorkDone
 
 ROWS_SHOWN = 10
+WASTERS = "Who wastes most"
 
 # By heading: a column of the frame, and its format or a function that writes it.
 Columns = Mapping[str, tuple[str, str | Callable[[Any], str]]]
-# For each kind of change: its name, and what becomes of a job that needs more.
 _KINDS = {
-    "memory_cap": ("memory cap", "is killed and rerun"),
-    "memory_loan": ("memory loan", "borrows, and on a full node is paused until there is room"),
-    "memory_raise": ("memory raise", "fails, as it would have"),
-    "time_cap": ("time cap", "is extended"),
-    "planned_time": ("planned time", "runs on, under its own limit"),
-    "time_raise": ("time raise", "times out, as it would have"),
+    "memory_cap": "hard memory cap",
+    "memory_loan": "memory loan",
+    "memory_raise": "more memory",
+    "time_cap": "time cap",
+    "planned_time": "planned time",
+    "time_raise": "more time",
+}
+_RULES = {
+    "last_two": "mean of the user's last two jobs",
+    "krr_14_day_max": "most in 14 days (KRR)",
+    "vpa_decayed_p90": "90th percentile (VPA)",
+}
+_MEASURES = {
+    "busy_cpus": "busy CPUs",
+    "stranded_cpus": "stranded CPUs",
+    "jobs_a_day": "jobs finished a day",
+    "wait_min": "mean wait in minutes",
 }
 
 
@@ -55,82 +70,84 @@ def _frame(records: Mapping[Any, object]) -> pd.DataFrame:
     return pd.DataFrame.from_dict(to_builtins(records), orient="index")
 
 
-def ways_table(summary: Summary) -> Table:
-    title = "What each way of lowering a request would free"
-    if not summary.ways:
-        return Table(title)
-    rows = [
-        (
-            name.replace("_", " "),
-            "unknown" if way.frees is None else f"{amount(way.frees)} {way.unit}",
-            percent(way.share_freed, 0),
-            percent(way.share_killed, 2),
-            percent(way.share_paused, 2),
-            f"{way.jobs_now:,}",
-            way.needs,
-        )
-        for name, way in summary.ways.items()
-    ]
-    note = (
-        "Time is freed in the scheduler's plans. Loans and hard caps free the same memory, so they do not add up. "
-        "A hard cap reruns every job that fails under it."
-    )
-    if (count := summary.ways[ways.TIME].estimated_from) is not None:
-        note += (
-            f" This is an estimate, from the forecasts for the latest {count:,} jobs."
-            if count
-            else " None of these jobs has a stored forecast to estimate from, but slurmfit replay needs none."
-        )
-    header = ("way", "would free", "of the waste", "jobs killed", "jobs paused", "jobs with it now", "needs")
-    return Table(title, header, rows, note)
+def _named(records: Mapping[str, object], names: Mapping[str, str]) -> pd.DataFrame:
+    return _frame({names.get(key, key.replace("_", " ")): each for key, each in records.items()})
 
 
-def harm_table(summary: Summary, settings: Settings) -> Table:
-    rows: list[tuple[str, float | None, float | None]] = []
-    note = ""
-    if memory := summary.memory.get(OURS):
-        if memory.unknown_jobs:
-            note = (
-                f"{memory.unknown_jobs:,} jobs that would have had less memory have no trustworthy peak. Whether they "
-                "would have been killed or paused is unknown, so they count neither here nor in the savings."
+def details(summary: Overview, settings: Settings) -> dict[str, list[Table]]:
+    """Everything below the opening, by heading."""
+    cost, verb = summary.sampling, "changed" if summary.headline.basis == "enforce" else "would change"
+    freed = memory_freed(summary.headline)
+    groups = {
+        "Where the CPUs went": _work_tables(summary.work) if summary.work else [],
+        "What was changed": [
+            Table("Reach", note=f"{summary.reach.words(verb)} {freed.label}: {freed.value}. {freed.detail}"),
+            _changes_table(summary, settings),
+            energy_table(summary),
+        ],
+        "What would free more": [
+            _ways_table(summary),
+            _by_reason("Memory still unused", summary.by_reason, "GiB-hours", "gib_hours_left"),
+            _by_reason("Time still planned and not used", summary.by_time_reason, "core-hours", "core_hours_left"),
+            Table("Runs too brief to measure", note=f"{cost.finding} {cost.fix}" * bool(cost.setting)),
+        ],
+        WASTERS: [*_usage_tables("user", summary.by_user), *_usage_tables("account", summary.by_account)],
+        "Against simple rules": score_tables(summary) if summary.headline.basis == "replay" else [],
+        "What these figures assume": [Table("Assumptions", note=summary.caveat)],
+    }
+    return {heading: list(map(without_lone_row, listed)) for heading, listed in groups.items()}
+
+
+def without_lone_row(table: Table) -> Table:
+    if len(table.rows) != 1:
+        return table
+    cells = "; ".join(f"{name}: {cell}" for name, cell in zip(table.header, table.rows[0], strict=True) if cell)
+    return Table(table.title, note=f"{table.note} {cells[0].upper()}{cells[1:].removesuffix('.')}.".lstrip())
+
+
+def _work_tables(work: WorkDone) -> list[Table]:
+    names = {"busy": "busy", "in freed memory": "extra", "stranded": "stranded", "otherwise idle": "idle"}
+    note = "Stranded CPUs were idle while jobs waited, on nodes whose memory was booked."
+    if work.nodes_guessed:
+        note += f" The sizes of {work.nodes_guessed:,} nodes are guessed from the most that such nodes have held."
+    if work.share_placed < 1:
+        note += f" {1 - work.share_placed:.0%} of runs do not name their nodes, and count only as busy."
+    columns = {name: (key, amount) for name, key in names.items()}
+    listed = [_table("Core-hours", "partition", _frame(work.by_partition), columns, "unknown", note)]
+    if trial := work.trial:
+        note = (
+            f"So far it has {trial.pairs:,} pairs of periods, and needs {FEWEST_PAIRS}. Each period lasts "
+            f"{format_seconds(trial.period_s)}, of which the first {format_seconds(trial.settling_s)} is left out, "
+            "while earlier jobs finish. The intervals hold together with 95% confidence."
+        )
+        rows = [
+            (
+                *(_MEASURES[name], amount(effect.left_alone), amount(effect.enforced)),
+                " to ".join(map(amount, effect.interval or ())) or "too early to tell",
+                "clear" if effect.is_clear else "not clear",
             )
-        rows += [
-            (f"Jobs killed and rerun ({memory.killed_jobs:,})", memory.killed, settings.memory.max_killed),
-            (f"Jobs paused ({memory.paused_jobs:,})", memory.paused, None),
-            ("Core-hours lost to kills and pauses", memory.core_hours_lost, settings.memory.max_core_hours_lost),
+            for name, effect in trial.effects.items()
         ]
-    if time := summary.time.get(OURS):
-        or_plan = " or outran their plan" if summary.changes["planned_time"]["jobs"] else ""
-        rows.append((f"Jobs that needed an extension{or_plan}", time.extended, settings.time.max_extended))
-
-    def verdict(share: float | None, most: float | None) -> str:
-        return "" if share is None or most is None else "over" if share > most else "within"
-
-    cells = [
-        (name, percent(share, 2) or "unknown", percent(most, 2), verdict(share, most)) for name, share, most in rows
-    ]
-    return Table("Harm", ("", "share", "budget", ""), cells, note)
+        listed.append(Table("The trial", ("measure", "left alone", "enforced", "change", "verdict"), rows, note))
+    return listed
 
 
-def victims_table(summary: Summary) -> Table:
-    victims = _frame({each["user"]: each for each in summary.victims[:ROWS_SHOWN]})
-    columns = {"jobs": ("killed_jobs", ","), "core-hours lost": ("core_hours_lost", ",.1f")}
-    return _table("Whose jobs were killed", "user", victims, columns)
+def _changes_table(summary: Overview, settings: Settings) -> Table:
+    note = ""
+    if (time := summary.time.get(OURS)) and time.capped:
+        note = (
+            f"{time.extended:.1%} of jobs outran a lowered time, against a budget of {settings.time.max_extended:.0%}."
+        )
+    if victims := ", ".join(f"{each['user']} ({each['killed_jobs']:,})" for each in summary.victims[:ROWS_SHOWN]):
+        note += f" Caps killed the jobs of {victims}."
+    made = _named({kind: counts for kind, counts in summary.changes.items() if counts["jobs"]}, _KINDS)
+    columns = {"jobs": ("jobs", ","), "needed more": ("needed_more", ","), "rerun": ("rerun", ",")}
+    return _table("Changes", "change", made, columns, note=note.lstrip())
 
 
-def changes_table(summary: Summary) -> Table:
-    rows = [
-        (_KINDS[kind][0], *(f"{count:,}" for count in counts.values()), _KINDS[kind][1])
-        for kind, counts in summary.changes.items()
-        if counts["jobs"]
-    ]
-    return Table("Changes", ("kind", "jobs", "needed more", "rerun", "a job that needs more"), rows)
-
-
-def energy_table(summary: Summary) -> Table:
-    title = "Energy saved against the control group"
+def energy_table(summary: Overview) -> Table:
     if not (energy := summary.energy):
-        return Table(title)
+        return Table("Energy")
     note = f"{energy.jobs_lowered:,} jobs were given a lower CPU frequency."
     if energy.jobs_in_shadow:
         note += f" {energy.jobs_in_shadow:,} in shadow mode would have been."
@@ -138,61 +155,60 @@ def energy_table(summary: Summary) -> Table:
         note += f" The predicted saving was {energy.expected_saving:.1%}."
     note += f" Of the measured submissions, {energy.lowered:,} compare with {energy.control:,} in the control group"
     if energy.saving is None:
-        return Table(title, note=f"{note}; each side needs {FEWEST}.")
+        return Table("Energy", note=f"{note}; each side needs {FEWEST}.")
+    return Table(
+        "Energy",
+        note=f"{note}. They saved {energy.saving:.1%} of energy, give or take {energy.saving_margin:.1%}, which makes "
+        f"{amount(energy.kwh_saved)} kWh. They ran {energy.slowdown:.1%} longer, give or take "
+        f"{energy.slowdown_margin:.1%}, at 95% confidence.",
+    )
+
+
+def _ways_table(summary: Overview) -> Table:
+    note = "Loans and hard caps free the same memory, so they do not add up."
+    if summary.ways and (count := summary.ways[ways.TIME].estimated_from):
+        note += f" This is an estimate, from the forecasts for the latest {count:,} jobs."
+    columns: Columns = {
+        "share of its waste freed": ("share_freed", ".0%"),
+        "jobs killed": ("share_killed", ".2%"),
+        "jobs paused": ("share_paused", ".2%"),
+        "jobs with it now": ("jobs_now", ","),
+        "needs": ("needs", str),
+    }
+    known = {name: way for name, way in summary.ways.items() if way.frees is not None}
+    return _table("Each way to lower a request", "way", _named(known, {}), columns, note=note * bool(known))
+
+
+def _by_reason(title: str, figures: Breakdown, unit: str, key: str) -> Table:
+    """Only the waste that something would free."""
     rows = [
-        ("Energy saved", f"{energy.saving:.1%}", f"{energy.saving_margin:.1%}"),
-        ("Run time added", f"{energy.slowdown:.1%}", f"{energy.slowdown_margin:.1%}"),
+        (words_for(reason), f"{row['jobs']:,}", amount(row[key]), f"{row['share']:.0%}", row["advice"])
+        for reason, row in figures.items()
+        if row["advice"] and (row["share"] or 0) >= 0.01
     ]
-    header = ("", "share", "give or take, at 95% confidence")
-    return Table(title, header, rows, f"{note}, which puts the saving at {amount(energy.kwh_saved)} kWh.")
+    return Table(title, ("because", "jobs", unit, "share", "what would free it"), rows[:ROWS_SHOWN])
 
 
-def waste_tables(summary: Summary) -> list[Table]:
-    """Where the waste is, and whose."""
+def _usage_tables(label: str, figures: Breakdown) -> Iterator[Table]:
     of_usage: Columns = {
         "jobs": ("jobs", ",.0f"),
         "GiB-hours unused as asked": ("gib_hours_unused", amount),
-        "saved": ("gib_hours_saved", amount),
-        "left": ("gib_hours_left", amount),
+        "still unused": ("gib_hours_left", amount),
         "idle core-hours": ("idle_core_hours", amount),
-        "idle, where measured": ("idle_cpu_share", ".0%"),
+        "CPUs idle": ("idle_cpu_share", ".0%"),
     }
     of_gpus: Columns = {
-        "GPU-hours": ("gpu_hours", amount),
         "idle GPU-hours": ("idle_gpu_hours", amount),
-        "idle, where measured": ("idle_gpu_share", ".0%"),
+        "GPUs idle": ("idle_gpu_share", ".0%"),
         "mean peak memory of a GPU": ("mean_gpu_memory_mib", format_mib),
         "largest": ("max_gpu_memory_mib", format_mib),
     }
-    usage, gpus = [], []
-    for label, figures in (("account", summary.by_account), ("user", summary.by_user)):
-        frame = _frame(figures).astype(float)
+    # One account's figures are those of its users together.
+    if len(frame := _frame(figures).astype(float)) > 1 or label == "user":
         worst = _worst(frame, "gib_hours_unused", "idle_core_hours")
-        usage.append(_table(f"Unused memory and idle CPUs, by {label}", label, worst, of_usage, "unknown"))
-        if len(worst := _worst(frame[frame.gpu_hours.notna()], "idle_gpu_hours", "gpu_hours")):
-            gpus.append(_table(f"Idle GPUs, by {label}", label, worst, of_gpus, "unknown"))
-    cost = summary.sampling
-    return [
-        _by_reason("Waste left, by reason", summary.by_reason, "GiB-hours", "gib_hours_left"),
-        _by_reason("Time planned and not used, by reason", summary.by_time_reason, "core-hours", "core_hours_left"),
-        *usage,
-        *(
-            gpus
-            or [Table("Idle GPUs", note="Idle GPUs and GPU memory are unknown: accounting shows no job with a GPU.")]
-        ),
-        Table("What Slurm's sampling costs", note=f"{cost.finding} {cost.fix}" if cost.brief_runs else ""),
-    ]
-
-
-def _by_reason(title: str, figures: Mapping[str, object], unit: str, key: str) -> Table:
-    columns: Columns = {
-        "jobs": ("jobs", ","),
-        unit: (key, amount),
-        "share": ("share", ".0%"),
-        "setting": ("setting", str),
-        "what to do": ("advice", str),
-    }
-    return _table(title, "reason", _frame(figures).head(ROWS_SHOWN).fillna({"setting": "none"}), columns, "unknown")
+        yield _table(f"Unused memory and idle CPUs, by {label}", label, worst, of_usage, "unknown")
+        worst = _worst(frame[frame.gpu_hours.notna()], "idle_gpu_hours", "gpu_hours")
+        yield _table(f"Idle GPUs, by {label}", label, worst, of_gpus, "unknown")
 
 
 def _worst(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:
@@ -201,8 +217,8 @@ def _worst(frame: pd.DataFrame, *columns: str) -> pd.DataFrame:
     return frame.loc[ranks[ranks.min(axis="columns") <= ROWS_SHOWN].sort_values(columns[0]).index]
 
 
-def score_tables(scores: Summary | Comparison) -> list[Table]:
-    memory = _frame(scores.memory)
+def score_tables(scores: Overview | Comparison) -> list[Table]:
+    memory = _named(scores.memory, _RULES)
     if scores.memory:
         memory["short_jobs_saved"] = memory.short_jobs_saved.map("{:.1%}".format).where(memory.short_jobs > 0, "")
     of_memory: dict[str, tuple[str, str]] = {
@@ -227,8 +243,8 @@ def score_tables(scores: Summary | Comparison) -> list[Table]:
     }
     return [
         _table("Memory", "rule", memory, of_memory, "unknown"),
-        _table("Time", "rule", _frame(scores.time), of_time),
-        _table("Simulated queue", "rule", _frame(scores.queue), of_queue),
+        _table("Time", "rule", _named(scores.time, _RULES), of_time),
+        _table("Simulated queue", "rule", _named(scores.queue, _RULES), of_queue),
     ]
 
 
@@ -247,42 +263,17 @@ def budget_table(points: Sequence[BudgetPoint]) -> Table:
     return _table("Savings against harm", "max_killed", both, columns, "unknown", note)
 
 
-def reasons_table(summary: Summary) -> Table:
-    rows = [(reason, f"{count:,}") for reason, count in list(summary.reasons.items())[:ROWS_SHOWN]]
-    return Table("Commonest reasons", ("reason", "jobs"), rows)
-
-
-def control_table(jobs: pd.DataFrame) -> Table:
-    groups = {"changed": jobs.changed, "control group": jobs.in_control_group}
-    figures = {
-        name: {
-            "jobs": int(among.sum()),
-            "wait_s": (jobs.start_time - jobs.submit_time)[among].clip(lower=0).mean(),
-            "failed": jobs.failed[among].mean(),
-            "memory": (jobs.peak_memory_mib / jobs.given_mib)[among].median(),
-            "time": (jobs.elapsed_s / jobs.given_s)[among].clip(upper=1).median(),
-        }
-        for name, among in groups.items()
-        if jobs.changed.any() and jobs.in_control_group.any()
-    }
-    columns: Columns = {
-        "jobs": ("jobs", ",.0f"),
-        "mean wait for the first run": ("wait_s", format_seconds),
-        "failed": ("failed", ".1%"),
-        "median memory used": ("memory", ".1%"),
-        "median time used": ("time", ".1%"),
-    }
-    note = "" if figures else "These jobs include no enforced job, or no control group."
-    return _table("Changed jobs against the control group", "", pd.DataFrame(figures).T, columns, note=note)
-
-
-def wasters_table(jobs: pd.DataFrame) -> Table:
+def wasters_table(jobs: pd.DataFrame, limits: SiteLimits | None) -> Table:
+    """Counts only the memory that a smaller request would still free."""
+    unused = jobs.waste_as_requested.mask(jobs.changed, jobs.waste.clip(upper=jobs.waste_as_requested))
+    by_family = unused[~frees_no_memory(jobs, limits)].dropna().groupby(jobs.family).sum()
     rows = []
-    for family, waste in jobs.waste_as_requested.dropna().groupby(jobs.family).sum().nlargest(ROWS_SHOWN).items():
+    for family, waste in by_family.nlargest(ROWS_SHOWN).items():
         runs = jobs[jobs.measured & (jobs.family == family)]
-        last = runs.iloc[runs.submit_time.argmax()].fillna(0)
-        asked = f"{format_mib(last.requested_memory_mib)}, {format_seconds(last.time_limit_s or None) or 'no limit'}"
+        last = runs.iloc[runs.submit_time.argmax()]
         peak_mib = runs.killed_at_mib.fillna(runs.peak_memory_mib.where(runs.peak_trusted, 0)).max()
-        lines = sbatch_lines(MARGIN * peak_mib, MARGIN * runs.elapsed_s.max())
-        rows.append((last.user, last["name"], f"{len(runs):,}", f"{waste:,.0f}", asked, "\n".join(lines)))
-    return Table("Largest wasters", ("user", "latest job", "runs", "GiB-hours unused", "asks for", "should use"), rows)
+        if 0 < rounded_memory_mib(MARGIN * peak_mib) < last.requested_memory_mib:
+            figures = (f"{len(runs):,}", amount(waste), format_mib(last.requested_memory_mib))
+            rows.append((last.user, last["name"], *figures, *sbatch_lines(MARGIN * peak_mib, None)))
+    header = ("user", "latest job", "runs", "GiB-hours unused", "asks for", "should use")
+    return without_lone_row(Table("Jobs that should ask for less", header, rows))

@@ -1,4 +1,4 @@
-"""A summary on the terminal."""
+"""A report on the terminal."""
 
 import textwrap
 from collections.abc import Iterable
@@ -7,10 +7,10 @@ from job_submit.config.settings import Settings
 from job_submit.reports import tables
 from job_submit.reports.headline import figures
 from job_submit.reports.output import print_table, say
-from job_submit.reports.summary import Summary
+from job_submit.reports.summary import Overview
 
 
-def _print_wrapped(text: str, indent: str = "") -> None:
+def print_wrapped(text: str, indent: str = "") -> None:
     for line in textwrap.wrap(text, 100, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False):
         say(line)
 
@@ -20,21 +20,15 @@ def print_tables(listed: Iterable[tables.Table]) -> None:
         if table.rows or table.note:
             say()
             say(table.title)
-            _print_wrapped(table.note, "  ")
+            print_wrapped(table.note, "  ")
         if table.rows:
             print_table(table.header, table.rows, "  ")
 
 
-def print_summary(summary: Summary, settings: Settings) -> None:
-    say(f"Cluster {summary.cluster}: {summary.jobs:,} jobs")
-    say()
-    for figure in figures(summary.headline):
-        say(f"{figure.label}: {figure.value}")
-        _print_wrapped(figure.detail, "  ")
-    print_tables([tables.ways_table(summary)])
-    print_tables([tables.harm_table(summary, settings), tables.victims_table(summary), tables.changes_table(summary)])
-    print_tables([tables.energy_table(summary)])
-    print_tables([*tables.waste_tables(summary), *tables.score_tables(summary), tables.reasons_table(summary)])
-    if summary.caveat:
+def print_summary(summary: Overview, settings: Settings) -> None:
+    say(f"Cluster {summary.cluster}: {summary.headline.covers}")
+    for figure in figures(summary.headline, summary.work, settings):
         say()
-        _print_wrapped(summary.caveat)
+        say(f"{figure.label}: {figure.value}")
+        print_wrapped(figure.detail, "  ")
+    print_tables(table for listed in tables.details(summary, settings).values() for table in listed)

@@ -40,7 +40,7 @@ class NodeUse(Struct, frozen=True, kw_only=True):
     means: dict[str, float]
 
 
-class Timeline(Struct, frozen=True, kw_only=True):
+class RunTimeline(Struct, frozen=True, kw_only=True):
     step_s: float
     nodes_reported: int
     # Whether the agents watched every node throughout.
@@ -96,7 +96,7 @@ def _regridded(report: NodeReport, highs: Sequence[float | None], run: Run, step
     return gridded
 
 
-def timeline_of(run: Run, reports: Iterable[NodeReport]) -> tuple[Timeline | None, list[NodeUse]]:
+def timeline_of(run: Run, reports: Iterable[NodeReport]) -> tuple[RunTimeline | None, list[NodeUse]]:
     """`reports` are in the order of their nodes."""
     span_s = max(1, run.end_time - run.start_time, run.elapsed_s)
     step_s = ceil(span_s / POINTS)
@@ -127,7 +127,7 @@ def timeline_of(run: Run, reports: Iterable[NodeReport]) -> tuple[Timeline | Non
         return None, nodes
     curves = {name: each.curve(run_s * max(run.nodes, len(nodes))) for name, each in merged.items()}
     whole &= len(nodes) >= run.nodes
-    return Timeline(step_s=step_s, nodes_reported=len(nodes), whole=whole, series=curves), nodes
+    return RunTimeline(step_s=step_s, nodes_reported=len(nodes), whole=whole, series=curves), nodes
 
 
 def streamed_reports(connection: sa.Connection, run: Run) -> Iterator[NodeReport]:

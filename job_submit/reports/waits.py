@@ -21,6 +21,8 @@ class Waits(Struct, frozen=True, kw_only=True):
     # Submissions, or in a replay jobs.
     changed: int
     control: int
+    # Of all jobs. In a replay it is simulated.
+    mean_min: float | None
     control_min: float | None = None
     # Below 0 where slurmfit shortened waits. The 95% interval is the change, plus or minus the margin.
     change_min: float | None = None
@@ -35,8 +37,9 @@ def against_control_group(jobs: pd.DataFrame) -> Waits:
     # An array's tasks are drawn together and wait together, so they count as one.
     changed, control = (waits_min[among].groupby(jobs.decided_at[among]).mean() for among in compared)
     if min(len(changed), len(control)) < FEWEST:
-        return Waits(changed=len(changed), control=len(control))
+        return Waits(changed=len(changed), control=len(control), mean_min=float(waits_min.mean()))
     return Waits(
+        mean_min=float(waits_min.mean()),
         changed=len(changed),
         control=len(control),
         control_min=float(control.mean()),
@@ -48,11 +51,12 @@ def against_control_group(jobs: pd.DataFrame) -> Waits:
 def in_simulation(ours: QueueScore | None, as_requested: QueueScore | None, jobs: int) -> Waits:
     """Neighbours in a queue wait alike, so the margin comes from how the change varies between long periods."""
     if not (ours and as_requested) or jobs < FEWEST * PERIODS:
-        return Waits(changed=jobs, control=jobs)
+        return Waits(changed=jobs, control=jobs, mean_min=ours.mean_wait_min if ours else None)
     periods = zip(ours.mean_wait_min_by_period, as_requested.mean_wait_min_by_period, strict=True)
     return Waits(
         changed=jobs,
         control=jobs,
+        mean_min=ours.mean_wait_min,
         control_min=as_requested.mean_wait_min,
         change_min=ours.mean_wait_min - as_requested.mean_wait_min,
         margin_min=_T_PERIODS * stdev(after - before for after, before in periods) / sqrt(PERIODS),

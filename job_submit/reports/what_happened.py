@@ -1,5 +1,6 @@
 """The sentences with which `explain` opens: what was changed, what followed, and what that cost."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
@@ -23,6 +24,17 @@ def what_happened(
     """`runs` are the first few, oldest first. `killed` has the ids of all that count as killed by a cap."""
     harm = list(_harm(events, runs, is_array, killed))
     return [*_changes(story), *harm, *_ending(story, events, runs, is_array, bool(harm))]
+
+
+def array_outcome(last_states: Counter[str], tasks: int) -> tuple[str | None, str]:
+    """An array has an outcome once all of its tasks have, and is COMPLETED only if all of them are."""
+    ended = Counter({state: count for state, count in last_states.most_common() if state != "REQUEUED"})
+    tasks = max(tasks, last_states.total())
+    states = ", ".join(f"{count:,} {state}" for state, count in ended.items())
+    if left := tasks - ended.total():
+        words = f"Of its {tasks:,} tasks, {left:,} have no ending on record: they wait, run, or never started."
+        return None, words + f" The others ended: {states}." * bool(ended)
+    return next((state for state in ended if state != "COMPLETED"), "COMPLETED"), f"Its tasks ended: {states}."
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,24 +1,24 @@
-"""Says what is paused, how many recent jobs were changed, and what each way of lowering a request would free."""
+"""Says what is paused, how many recent tasks were changed, and what each way of lowering a request would free."""
 
 import shlex
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
 from msgspec.structs import astuple
 
 from feature_store.db.clusters import read_state
-from feature_store.db.decision_queries import count_by_reason
+from feature_store.db.decision_queries import tasks_by_reason
 from feature_store.db.schema import runs
 from feature_store.errors import SlurmfitError
 from feature_store.units import DAY, format_time
 from job_submit.cli.checks.findings import OK, WARNING, Finding
 from job_submit.cli.invocation import Invocation
-from job_submit.policy.reasons import Reason
+from job_submit.reports.next_steps import IN_SHADOW
+from job_submit.reports.reach import reach_of
 from job_submit.server.stored_pauses import stored_pause
 from job_submit.state.pauses import known_pauses
 
-RECENT_DAYS, REASONS_SHOWN = 7, 3
+RECENT_DAYS = 7
 
 
 def check_pauses(invocation: Invocation) -> Iterator[Finding]:
@@ -40,34 +40,26 @@ def check_changes(invocation: Invocation, now: float) -> Iterator[Finding]:
         invocation.catch_up()
         cluster = invocation.cluster
         with invocation.store.transaction() as connection:
-            rows = count_by_reason(connection, cluster, now - RECENT_DAYS * DAY)
+            rows = tasks_by_reason(connection, cluster, now - RECENT_DAYS * DAY)
     except SlurmfitError:
         yield Finding("changed jobs", WARNING, "unknown without the store", "Mend the store first.")
         return
-    total = sum(row.submissions for row in rows)
-    if not total:
+    if not rows:
         found = f"no job was submitted through the hook in the last {RECENT_DAYS} days"
         yield Finding("changed jobs", OK, found)
         return
-    changed: Counter[str] = Counter()
-    left_alone: Counter[str] = Counter()
+    # As in a report, shadow mode counts only while nothing is enforced.
+    enforced = any(row.changed and row.mode == "enforce" for row in rows)
+    groups = []
     for row in rows:
-        if row.changed:
-            changed[row.mode] += row.submissions
-        else:
-            # A job counts under both its reasons, where those for its memory and its time differ.
-            left_alone.update(
-                dict.fromkeys([row.memory_reason or row.reason, row.time_reason or row.reason], row.submissions)
-            )
-    found = f"{changed['enforce'] / total:.0%} of the {total:,} submissions of the last {RECENT_DAYS} days were changed"
-    if changed["shadow"]:
-        found += f", and {changed['shadow'] / total:.0%} would have been but for shadow mode"
-    words = {str(reason): reason.words for reason in Reason}
-    reasons = [
-        f"{reason} for {count / total:.0%} ({words.get(reason, 'from another release')})"
-        for reason, count in left_alone.most_common(REASONS_SHOWN)
-    ]
-    yield Finding("changed jobs", OK, found + (f". Left alone: {'; '.join(reasons)}" if reasons else ""))
+        reason = (row.memory_reason or row.reason, row.tasks - row.changed, row.tasks_gib_hours - row.changed_gib_hours)
+        groups += [
+            reason,
+            (IN_SHADOW if enforced and row.mode == "shadow" else None, row.changed, row.changed_gib_hours),
+        ]
+    in_shadow = not enforced and any(row.mode == "shadow" for row in rows)
+    words = reach_of(groups).words("would, but for shadow mode, have changed" if in_shadow else "changed")
+    yield Finding("changed jobs", OK, f"in the last {RECENT_DAYS} days, {words.removesuffix('.')}")
 
 
 def check_ways(invocation: Invocation) -> Iterator[Finding]:

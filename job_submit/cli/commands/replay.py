@@ -55,11 +55,14 @@ def command(
                 for history, jobs, gained in zip(histories, results, gains, strict=True)
             ]
         if html_file:
-            from job_submit.reports.pages import jobs_page
+            from job_submit.reports.document import Document, html_of
+            from job_submit.reports.pages import overview_part
 
-            html_file.write(
-                jobs_page("Replay", list(zip(summaries, map(job_table, results), strict=True)), config.settings)
-            )
+            parts = [
+                overview_part("Replay", summary, job_table(jobs), config.settings)
+                for summary, jobs in zip(summaries, results, strict=True)
+            ]
+            html_file.write(html_of(Document("Replay", parts)))
     for summary in summaries:
         if as_json:
             print_json(msgspec.to_builtins(summary))

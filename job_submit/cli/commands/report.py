@@ -1,4 +1,5 @@
 import os
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,7 @@ def command(invocation: Invocation, /, html: Path | None, pdf: Path | None, as_j
     if not job_id:
         return _show_jobs(invocation, filters, html, pdf, as_json)
     answer = (_from_store if _can_read_store(invocation) else _from_service)(invocation, job_id, others)
-    _show_job(invocation, answer, html, pdf, as_json)
+    _show_job(answer, html, pdf, as_json)
 
 
 def _can_read_store(invocation: Invocation) -> bool:
@@ -77,9 +78,8 @@ def _from_service(invocation: Invocation, job_id: str, filters: dict[str, Any]) 
         ) from None
 
 
-def _show_job(invocation: Invocation, answer: "JobAnswer", html: Path | None, pdf: Path | None, as_json: bool) -> None:
+def _show_job(answer: "JobAnswer", html: Path | None, pdf: Path | None, as_json: bool) -> None:
     from job_submit.reports.job_tables import print_job
-    from job_submit.reports.text import print_summary
 
     if html or pdf:
         from job_submit.reports.pages import job_document
@@ -92,9 +92,6 @@ def _show_job(invocation: Invocation, answer: "JobAnswer", html: Path | None, pd
         print_json(msgspec.to_builtins(answer.summary) | {"job": msgspec.to_builtins(answer.job)})
     else:
         print_job(answer.job)
-        if answer.job.parts > 1:
-            say()
-            print_summary(answer.summary, invocation.config.settings)
 
 
 def _show_jobs(
@@ -103,8 +100,9 @@ def _show_jobs(
     from feature_store.db import schema
     from job_submit.reports import live
     from job_submit.reports.estimates import estimate_gains
-    from job_submit.reports.summary import node_size_mib, summarise
+    from job_submit.reports.summary import node_size_mib, since_switched_on, summarise
     from job_submit.reports.text import print_summary
+    from job_submit.reports.work_done import work_done
 
     try:
         invocation.catch_up()
@@ -124,6 +122,14 @@ def _show_jobs(
         node_mib = node_size_mib(settings, limits)
         jobs = live.read_jobs(connection, selected, node_mib)
         gains = estimate_gains(connection, selected, invocation.config, node_mib)
+        work = None
+        # What ran in freed memory depends on every job of a node.
+        if len(jobs) and not any(value for name, value in filters.items() if name not in ("start", "end", "cluster")):
+            recent, end = since_switched_on(jobs), filters["end"] or inf
+            span = max(filters["start"], recent.submit_time.min()), end
+            runs = live.read_placed_runs(connection, [*selected, schema.runs.c.end_time > int(span[0])])
+            trial, nodes = live.latest_trial(connection, cluster, end), limits.nodes if limits else {}
+            work = work_done(runs, recent, nodes, span, trial, settings.report)
     title = f"Report for {filters['user']}" if filters["user"] else "Report"
     if jobs.empty and (html or pdf):
         from job_submit.reports.pages import empty_document
@@ -133,11 +139,12 @@ def _show_jobs(
         return warn(NO_RUNS)
     if jobs.empty:
         raise SlurmfitError(NO_RUNS)
-    summary = summarise(cluster, jobs, settings, limits, gains)
+    summary = summarise(cluster, jobs, settings, limits, gains, work=work)
     if html or pdf:
-        from job_submit.reports.pages import jobs_document
+        from job_submit.reports.document import Document
+        from job_submit.reports.pages import overview_part
 
-        _write(jobs_document(title, [(summary, jobs)], settings), html, pdf)
+        _write(Document(title, [overview_part(title, summary, jobs, settings, limits)]), html, pdf)
     elif as_json:
         print_json(msgspec.to_builtins(summary))
     else:

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from feature_store.db.decision_log import write_records
-from feature_store.db.decision_queries import HARMED, OUTCOME, count_by_reason, read_log
+from feature_store.db.decision_queries import HARMED, OUTCOME, read_log, tasks_by_reason
 from feature_store.db.run_table import write_runs
 from feature_store.journal.records import DecisionRecord, Event, EventKind, Sighting
 from feature_store.marker import Marker
@@ -103,8 +103,25 @@ def test_the_log_counts_each_rerun_once_and_finds_the_harmed(connection):
 
     assert listed(HARMED) == [("1", 1), ("2", 1), ("4", 2), ("5", 0), ("8", 0)]
     assert listed(OUTCOME == "FAILED") == [("4", 2), ("4", 0), ("4", 0)]
-    left_alone = [(row.reason, row.submissions) for row in count_by_reason(connection, "demo", 0) if not row.changed]
-    assert left_alone == [("opt_out", 1)]
+
+
+def test_reach_counts_tasks_and_those_that_were_sized_while_they_waited(connection):
+    rows = {row.reason: tuple(row[3:]) for row in tasks_by_reason(connection, "demo", 0) if row.reason != "capped"}
+    assert rows == {"little_history": (5, 3, 5 * 16, 3 * 16), "opt_out": (1, 0, 16, 0)}
+
+
+def test_an_array_has_no_outcome_until_all_of_its_tasks_have_one(connection):
+    def after(*states):
+        tasks = [run(4, job_id=f"4_{task}", token=token(4), state=state) for task, state in enumerate(states)]
+        write_runs(connection, tasks, "demo", 2)
+        story = explain(connection, "demo", "4")
+        return story.outcome, story.summary[-1]
+
+    outcome, words = after("COMPLETED", "COMPLETED")
+    assert outcome is None
+    assert words.startswith("Of its 5 tasks, 3 have no ending on record")
+    states = ("COMPLETED", "COMPLETED", "TIMEOUT", "COMPLETED", "COMPLETED")
+    assert after(*states) == ("TIMEOUT", "Its tasks ended: 4 COMPLETED, 1 TIMEOUT.")
 
 
 def test_the_table_tells_a_loan_and_a_late_size_from_a_cap(site, database_url, connection):

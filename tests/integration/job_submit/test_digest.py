@@ -42,6 +42,19 @@ def add_runs(site, runs):
         write_runs(connection, runs, "demo", next_revision(connection, "demo").revision)
 
 
+def test_only_memory_that_a_smaller_request_would_free_counts(site):
+    whole = {"partition": "main", "cpus": 64, "requested_cpus": 64}
+    runs = [
+        run(1, user="whole", **BIG | whole),
+        run(2, user="exclusive", cpus=48, **BIG),
+        run(3, user="lent", applied_memory_mib=4500.0, **BIG),
+        run(4, user="half", **BIG | whole | {"cpus": 32, "requested_cpus": 32}),
+    ]
+    add_runs(site.pretend_slurm(), runs)
+    mailing = Mailing(site.config, Store(site.config.database_url), "demo", START)
+    assert [due.user for due in mailing.due([], print)] == ["half"]
+
+
 @pytest.fixture
 def wasteful(site):
     site.configure(digest={"opt_out": ["svc-*"], "sendmail": "sendmail"})

@@ -136,5 +136,5 @@ def test_the_report_compares_each_family_with_its_own_control_group(store):
     assert abs(energy.saving - 0.2) < energy.saving_margin < 0.02
     assert abs(energy.slowdown - 0.03) < energy.slowdown_margin < 0.02
     assert energy.kwh_saved == pytest.approx(0.2 * (50 + 80 * 100), rel=0.1)
-    assert energy_table(summary).rows[0][:2] == ("Energy saved", f"{energy.saving:.1%}")
+    assert f"They saved {energy.saving:.1%} of energy" in energy_table(summary).note
     assert energy_table(summarise("demo", jobs[:20], Settings(), None)).note.endswith("each side needs 30.")

@@ -25,7 +25,7 @@ from job_submit.reports import fonts
 from job_submit.reports.document import Document, Part, Section, html_of
 from job_submit.reports.files import write_report
 from job_submit.reports.job_report import report_job
-from job_submit.reports.pages import empty_page, job_document, job_page
+from job_submit.reports.pages import job_document
 from job_submit.reports.pdf import pdf_of
 from job_submit.reports.tables import Table
 from tests.integration.job_submit.test_report import CAP, job, stored
@@ -66,6 +66,7 @@ def test_each_run_of_a_rerun_job_has_its_own_booking_and_timeline(store):
     page = html_of(job_document(report))
     words = ("Timeline of run 2", "booked 2G", "requested 8G", "saw only part", "capped its memory from 8G to 2G")
     assert [each for each in words if each not in page] == []
+    assert "<h1>Job 1</h1>\n<p>Job 1 was changed: slurmfit capped" in page
 
 
 def test_a_job_that_has_not_ended_has_a_page_with_its_decision(store):
@@ -76,8 +77,6 @@ def test_a_job_that_has_not_ended_has_a_page_with_its_decision(store):
     page = html_of(job_document(report))
     assert "no finished run of it yet" in page
     assert "Memory per node: asked 8G" in page
-    assert "Memory per node: asked 8G" in job_page(report.decision)
-    assert "nothing to show: no runs" in empty_page("Report", "demo", "no runs")
     with pytest.raises(SlurmfitError, match="the store has no job 1 of eve"):
         report_on(store, "1", "eve")
 

@@ -17,9 +17,8 @@ from tests.support.timelines import healthy_run, node_report, store_with_reports
 from tests.support.waiting import needs
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
-SECTIONS = ("Harm", "Savings over time", "How wrong requests are", "Predicted against actual risk", "Largest wasters")
-SECTIONS += ("What each way of lowering a request would free",)
-SECTIONS += ("node-days", "Waste left, by reason", "idle CPUs, by account", "Idle GPUs")
+SECTIONS = ("Harm", "Waits", "Use against requests and limits", "Predicted against actual risk", "should ask for less")
+SECTIONS += ("Each way to lower a request", "node-days", "idle CPUs, by user")
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +51,10 @@ def browse(path, *options):
 @pytest.mark.parametrize(
     ("arguments", "plots", "words"),
     [
-        (["report"], 8, (*SECTIONS, "control group</td>", "#SBATCH --mem=", "&lt;script&gt;")),
-        (["report", "-u", "user1"], 8, ("Report for user1",)),
+        (["report"], 4, (*SECTIONS, "Work gained", "#SBATCH --mem=", "&lt;script&gt;")),
+        (["report", "-u", "user1"], 3, ("Report for user1",)),
         (["report", "-j", "9001"], 4, ("Job 9001", "Chance of needing more memory", "requested 8G", "Idle cores")),
-        (["replay", "history.psv"], 8, (*SECTIONS, "krr_14_day_max", "Simulated queue", "&lt;script&gt;")),
+        (["replay", "history.psv"], 3, (*SECTIONS, "most in 14 days", "Simulated queue", "&lt;script&gt;")),
         (["tune"], 1, ("max_killed = 0.005", "loans: paused")),
         (["report", "-u", HOSTILE], 0, ("Report for &lt;script&gt;", "There is nothing to show")),
     ],
@@ -75,14 +74,16 @@ def text_of(path):
     return subprocess.run(["pdftotext", path, "-"], capture_output=True, text=True).stdout
 
 
-def test_a_report_prints_to_a_few_pages_and_its_own_pdf_has_all_of_them(site):
+def test_a_report_prints_to_one_page_and_its_own_pdf_opens_with_the_same_and_has_the_rest(site):
     site.run("report", "--html", "page.html", "--pdf", "own.pdf")
     browse(site.directory / "page.html", f"--print-to-pdf={site.directory}/page.pdf", "--no-pdf-header-footer")
     printed, own = text_of(site.directory / "page.pdf"), text_of(site.directory / "own.pdf")
-    assert [section for section in SECTIONS if section not in printed] == []
-    assert printed.count("\f") <= 5
-    labels = set(
-        map(html.unescape, re.findall(r">([^<]+)</(?:h2|dt|text)>", (site.directory / "page.html").read_text()))
-    )
-    assert {"Harm", "Jobs killed, so far"} < labels
+    assert printed.count("\f") == 1
+    for first_page in (printed, own.partition("\f")[0]):
+        assert all(words in first_page for words in ("Work gained", "Waits", "Harm", "Busy CPUs", "with slurmfit"))
+        assert "Reach" not in first_page
+    page = (site.directory / "page.html").read_text()
+    labels = set(map(html.unescape, re.findall(r">([^<]+)</(?:h2|h3|dt|text)>", page)))
+    assert {"Harm", "Reach", "Memory used"} < labels
     assert [label for label in (*labels, "<script>document") if label not in own] == []
+    assert all(table.count("<tr>") > 2 for table in page.split("<table>")[1:])

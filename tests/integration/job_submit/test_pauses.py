@@ -68,7 +68,7 @@ def test_pauses_select_jobs_reach_a_second_controller_and_outlast_the_store():
             )
             assert "fix: Run `slurmfit resume -u user2 -A chem -r main`." in [line.strip() for line in findings]
             assert sum("paused since" in line for line in findings) == 3
-            assert "were changed. Left alone: paused for" in last
+            assert "for one reason: an admin ran slurmfit pause" in last
 
 
 def test_pauses_made_at_once_are_all_kept(site):

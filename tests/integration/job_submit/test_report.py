@@ -6,17 +6,18 @@ import sqlalchemy as sa
 
 from feature_store.db import schema
 from feature_store.db.clusters import write_state
+from feature_store.db.decision_log import write_records
 from feature_store.db.ingest import store_runs
-from feature_store.resource import RESOURCES
+from feature_store.journal.records import PolicyRecord
+from feature_store.slurm.nodes import Node
 from job_submit.cli.demo.history import generated_limits
 from job_submit.config.loading import parse_config
-from job_submit.policy.reasons import Reason
 from job_submit.reports.headline import figures
-from job_submit.reports.live import read_jobs
-from job_submit.reports.next_steps import next_step
+from job_submit.reports.live import latest_trial, read_jobs
 from job_submit.reports.summary import summarise
 from tests.support.runs import START, run
 
+SETTINGS = parse_config({}).settings
 HOSTILE = "<b>chem\x1b[2J"
 CAP = {"reason": "capped", "memory_mib": 2048}
 LOAN = {"reason": "memory:lent time:planned", "memory_mib": 2048, "lent": True, "planned_time_s": 600}
@@ -40,7 +41,7 @@ def stored(store, *jobs):
             connection.execute(sa.insert(schema.decisions).values(usual | decision | {"token": token}))
     store_runs(store, [each for each, _ in jobs], "demo", START)
     with store.transaction() as connection:
-        return summarise("demo", read_jobs(connection, []), parse_config({}).settings, None)
+        return summarise("demo", read_jobs(connection, []), SETTINGS, None)
 
 
 def mixed_jobs():
@@ -72,31 +73,72 @@ def test_loans_plans_and_reasons_are_told_apart(store):
     assert {
         reason: (row["jobs"], row["gib_hours_left"], row["setting"]) for reason, row in summary.by_reason.items()
     } == {
-        "capped": (3, 1 + 8 + 2, "memory.max_killed"),
+        "capped": (3, 1 + 8 + 2, "memory.lend"),
         "lent": (3, 8, None),
-        "script_memory": (1, 7, "exempt.script_memory"),
-        "interactive": (1, 7, "exempt.interactive"),
+        "script_memory": (1, 7, "memory.lend"),
+        "interactive": (1, 7, None),
         "restored": (1, 7, None),
         "no_decision": (1, None, None),
     }
     headline = summary.headline
     assert (summary.jobs, headline.jobs_rerun, headline.gib_hours_freed, headline.gib_hours_left) == (10, 2, 11, 40)
+    assert (summary.reach.tasks, summary.reach.share_of_tasks, summary.reach.share_of_gib_hours) == (10, 0.6, 0.6)
     assert [(name, row["gib_hours_left"]) for name, row in summary.by_account.items()] == [("bio", 33), (HOSTILE, 7)]
 
 
 def test_shadow_mode_says_would_and_is_not_claimed_once_jobs_are_enforced(store):
     shadow = CAP | {"mode": "shadow"}
     headline = stored(store, job(1, shadow), job(2, shadow), job(3, shadow, peak_memory_mib=4096.0)).headline
-    assert [figure[:2] for figure in figures(headline)] == [
+    assert [figure[:2] for figure in figures(headline, None, SETTINGS)] == [
         ("Memory that would be freed", "10 GiB-hours"),
-        ("Waits against the control group", "unknown"),
-        ("Jobs that would be rerun", "1"),
-        ("Waste that would be left", "8 GiB-hours"),
+        ("Waits", "0 min on average"),
+        ("Harm that would be done", "1 job rerun"),
     ]
-    freed, waits, rerun, left = figures(stored(store, job(4, CAP, applied_memory_mib=2048.0)).headline)
-    assert (freed.label, freed.value, rerun.value, left.value) == ("Memory freed", "6 GiB-hours", "0", "19 GiB-hours")
+    summary = stored(store, job(4, CAP, applied_memory_mib=2048.0))
+    freed, _, harm = figures(summary.headline, None, SETTINGS)
+    assert (freed.label, freed.value, harm.value) == ("Memory freed", "6 GiB-hours", "0 jobs rerun")
     assert "shadow mode would have added 10 GiB-hours" in freed.detail
-    assert waits.value == "too few jobs to tell"
+
+
+def test_shares_cover_only_the_time_since_slurmfit_was_switched_on(store):
+    summary = stored(store, job(1, None), job(2, None), job(3, CAP, applied_memory_mib=2048.0), job(4, None))
+    assert (summary.jobs, summary.by_user["user1"]["jobs"], summary.headline.jobs) == (4, 4, 2)
+    assert (summary.headline.waste_cut, summary.reach.share_of_tasks) == (6 / 14, 0.5)
+    assert summary.reach.largest_reasons == {"no_decision": (1, 0.5)}
+
+
+def test_the_work_gained_is_what_ran_in_freed_memory_less_its_cost(site, store, database_url):
+    def placed(number, decision, wait_s=0, **changes):
+        return job(number, decision, wait_s, **{"submit_time": START, "node_list": "n1", "partition": "main"} | changes)
+
+    # The node holds two requests, and five loans run at once. One is paused for half an hour, and so stays longer.
+    lent = {"applied_memory_mib": 2048.0, "cpus": 2}
+    loans = [*(placed(number, LOAN, **lent) for number in range(4)), placed(4, LOAN, end_time=START + 5400, **lent)]
+    # Then two unchanged jobs fill its memory while a third waits. Only the last job used a gap that its limit overran.
+    full = [placed(5, None, 7200), placed(6, None, 7200), placed(7, None, 10800), placed(8, None, 18000)]
+    planned = {"reason": "memory:fits time:planned", "planned_time_s": 3600}
+    gaps = {"submit_time": START + 60, "backfilled": True, "cpus": 3}
+    stored(store, *loans, *full, placed(9, planned, 14340, **gaps), placed(10, planned, 21540, **gaps))
+    site.configure(database=database_url, cluster="demo", report={"core_hour_price": 0.5, "currency": "EUR"})
+    with store.transaction() as connection:
+        limits = msgspec.structs.replace(generated_limits(START), nodes={"n1": Node(16, 16384, ("main",))})
+        write_state(connection, "demo", limits=msgspec.json.encode(limits))
+    (summary,) = site.json("report")
+    work = summary["work"]
+    assert (work["whole"]["extra"], work["lost"], summary["extra_core_hours"], work["money"]) == (6, 1, 5, 2.5)
+    assert (summary["stranded_core_hours"], work["backfilled"], work["nodes_guessed"]) == (6 + 14, 3, 0)
+    if database_url.startswith("sqlite"):
+        assert "Work gained: 5 core-hours\n  That is 33.3% more work, worth 2.5 EUR." in site.run("report").stdout
+
+
+def test_a_trial_lasts_while_the_recorded_policies_have_its_period(store):
+    trial = {"trial": {"period": "1-0"}}
+    texts = [parse_config(values).policy_text for values in ({}, trial, trial | {"burst": 9}, {})]
+    with store.transaction() as connection:
+        records = [PolicyRecord("demo", at, str(at), text) for at, text in enumerate(texts)]
+        write_records(connection, records)
+        spans = [latest_trial(connection, "demo", until) for until in (0, 2, 9)]
+    assert spans == [None, (86400, 1, float("inf")), (86400, 1, 3)]
 
 
 def test_a_job_that_was_sized_late_counts_as_changed_but_not_in_the_waits(store):
@@ -128,29 +170,19 @@ def test_unused_time_is_grouped_by_the_reason_for_the_time(store):
     planned = job(9, LOAN | {"planned_time_s": 5400}, cpus=2)
     summary = stored(store, planned, *(job(n, {"reason": reason}, cpus=2) for n, reason in enumerate(reasons)))
     assert {reason: (row["core_hours_left"], row["setting"]) for reason, row in summary.by_time_reason.items()} == {
-        "reads_end_time": (2, "exempt.reads_end_time"),
+        "reads_end_time": (2, None),
         "own_time_min": (2, None),
-        "planned": (1, "time.max_extended"),
+        "planned": (1, None),
     }
-
-
-@pytest.mark.parametrize("resource", RESOURCES)
-def test_every_reason_has_advice_of_its_own_and_names_a_real_setting(resource):
-    settings = parse_config({}).settings
-    for reason in Reason:
-        setting, advice = next_step(reason, resource)
-        assert reason.words not in advice
-        section, _, key = (setting or "mode").rpartition(".")
-        assert hasattr(getattr(settings, section) if section else settings, key)
 
 
 def test_waits_count_until_the_last_run_starts(store):
     changed = [job(number, CAP, 600, applied_memory_mib=2048.0) for number in range(30)]
     control = [job(number, {"reason": "control_group"}, 1800) for number in range(30, 60)]
     rerun = job(0, CAP, submit_time=START + 4200, applied_memory_mib=8192.0)
-    _, waits, *_ = figures(stored(store, *changed, *control, rerun).headline)
+    _, waits, _ = figures(stored(store, *changed, *control, rerun).headline, None, SETTINGS)
     assert waits.value == "18 min shorter"
-    assert "give or take 4.1 at 95% confidence, from a mean wait of 30 min" in waits.detail
+    assert "30 min in the control group. At 95% confidence, the change is between -22 and -14 min" in waits.detail
 
 
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
@@ -165,8 +197,8 @@ def test_the_commands_use_the_sites_nodes_and_sampling(site, store, database_url
     assert summary["headline"]["node_days_freed"] == pytest.approx(11 / 250 / 24)
     assert summary["by_account"][HOSTILE]["idle_gpu_hours"] is None
     text = site.run("report").stdout
-    assert text.splitlines()[2] == "Memory freed: 11 GiB-hours"
-    assert all(words in text for words in ("exempt.interactive", "memory loan", "Idle GPUs and GPU memory are unknown"))
+    assert text.splitlines()[2] == "Work gained: unknown"
+    assert all(words in text for words in ("Ask the owners to lower --mem", "memory loan", "GiB-hours"))
     assert "JobAcctGatherFrequency=task=30" in text
     assert "\x1b" not in text
     site.configure(ingest={"sample_interval": "00:01:00"})

@@ -5,6 +5,7 @@ from math import sin
 import pytest
 from msgspec.structs import replace
 
+from job_submit.cli.demo.history import generated_limits
 from job_submit.reports.findings import findings_of
 from job_submit.reports.timeline import POINTS, timeline_of
 from tests.support.timelines import healthy_run, node_report
@@ -71,6 +72,15 @@ def test_a_finding_gives_the_number_and_what_to_change(case):
     findings = on_one_node(changes, series)
     assert list(findings) == [kind]
     assert [each for each in words if each not in findings[kind]] == []
+
+
+def test_a_job_with_whole_nodes_is_not_told_to_ask_for_less_memory():
+    small = {"peak_memory_mib": 100.0, "partition": "main", "requested_cpus": 32}
+    kinds = [
+        [each.kind for each in findings_of(healthy_run(cpus=cpus, **small), None, [], generated_limits(0))]
+        for cpus in (32, 64)
+    ]
+    assert ["unused_memory" in each for each in kinds] == [True, False]
 
 
 def test_idle_nodes_are_found_in_place_of_their_idle_cores():

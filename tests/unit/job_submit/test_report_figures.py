@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from msgspec import to_builtins
 
+from feature_store.resource import MEMORY, TIME
 from job_submit.config.loading import parse_config
 from job_submit.config.text import by_whole_key
 from job_submit.policy.reasons import Reason
@@ -10,7 +11,7 @@ from job_submit.replay.scores import Fitted, job_table
 from job_submit.replay.tuning import budget_points, budget_range
 from job_submit.reports.breakdowns import usage_by
 from job_submit.reports.headline import figures
-from job_submit.reports.next_steps import next_step
+from job_submit.reports.next_steps import next_step, words_for
 from job_submit.reports.sampling import sampling_cost
 from job_submit.reports.summary import summarise_replay
 from job_submit.reports.tables import budget_table
@@ -59,13 +60,13 @@ def test_an_arrays_tasks_are_one_piece_of_evidence():
     assert (waits.changed, waits.control, waits.change_min) == (5, 5, None)
 
 
-@pytest.mark.parametrize(("count", "verdict"), [(400, "1 min shorter"), (40, "too few jobs to tell")])
+@pytest.mark.parametrize(("count", "verdict"), [(400, "1 min shorter"), (40, "0 min on average")])
 def test_a_replay_opens_with_the_waits_of_its_simulated_queue(count, verdict):
     # They come in pairs, of which only one fits the cluster unless both are capped.
     runs = [run(number, submit_time=START + number // 2 * 600, elapsed_s=120) for number in range(count)]
     settings = parse_config({"replay": {"memory": "8G", "cpus": 2, "nodes": 1}}).settings
     summary = summarise_replay("demo", [Fitted(each, 2048, 7200) for each in runs], settings, None)
-    freed, waits, *_ = figures(summary.headline)
+    freed, waits, *_ = figures(summary.headline, None, settings)
     assert (freed.label, waits.value) == ("Memory that would be freed", verdict)
     assert summary.headline.node_days_freed == pytest.approx(count * 0.75 * 120 / 86400)
 
@@ -73,18 +74,20 @@ def test_a_replay_opens_with_the_waits_of_its_simulated_queue(count, verdict):
 def test_without_peaks_the_memory_freed_is_unknown():
     headline = summarise_replay("demo", [Fitted(run(peak_memory_mib=None), 8192, 7200)], SETTINGS, None).headline
     assert headline.gib_hours_freed is headline.node_days_left is None
-    assert [figure.value for figure in figures(headline)] == ["unknown", "too few jobs to tell", "0", "unknown"]
-
-
-def test_every_setting_that_is_suggested_exists():
-    assert {next_step(reason).setting for reason in Reason} - {None} <= set(
-        by_whole_key(to_builtins(SETTINGS, enc_hook=int))
-    )
-    assert [next_step(Reason.NOT_RERUNNABLE, lending=each).setting for each in (False, True)] == [
-        "memory.lend",
-        "assume_rerunnable",
+    assert [figure.value for figure in figures(headline, None, SETTINGS)] == [
+        "unknown",
+        "0 min on average",
+        "0 jobs rerun",
     ]
-    assert "another release" in next_step("from_the_future").advice
+
+
+@pytest.mark.parametrize(("resource", "other"), [(MEMORY, "time"), (TIME, "mem")])
+def test_advice_names_a_real_setting_and_never_one_for_the_other_resource(resource, other):
+    steps = [next_step(reason, resource) for reason in Reason]
+    assert {step.setting for step in steps} - {None} <= set(by_whole_key(to_builtins(SETTINGS, enc_hook=int)))
+    assert [step for step in steps if other in step.advice or (step.setting or "") not in step.advice] == []
+    assert next_step(Reason.EXCLUSIVE, resource).advice == ""
+    assert "another release" in words_for("from_the_future")
 
 
 def test_sampling_counts_only_runs_that_a_shorter_interval_could_help():

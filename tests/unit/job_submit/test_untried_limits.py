@@ -10,7 +10,7 @@ from job_submit.policy.request import Request
 from job_submit.replay.scores import Fitted, job_table, memory_score
 from job_submit.reports.headline import figures
 from job_submit.reports.summary import summarise_replay
-from job_submit.reports.tables import harm_table, score_tables
+from job_submit.reports.tables import score_tables
 from tests.support.runs import run
 from tests.unit.feature_store.test_features import forecast_after
 
@@ -78,8 +78,7 @@ def test_a_score_leaves_out_the_jobs_whose_harm_is_unknown():
 
 def test_with_no_trusted_peak_the_share_killed_is_unknown_and_not_zero():
     summary = summarise_replay("demo", [Fitted(run(number, **BRIEF), 256, 7200) for number in range(9)], SETTINGS, None)
-    assert {row[1] for row in harm_table(summary, SETTINGS).rows[:2]} == {"unknown"}
-    assert figures(summary.headline)[2].value == "at least 0"
+    assert figures(summary.headline, None, SETTINGS)[2].value == "at least 0 jobs rerun"
     killed = {row[0]: row[1] for row in score_tables(summary)[0].rows}
-    assert killed.pop("as_requested") == "0.00%"
+    assert killed.pop("as requested") == "0.00%"
     assert set(killed.values()) == {"unknown"}
