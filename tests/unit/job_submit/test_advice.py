@@ -50,7 +50,7 @@ def test_sruns_words_end_in_a_command(monkeypatch):
 @pytest.mark.parametrize("content", [SCRIPT, "\ufeff" + SCRIPT.replace("\n", "\r\n")])
 def test_a_script_is_read_as_sbatch_reads_it_and_flags_win(tmp_path, content):
     (path := tmp_path / "job.sh").write_text(content, newline="")
-    fields = {"name": "my job", "nodes": 2, "tasks": 6, "cpus": 6, "minutes": 1440}
+    fields = {"name": "my job", "script_path": "job.sh", "nodes": 2, "tasks": 6, "cpus": 6, "minutes": 1440}
     assert request_of([str(path)]) == fields | {"mib_per_node": 4096}
     flags = ["--predict-time", "-Hvc2", "--mem=1G", "-o", "out", str(path), "-t", "5"]
     assert request_of(flags) == fields | {"cpus": 12, "mib_per_node": 1024}
