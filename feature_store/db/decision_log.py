@@ -26,7 +26,7 @@ _DECIDED = DecisionRecord.__struct_fields__
 _SEEN = ("job_id", "outcome", "outcome_time")
 # Job ids wrap around, so an old decision with the same id may be another job's.
 _LONGEST_STAY_S = 90 * DAY
-_Known = sa.Row[tuple[str, str, float, str, str | None]]
+_Known = sa.Row[tuple[str, str, float, str, str | None, int]]
 
 
 def deliver_journal(store: Store, directory: Path, cluster: str, peek: bool = False) -> None:
@@ -141,9 +141,12 @@ def link_runs(connection: sa.Connection, cluster: str, batch: list[Run]) -> list
         known = by_token.get(run.token) if run.token else by_job.get(submission_id(run.job_id))
         marker = find_marker(known.marker) if known else None
         if not run.token and marker and _is_same_job(run, known):
-            run = with_original_request(run, _with_late_size(marker, run, late[marker.token]))
+            # A decision that was found by its time may be a neighbour's, so accounting's family counts if it has one.
+            own = replace(marker, family=run.family) if run.program else marker
+            run = with_original_request(run, _with_late_size(own, run, late[marker.token]))
         if run.token:
-            run = replace(run, size_hints=run.size_hints or (known.size_hints if known else None))
+            if known and marker and marker.family == run.family:
+                run = replace(run, size_hints=run.size_hints or known.size_hints, script=run.script or known.script)
             sightings.append(_sighting(cluster, run, marker))
         linked.append(run)
     write_sightings(connection, sightings)
@@ -180,7 +183,7 @@ def decisions_of_unmarked(connection: sa.Connection, cluster: str, jobs: Sequenc
 
 
 def _lookup(connection: sa.Connection, cluster: str, column: sa.Column[str], values: set[str]) -> dict[str, _Known]:
-    query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints"]).where(
+    query = sa.select(column.label("key"), *decisions.c["user", "time", "marker", "size_hints", "script"]).where(
         decisions.c.cluster == cluster, decisions.c.follows.is_(None)
     )
     rows = rows_among(connection, query, column, list(values))
