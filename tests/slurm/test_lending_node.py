@@ -33,7 +33,8 @@ done"""
 def cluster(release, tmp_path_factory):
     extra = "" if release == USUAL else "PrologFlags=Contain"
     with marking_cluster(tmp_path_factory.mktemp("hook"), release, extra) as running:
-        (running.work / "limits").write_text(LIMITS)
+        # Where a running job can be shrunk, a node with no swap leaves memsw alone.
+        (running.work / "limits").write_text(LIMITS.replace("memsw.", "") if release == NEWEST else LIMITS)
         yield running
 
 
