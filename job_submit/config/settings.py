@@ -147,7 +147,7 @@ class Ingest(Section, frozen=True):
 
 class Replay(Section, frozen=True):
     max_memory: Annotated[
-        Mib | None, _doc("A node's memory, which bounds raises and loans. Unset: the largest request so far.")
+        Mib | None, _doc("A node's memory. Unset: the largest request so far, and for loans at least 256G.")
     ] = None
     max_time: Annotated[Seconds | None, _doc("Longest raise. Unset: the longest request so far.")] = None
     cpus: Annotated[Count | None, _doc("CPUs of the simulated cluster. Unset: the most seen in use.")] = None

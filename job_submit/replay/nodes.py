@@ -12,6 +12,13 @@ from job_submit.node.banker import Claim, can_all_finish
 
 # Accounting does not say when a job reached its peak. A borrower is taken to do so after this share of its run.
 GROWS_AFTER = 0.25
+# The memory of an ordinary compute node.
+USUAL_NODE_MIB = 256 * 1024
+
+
+def assumed_node_mib(largest_request_mib: float) -> float:
+    """For nodes of unknown size. Requests show only a lower bound, far below the truth where all jobs are small."""
+    return max(USUAL_NODE_MIB, largest_request_mib)
 
 
 class Demand(NamedTuple):
@@ -28,7 +35,7 @@ class Demand(NamedTuple):
 @dataclass(eq=False, slots=True)
 class _Job:
     number: int
-    nodes: list["_Node"]
+    nodes: list["NodeState"]
     cpus: int
     booking: int
     request: int
@@ -40,27 +47,32 @@ class _Job:
 
 
 @dataclass(eq=False, slots=True)
-class _Node:
+class NodeState:
     number: int
+    mib: int
     free_cpus: float
     unbooked: int
     ungranted: int
     begun: set[_Job] = field(default_factory=set)
     waiting: list[_Job] = field(default_factory=list)
 
+    def has_room(self, demand: Demand) -> bool:
+        fits = demand.cpus <= self.free_cpus and demand.booking_mib <= self.unbooked
+        return fits and demand.request_mib <= self.mib and not self.waiting
+
 
 class Nodes:
-    """Equal nodes. Without a count there are as many as the jobs need."""
+    """Nodes of one size, and any that are added. Without a count there are as many as the jobs need."""
 
     def __init__(self, memory_mib: int, cpus: float = inf, node_count: int | None = None) -> None:
         self._mib, self._cpus, self._is_fixed = memory_mib, cpus, node_count is not None
-        self._nodes: list[_Node] = []
+        self._nodes: list[NodeState] = []
         # The unbooked memory, free CPUs and number of each node, the fullest first.
         self._by_room: list[tuple[int, float, int]] = []
         self._part_ends: list[tuple[int, int, _Job]] = []
         self._order = count()
         for _ in range(node_count or 0):
-            self._add_node()
+            self.add(self._mib, self._cpus)
 
     @property
     def next_change(self) -> float:
@@ -68,17 +80,23 @@ class Nodes:
 
     def place(self, number: int, demand: Demand, now: int, node_count: int = 1) -> bool:
         """On the fullest nodes with room for the booking, if there are enough. One where a job waits is closed."""
-        booking, request = (min(self._mib, ceil(mib)) for mib in (demand.booking_mib, demand.request_mib))
+        booking = min(self._mib, ceil(demand.booking_mib))
         cpus, first = int(min(self._cpus, demand.cpus)), bisect_left(self._by_room, (booking, 0, 0))
         roomy = (self._nodes[self._by_room[at][2]] for at in range(first, len(self._by_room)))
         nodes = list(islice((node for node in roomy if node.free_cpus >= cpus and not node.waiting), node_count))
         if self._is_fixed and len(nodes) < node_count:
             return False
-        nodes += [self._add_node() for _ in range(node_count - len(nodes))]
+        nodes += [self.add(self._mib, self._cpus) for _ in range(node_count - len(nodes))]
+        self.start(number, demand, now, nodes)
+        return True
+
+    def start(self, number: int, demand: Demand, now: int, nodes: list[NodeState]) -> None:
+        size = nodes[0].mib
+        booking, request = min(size, ceil(demand.booking_mib)), min(size, ceil(demand.request_mib))
+        cpus = int(min(self._cpus, demand.cpus))
         job = _Job(number, nodes, cpus, booking, request, _parts(demand, booking, request), now)
         self._book(job, 1)
         self._wait(job, now)
-        return True
 
     def advance(self, now: float) -> Iterator[tuple[int, int]]:
         """Yields the number of each job that has ended by now, and the seconds for which it waited for room."""
@@ -96,8 +114,8 @@ class Nodes:
                     self._try_grant(waiting, time)
             yield job.number, job.waited_s
 
-    def _add_node(self) -> _Node:
-        node = _Node(len(self._nodes), self._cpus, self._mib, self._mib)
+    def add(self, memory_mib: int, cpus: float) -> NodeState:
+        node = NodeState(len(self._nodes), memory_mib, cpus, memory_mib, memory_mib)
         self._nodes.append(node)
         insort(self._by_room, (node.unbooked, node.free_cpus, node.number))
         return node
@@ -127,12 +145,12 @@ class Nodes:
         job.granted, job.waited_s = wanted, job.waited_s + now - job.waiting_since
         heapq.heappush(self._part_ends, (now + seconds, next(self._order), job))
 
-    def _may_hold(self, node: _Node, job: _Job, wanted: int) -> bool:
+    def _may_hold(self, node: NodeState, job: _Job, wanted: int) -> bool:
         # A job that could finish first leaves the others as safe as they were, which saves sorting them.
         if job.request - job.granted <= node.ungranted:
             return True
         others = (Claim(each.request, each.granted) for each in node.begun if each is not job)
-        return can_all_finish(self._mib, [*others, Claim(job.request, wanted)])
+        return can_all_finish(node.mib, [*others, Claim(job.request, wanted)])
 
 
 def _parts(demand: Demand, booking: int, request: int) -> list[tuple[int, int]]:

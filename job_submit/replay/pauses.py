@@ -6,7 +6,7 @@ from math import ceil, inf
 import pandas as pd
 from msgspec.structs import replace
 
-from job_submit.replay.nodes import Demand, Nodes
+from job_submit.replay.nodes import Demand, Nodes, assumed_node_mib
 from job_submit.replay.scores import Fitted
 
 
@@ -22,7 +22,7 @@ def demand_of(job: Fitted) -> Demand:
 
 
 def with_pauses(jobs: Sequence[Fitted], node_mib: float | None = None) -> list[Fitted]:
-    """On nodes of this size, or else with the most memory and CPUs that any job asked of one."""
+    """On nodes of this size, or else of an assumed one. Whether a job with no peak would have waited is unknown."""
     if not any(job.lent for job in jobs):
         return list(jobs)
     starts = sorted((job.run.start_time, index, demand_of(job)) for index, job in enumerate(jobs))
@@ -45,10 +45,12 @@ def _waits_s(starts: Sequence[tuple[int, int, Demand]], node_mib: float | None) 
         nodes = Nodes(ceil(node_mib))
     else:
         demands = [demand for _, _, demand in starts]
-        nodes = Nodes(ceil(max(each.request_mib for each in demands)), max(each.cpus for each in demands))
+        largest_mib = max(1, *(each.request_mib for each in demands))
+        node_mib = assumed_node_mib(largest_mib)
+        nodes = Nodes(ceil(node_mib), max(each.cpus for each in demands) * node_mib // largest_mib)
     waits_s: dict[int, int] = {}
     for time, number, demand in starts:
         waits_s.update(nodes.advance(time))
         nodes.place(number, demand, time)
     waits_s.update(nodes.advance(inf))
-    return waits_s
+    return waits_s | {number: 0 for _, number, demand in starts if not demand.peak_mib}

@@ -19,6 +19,7 @@ from job_submit.policy.outcomes import WINDOW_JOBS, Spending, ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import AWAITS_LOAN, TRAIT_LASTS_S, Request, Waiting, traits_of_name
 from job_submit.policy.size_classes import size_classes_for
+from job_submit.replay.nodes import assumed_node_mib
 from job_submit.replay.pauses import with_pauses
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
@@ -147,7 +148,7 @@ class SimulatedSite:
 
     @property
     def _node_mib(self) -> float:
-        return self.config.settings.replay.node_mib or self._largest_mib
+        return self.config.settings.replay.node_mib or assumed_node_mib(self._largest_mib)
 
     def _decide(self, run: Run, request: Request, expected: Forecast, token: str, now: int) -> Decision:
         limits, asked_mib = self.config.settings.replay, run.requested_memory_mib or 0

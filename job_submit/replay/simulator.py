@@ -1,8 +1,9 @@
 """A queue under first-come EASY backfilling, with the cluster's CPUs and memory as two pools.
 
 Given nodes, a job also needs room on them to start; the first job's reservation is still planned on the pools.
-A job that reaches a time cap or its plan gets its own request back. One that a memory cap kills holds its place for its
-whole run, then queues again as its owner asked. A paused borrower holds its place too.
+A job that reaches a time cap gets its own request back. Past a plan it is taken, as in Slurm, to need half of what
+remains of its limit. One that a memory cap kills holds its place for its whole run, then queues again as its owner
+asked. A paused borrower holds its place too.
 """
 
 import heapq
@@ -44,16 +45,17 @@ class QueueScore(Struct, frozen=True):
     mean_wait_min_by_period: list[float]
 
 
-def simulated_cluster(jobs: pd.DataFrame, settings: Replay, logged_cpus: int | None) -> Cluster:
-    def most_in_use(amounts: "pd.Series[float]") -> int:
-        changes = pd.concat([amounts.set_axis(jobs.start_time), -amounts.set_axis(jobs.end_time)])
-        return ceil(max(changes.groupby(level=0).sum().cumsum().max(), amounts.max()))
+def most_in_use(jobs: pd.DataFrame, amounts: "pd.Series[float]") -> int:
+    changes = pd.concat([amounts.set_axis(jobs.start_time), -amounts.set_axis(jobs.end_time)])
+    return ceil(max(changes.groupby(level=0).sum().cumsum().max(), amounts.max()))
 
+
+def simulated_cluster(jobs: pd.DataFrame, settings: Replay, logged_cpus: int | None) -> Cluster:
     requested_mib = jobs.requested_memory_mib.fillna(0) * jobs.nodes
-    cpus = settings.cpus or logged_cpus or most_in_use(jobs.cpus.astype(float))
+    cpus = settings.cpus or logged_cpus or most_in_use(jobs, jobs.cpus.astype(float))
     return Cluster(
         cpus=cpus,
-        memory_mib=settings.memory or (most_in_use(requested_mib) if jobs.measured.any() else 0),
+        memory_mib=settings.memory or (most_in_use(jobs, requested_mib) if jobs.measured.any() else 0),
         nodes=settings.nodes and min(settings.nodes, cpus),
     )
 
@@ -95,6 +97,7 @@ class _Simulation:
         self._queue, self._running = _Table(), _Table()
         self._started_at: dict[int, int] = {}
         self._reruns: set[int] = set()
+        self._is_past_plan = np.zeros(len(jobs), bool)
         self._events = [(job.run.submit_time, _SUBMIT, index) for index, job in enumerate(jobs)]
         heapq.heapify(self._events)
 
@@ -109,6 +112,7 @@ class _Simulation:
             else:
                 scan_from = 0
                 _, cpus, mib, _ = self._running.pop(int((self._running.columns[3] == index).argmax()))
+                self._is_past_plan[index] = kind == _EXTEND and job.planned
                 if kind == _EXTEND:
                     self._plan(self._started_at[index] + (job.run.time_limit_s or 0), cpus, mib, index)
                     continue
@@ -185,7 +189,7 @@ class _Simulation:
             fits = (cpus <= self._free_cpus) & (mibs <= self._free_mib)
             if not fits.any():
                 return
-            start_time, spare_cpus, spare_mib = reservation or self._reserve()
+            start_time, spare_cpus, spare_mib = reservation or self._reserve(now)
             in_time = limits <= start_time - now
             fits &= in_time | ((cpus <= spare_cpus) & (mibs <= spare_mib))
             first = int(fits.argmax())
@@ -198,9 +202,13 @@ class _Simulation:
             else:
                 position += 1
 
-    def _reserve(self) -> tuple[int, int, int]:
+    def _reserve(self, now: int) -> tuple[int, int, int]:
         """When the first job in the queue can start, and the CPUs and memory that it will leave over."""
-        ends, cpus, mibs, _ = self._running.columns
+        ends, cpus, mibs, indexes = self._running.columns
+        if (is_past_plan := self._is_past_plan[indexes]).any():
+            ends = np.where(is_past_plan, (now + ends) // 2, ends)
+            order = ends.argsort()
+            ends, cpus, mibs = ends[order], cpus[order], mibs[order]
         spare_cpus = cpus.cumsum() + (self._free_cpus - self._queue.columns[1, 0])
         spare_mib = mibs.cumsum() + (self._free_mib - self._queue.columns[2, 0])
         start_time = ends[max(spare_cpus.searchsorted(0), spare_mib.searchsorted(0))]

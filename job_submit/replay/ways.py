@@ -1,10 +1,12 @@
 """The three ways to lower a request, and what each would free if the site gave it what it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from feature_store.records import Run
 from feature_store.units import HOUR
@@ -31,11 +33,21 @@ class Gain(NamedTuple):
     share_paused: float = 0
 
 
+class Bookings(NamedTuple):
+    """Each has a value for every job. Raises are no part of it, nor is a lower limit whose harm is unknown."""
+
+    mib: NDArray[np.float64]
+    lent: NDArray[np.bool_]
+    rerun: NDArray[np.bool_]
+
+
 class Gains(NamedTuple):
     # By way. None is unknown.
     by_way: dict[str, Gain | None]
     # The number of jobs whose stored forecasts gave an estimate. None in a replay.
     estimated_from: int | None = None
+    # By each way that lowers memory, in a replay.
+    bookings: Mapping[str, Bookings] = {}
 
 
 class Way(Struct, frozen=True, kw_only=True):
@@ -75,12 +87,25 @@ def replay_with_gains(
         ]
         positions |= {LOAN: position(WITH_LOANS), HARD_CAP: position(WITH_HARD_CAPS | {"rule": rules})}
     results = replay(runs, configs, progress)
-    return results[0], Gains({way: gain_of(way, results[at]) for way, at in positions.items()})
+    by_way, bookings = {}, {}
+    for way, at in positions.items():
+        by_way[way] = gain_of(way, jobs := job_table(results[at]))
+        if way != TIME and by_way[way]:
+            bookings[way] = bookings_of(jobs)
+    return results[0], Gains(by_way, bookings=bookings)
 
 
-def gain_of(way: str, fitted: Sequence[Fitted]) -> Gain | None:
+def bookings_of(jobs: pd.DataFrame) -> Bookings:
+    lowered = jobs.memory_capped & ~jobs.harm_unknown
+    return Bookings(
+        mib=jobs.given_mib.where(lowered, jobs.requested_memory_mib).fillna(0).to_numpy(),
+        lent=(lowered & jobs.lent).to_numpy(),
+        rerun=(lowered & (jobs.killed | jobs.failed_twice)).to_numpy(),
+    )
+
+
+def gain_of(way: str, jobs: pd.DataFrame) -> Gain | None:
     """After the cost of kills. Raises are no part of it."""
-    jobs = job_table(fitted)
     lowered, waste = _lowered(way, jobs), _waste(way, jobs)
     if way == TIME:
         freed = waste - (jobs.given_s - jobs.elapsed_s).clip(lower=0) * jobs.cpus / HOUR

@@ -23,8 +23,9 @@ from job_submit.policy.outcomes import Outcomes, ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.replay import ways
+from job_submit.replay.nodes import assumed_node_mib
 from job_submit.replay.pauses import with_pauses
-from job_submit.replay.scores import Fitted
+from job_submit.replay.scores import Fitted, job_table
 from job_submit.server.evidence import unpack_evidence
 from trainer.model.curve import Curve
 
@@ -61,11 +62,11 @@ def estimate_gains(
     connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]], config: Config, node_mib: float | None
 ) -> ways.Gains:
     jobs = _latest_jobs(connection, conditions, config)
-    largest_mib = max((job.run.requested_memory_mib or 0 for job in jobs), default=0)
+    assumed_mib = assumed_node_mib(max((job.run.requested_memory_mib or 0 for job in jobs), default=0))
     played = {
-        way: with_pauses(_play(way, jobs, config, node_mib or largest_mib), node_mib) for way in ways.NEEDS if jobs
+        way: with_pauses(_play(way, jobs, config, node_mib or assumed_mib), node_mib) for way in ways.NEEDS if jobs
     }
-    return ways.Gains({way: ways.gain_of(way, fitted) for way, fitted in played.items()}, len(jobs))
+    return ways.Gains({way: ways.gain_of(way, job_table(fitted)) for way, fitted in played.items()}, len(jobs))
 
 
 def _latest_jobs(connection: sa.Connection, conditions: Sequence[sa.ColumnElement[bool]], config: Config) -> list[_Job]:

@@ -1,7 +1,7 @@
 """The figures of a report or a replay. A Summary is what --json prints."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,8 +9,10 @@ from msgspec import Struct
 
 from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
 from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.nodes import Node
 from job_submit.config.settings import Settings
 from job_submit.replay import simple_rules
+from job_submit.replay.bottleneck import Bottleneck, bottleneck_of
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
 from job_submit.replay.ways import Gains, Way, ways_of
@@ -22,8 +24,8 @@ from job_submit.reports.waits import Waits, against_control_group, in_simulation
 
 OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
-    "A replay assumes that every node can lend, and that Slurm has time_min_as_soft_limit. Unless replay.max_memory "
-    "is set, it takes a node to be no larger than the largest request so far, which can understate loans. "
+    "A replay assumes that every node can lend, and that Slurm has time_min_as_soft_limit. Where a node's size "
+    "is not given, it lends as if that were 256G, or the largest request so far if that is more. "
     "Accounting does not show scripts, --no-requeue, --exclusive, reservations or which jobs were "
     "interactive. Live, those jobs and the control group are left alone, and ingest lags by minutes, so savings "
     "will be lower. No job here counts as having --requeue."
@@ -55,6 +57,8 @@ class Summary(Struct, kw_only=True):
     by_user: Breakdown
     sampling: SamplingCost
     energy: EnergySaved | None = None
+    # Only in a replay.
+    bottleneck: Bottleneck | None = None
 
 
 def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
@@ -102,7 +106,12 @@ def summarise(
 
 
 def summarise_replay(
-    cluster: str, ours: Sequence[Fitted], settings: Settings, logged_cpus: int | None, gains: Gains | None = None
+    cluster: str,
+    ours: Sequence[Fitted],
+    settings: Settings,
+    logged_cpus: int | None,
+    gains: Gains | None = None,
+    nodes: Mapping[str, Node] | None = None,
 ) -> Summary:
     runs, jobs = [job.run for job in ours], job_table(ours)
     size, requested = simulated_cluster(jobs, settings.replay, logged_cpus), simple_rules.as_requested(runs)
@@ -110,6 +119,7 @@ def summarise_replay(
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
     summary = summarise(cluster, jobs, settings, None, gains, waits)
     summary.queue, summary.caveat = queue, CAVEAT
+    summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay)
     for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():
         theirs = job_table(simple_rules.play(rule, runs, settings) if rule else requested)
         if memory := memory_score(theirs):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from job_submit.config.settings import Settings
 from job_submit.reports import tables
+from job_submit.reports.answer import answer, answer_tables
 from job_submit.reports.headline import figures
 from job_submit.reports.output import print_table, say
 from job_submit.reports.summary import Summary
@@ -28,6 +29,10 @@ def print_tables(listed: Iterable[tables.Table]) -> None:
 def print_summary(summary: Summary, settings: Settings) -> None:
     say(f"Cluster {summary.cluster}: {summary.jobs:,} jobs")
     say()
+    if summary.headline.basis == "replay":
+        _print_wrapped(answer(summary.bottleneck))
+        print_tables(answer_tables(summary.bottleneck))
+        say()
     for figure in figures(summary.headline):
         say(f"{figure.label}: {figure.value}")
         _print_wrapped(figure.detail, "  ")

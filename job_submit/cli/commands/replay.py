@@ -11,6 +11,12 @@ from job_submit.reports.output import print_json, progress_bar, write_csv
 
 @click.command()
 @export_options(required=True)
+@click.option(
+    "--nodes",
+    "nodes_file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Saved output of `scontrol show nodes`. Without it, this host's Slurm is asked, or the sizes are guessed.",
+)
 @click.option("--decisions", type=OUTPUT, help="Write each job's limits and reason as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON, a line for each cluster.")
 @click.option("--html", type=OUTPUT, help="Write the summary as a page with plots.")
@@ -19,21 +25,25 @@ def command(
     invocation: Invocation,
     files: tuple[Path, ...],
     columns: str | None,
+    nodes_file: Path | None,
     decisions: Path | None,
     as_json: bool,
     html: Path | None,
 ) -> None:
     """Show what the policy would have done to the jobs in sacct exports or SWF logs. Needs no store."""
+    from feature_store.readers.node_sizes import read_nodes
     from job_submit.cli.history import load_history
+    from job_submit.cli.replay_nodes import nodes_of, with_node_size
     from job_submit.replay.scores import job_table
     from job_submit.replay.ways import replay_with_gains
     from job_submit.reports.summary import summarise_replay
     from job_submit.reports.text import print_summary
 
+    given = read_nodes(nodes_file) if nodes_file else None
     config, histories = invocation.config, load_history(invocation, files, columns)
-    if clash := next(
-        (out for out in (decisions, html) for file in files if out and out.resolve() == file.resolve()), None
-    ):
+    nodes = {history.cluster: nodes_of(history, given) for history in histories}
+    inputs = {file.resolve() for file in (*files, nodes_file) if file}
+    if clash := next((out for out in (decisions, html) if out and out.resolve() in inputs), None):
         raise click.UsageError(f"{clash} is one of the exports; name another file for the output.")
     with ExitStack() as stack:
         # Opened first, so that a bad path shows before the work is done.
@@ -41,7 +51,10 @@ def command(
             path and stack.enter_context(path.open("w", encoding="utf-8")) for path in (decisions, html)
         )
         with progress_bar("Replaying", sum(len(history.runs) for history in histories)) as advance:
-            results, gains = zip(*(replay_with_gains(each.runs, config, advance) for each in histories), strict=True)
+            played = [
+                replay_with_gains(each.runs, with_node_size(config, nodes[each.cluster]), advance) for each in histories
+            ]
+            results, gains = zip(*played, strict=True)
         if csv_file:
             rows = (
                 (job.run.job_id, _plain(job.memory_mib), job.time_limit_s, job.reason)
@@ -51,7 +64,9 @@ def command(
             write_csv(csv_file, ("job_id", "memory_mib", "time_limit_s", "reason"), rows)
         with progress_bar("Playing the other rules and the queue", None):
             summaries = [
-                summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus, gained)
+                summarise_replay(
+                    history.cluster, jobs, config.settings, history.logged_cpus, gained, nodes[history.cluster]
+                )
                 for history, jobs, gained in zip(histories, results, gains, strict=True)
             ]
         if html_file:

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from job_submit.config.loading import parse_config
 from job_submit.replay.nodes import Demand, Nodes
 from job_submit.replay.pauses import paused_seconds, with_pauses
+from job_submit.replay.playback import replay
 from job_submit.replay.scores import Fitted, job_table
 from job_submit.replay.simulator import Cluster, simulate
 from tests.support.runs import START, run
@@ -30,6 +32,20 @@ def test_an_unchanged_job_is_owed_its_whole_request_however_little_it_uses():
     jobs = [job(0, 8192, 100), job(10, 1000, 5000)]
     assert [each.paused_s for each in with_pauses(jobs, 12000)] == [0, 740]
     assert [each.paused_s for each in with_pauses(jobs, 13200)] == [0, 0]
+
+
+def test_a_job_with_no_peak_is_not_counted_as_paused():
+    jobs = [job(0, 1000, 5000), job(300, 6000, None)]
+    assert [each.paused_s for each in with_pauses(jobs, 12000)] == [0, 0]
+    assert [each.paused_s for each in with_pauses([jobs[0], job(300, 6000, 6000)], 12000)] == [0, 700]
+
+
+def test_nodes_of_unknown_size_are_not_taken_to_be_as_small_as_the_largest_request():
+    booked = [
+        replay([run(number) for number in range(200)], [parse_config({"replay": size})])[0][-1].memory_mib
+        for size in ({}, {"max_memory": "8G"})
+    ]
+    assert booked[0] < 500 < booked[1] == 6144
 
 
 @pytest.mark.parametrize("nodes", [None, 1])

@@ -182,6 +182,13 @@ def test_backfill_takes_only_jobs_that_cannot_delay_the_first():
     assert total_wait_s(running, first, queued(2, 1, 150, 500, given_s=60)) == 151
 
 
+@pytest.mark.parametrize(("planned", "limit", "wait_s"), [(True, 400, 0), (True, 401, 110), (False, 401, 0)])
+def test_a_job_past_its_plan_is_taken_to_need_half_of_what_remains(planned, limit, wait_s):
+    # At second 200, 800 of its limit remain. The second job is due once it ends, and the third may fit before that.
+    running = replace(queued(0, 3, 300, 1000, given_s=60), planned=planned)
+    assert total_wait_s(running, queued(200, 4, 10, 10), queued(200, 1, 50, limit)) == 100 + wait_s
+
+
 def test_memory_is_a_resource_and_a_kill_costs_a_rerun():
     assert total_wait_s(queued(0, 1, 100, 100), queued(0, 1, 100, 100), memory_mib=1500) == 100
     assert total_wait_s(queued(0, 1, 100, 100, given_mib=500), queued(0, 1, 100, 100), memory_mib=1500) == 0
