@@ -118,7 +118,10 @@ class Site:
         return path
 
     def learn(self, count=600, kinds=KINDS, seed=0):
-        self.run("ingest", self.write("history.psv", generated_export(count, time.time(), kinds, seed)))
+        return self.learn_from(generated_export(count, time.time(), kinds, seed))
+
+    def learn_from(self, export):
+        self.run("ingest", self.write("history.psv", export))
         self.run("train")
         self._has_model = True
         return self

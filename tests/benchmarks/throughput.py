@@ -1,0 +1,177 @@
+"""python -m tests.benchmarks.throughput TRACE: a trace's jobs, shrunk and queued at once on a real Slurm. Needs root.
+
+They run as requested, with slurmfit's loans, and with their exact peaks. The replay predicts all three.
+"""
+
+import argparse
+import random
+import time
+from datetime import datetime
+from itertools import cycle
+from math import ceil
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from feature_store.slurm.nodes import Node
+from feature_store.units import DAY, MINUTE, parse_seconds
+from job_submit.cli.demo.history import ACCOUNT, HEADER, PARTITION
+from job_submit.replay.busy_periods import AS_REQUESTED, EXACT_PEAKS, throughputs, with_yardsticks
+from job_submit.replay.full_queue import DEPTH, Played, throughput_of
+from job_submit.replay.playback import replay
+from job_submit.replay.scores import job_table
+from job_submit.replay.ways import LOAN, bookings_of
+from tests.support.cluster import Cluster
+from tests.support.exports import read
+from tests.support.waiting import until
+
+NODE_MIB, SHORTEST_S, LONGEST_S, HISTORY_JOBS = 4096, 3, 40, 3000
+# What a job's shell and programs take besides their data.
+OVERHEAD_MIB = 5
+# Accounts that every Debian has.
+USERS = ["games", "daemon", "bin", "sys", "man", "lp", "mail", "news", "uucp", "proxy", "www-data", "backup", "list"]
+SLURM_CONF = f"SchedulerParameters=batch_sched_delay=0,bf_interval=1,bf_window=43200,bf_max_job_test={DEPTH}"
+
+
+def shrunk(runs, arguments, now):
+    """The history, and the jobs to queue: an even sample of the tenth of the trace that follows its first half.
+
+    Time limits stay as they are, since Slurm counts whole minutes, and the history keeps its run times.
+    """
+    scale, first = arguments.node_gib * 1024 / NODE_MIB, len(runs) // 2
+    split_time = runs[first].submit_time
+
+    def usable(some):
+        known = (run for run in some if run.peak_memory_mib and run.requested_memory_mib and run.time_limit_s)
+        fitting = (run for run in known if run.requested_memory_mib <= scale * NODE_MIB and not run.out_of_memory)
+        return [run for run in fitting if run.nodes == 1 and run.cpus <= arguments.node_cpus and run.elapsed_s]
+
+    past = usable(run for run in runs if run.end_time < split_time)[-HISTORY_JOBS:]
+    later = usable(runs[first : first + len(runs) // 10])
+    if not past or len(later) < arguments.jobs:
+        raise SystemExit(f"the trace has too few measured jobs that fit these nodes for --jobs {arguments.jobs}")
+    sample = [later[at * len(later) // arguments.jobs] for at in range(arguments.jobs)]
+    users = dict(zip(dict.fromkeys(run.user for run in sample), cycle(USERS)))
+    speed = np.percentile([run.elapsed_s for run in sample], 90) / LONGEST_S
+
+    def smaller(run, **times):
+        asked = max(2 * OVERHEAD_MIB, ceil(run.requested_memory_mib / scale))
+        peak = min(asked, max(OVERHEAD_MIB + 1, ceil(run.peak_memory_mib / scale)))
+        user = users.get(run.user, run.user)
+        return replace(run, user=user, requested_memory_mib=asked, peak_memory_mib=peak, **times)
+
+    def moved(run):
+        shift = now - split_time
+        return smaller(run, **{key: getattr(run, key) + shift for key in ("submit_time", "start_time", "end_time")})
+
+    def queued(run):
+        run_s = min(LONGEST_S, max(SHORTEST_S, round(run.elapsed_s / speed)))
+        times = {"submit_time": now, "start_time": now, "end_time": now + run_s, "elapsed_s": run_s}
+        return smaller(run, **times, time_limit_s=min(29 * DAY, max(10 * MINUTE, run.time_limit_s)))
+
+    return [*map(moved, past)], [*map(queued, sample)]
+
+
+def export_of(runs):
+    yield HEADER
+    for number, run in enumerate(runs, 10**6):
+        times = "|".join(
+            datetime.fromtimestamp(at).isoformat() for at in (run.submit_time, run.start_time, run.end_time)
+        )
+        shared = f"{run.state}|{times}|{run.elapsed_s}"
+        request = f"{run.time_limit_s // MINUTE}|1|{run.cpus}||{run.requested_memory_mib}M"
+        yield f"{number}|{run.user}|{ACCOUNT}|{PARTITION}|{shared}|{request}|||{run.name}"
+        yield f"{number}.batch||{ACCOUNT}||{shared}||1|{run.cpus}|1||{run.peak_memory_mib}M||batch"
+
+
+def predicted(past, jobs, config, nodes):
+    runs = read("\n".join(export_of(past + jobs)) + "\n", sample_interval_s=1).runs
+    table = job_table(replay(runs, [config])[0][len(past) :])
+    return throughputs(table, with_yardsticks(table, {LOAN: bookings_of(table)}), np.arange(len(jobs)), nodes)
+
+
+def submit(cluster, job, way, draw):
+    """It takes a third of its memory at once, and the rest at some moment in the first half of its run."""
+    data_mib, grows_at = max(1, int(0.99 * job.peak_memory_mib) - OVERHEAD_MIB), draw.uniform(0, job.elapsed_s / 2)
+    script = (
+        f"./eat {data_mib // 3} {job.elapsed_s} & sleep {grows_at:.1f}\n"
+        f"./eat {data_mib - data_mib // 3} {job.elapsed_s - grows_at:.1f} && wait $!"
+    )
+    mib = job.peak_memory_mib if way == EXACT_PEAKS else job.requested_memory_mib
+    options = ["-H", "-N1", "-o/dev/null", f"-c{job.cpus}", *(["--comment=slurmfit=off"] * (way != LOAN))]
+    limit = job.time_limit_s // MINUTE
+    return cluster.sbatch(job.name, *options, script=script, mem=f"{mib}M", time=limit, user=job.user)
+
+
+def measured(cluster, jobs, way):
+    draw = random.Random(0)
+    by_id = {submit(cluster, job, way, draw): job for job in jobs}
+    ids = ",".join(by_id)
+    cluster.run("scontrol", "update", f"PartitionName={PARTITION}", "State=DOWN")
+    cluster.run("scontrol", "release", ids)
+    cluster.run("scontrol", "update", f"PartitionName={PARTITION}", "State=UP")
+    until(lambda: not cluster.run("squeue", "-h", "-o%i").stdout, 3600, 5)
+
+    def accounted():
+        fields = "-ojobid,state,start,end,suspended,admincomment"
+        rows = cluster.run("env", "SLURM_TIME_FORMAT=%s", "sacct", "-nPXD", "-j", ids, fields).stdout.splitlines()
+        cells = [row.split("|") for row in rows]
+        return all(row[3].isdigit() for row in cells) and cells
+
+    rows = until(accounted, 120, 2)
+    last, began = {row[0]: row for row in rows}, min(int(row[2]) for row in rows)
+    assert (states := {row[1] for row in last.values()}) == {"COMPLETED"}, states
+    played = [
+        Played(int(start) - began, int(end) - began, by_id[job_id].elapsed_s, by_id[job_id].cpus, is_rerun=False)
+        for job_id, _, start, end, *_ in last.values()
+    ]
+    overhead_s = np.median([run.end - run.start - run.run_s for run in played])
+    print(f"{way}: {sum(':lent' in row[5] for row in rows)} loans; Slurm added a median of {overhead_s:g} s to a run")
+    paused = sum(bool(parse_seconds(row[4])) for row in rows)
+    return throughput_of(played)._replace(paused=paused, reruns=len(rows) - len(last))
+
+
+def show(label, by_way, cpus):
+    for way, each in by_way.items():
+        print(
+            f"{label}, {way}: all done in {each.all_done_s:.0f} s, {each.busy_cpus / cpus:.1%} of CPUs busy while jobs "
+            f"waited, mean wait {each.mean_wait_s:.0f} s, {each.paused} paused, {each.reruns} rerun"
+        )
+    for name, rate in (
+        ("jobs waited", lambda each: each.busy_cpus),
+        ("all were done", lambda each: 1 / each.all_done_s),
+    ):
+        ours, exact = (rate(by_way[way]) / rate(by_way[AS_REQUESTED]) - 1 for way in (LOAN, EXACT_PEAKS))
+        print(f"{label}, work a second for as long as {name}: {ours:+.1%} with loans, {exact:+.1%} with exact peaks")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    for option, default in (("--jobs", 200), ("--nodes", 3), ("--node-cpus", 64), ("--node-gib", 128)):
+        parser.add_argument(option, type=int, default=default)
+    arguments = parser.parse_args()
+    runs = sorted(read(arguments.trace.read_bytes()).runs, key=lambda run: run.submit_time)
+    past, jobs = shrunk(runs, arguments, int(time.time()))
+    knobs = {"LAB_NODES": arguments.nodes, "LAB_CPUS": arguments.node_cpus, "LAB_MEMORY": NODE_MIB, "LAB_FREQ": 30}
+    settings = {
+        "mode": "enforce",
+        "assume_rerunnable": False,
+        "ingest": {"sample_interval": "00:00:01", "stale_after": "1-0"},
+        "memory": {"floor": f"{ceil(256 * NODE_MIB / arguments.node_gib / 1024)}M", "raise": False},
+        "time": {"cap": False, "raise": False},
+        "replay": {"max_memory": f"{NODE_MIB}M"},
+    }
+    knobs = {name: str(value) for name, value in knobs.items()} | {"LAB_USERS": " ".join(USERS)}
+    nodes, cpus = [Node(arguments.node_cpus, NODE_MIB, ())] * arguments.nodes, arguments.nodes * arguments.node_cpus
+    with Cluster(SLURM_CONF, knobs=knobs, lending=True, **settings) as cluster:
+        site = cluster.site
+        show("predicted", predicted(past, jobs, site.config, nodes), cpus)
+        cluster.run("scontrol", "update", f"PartitionName={PARTITION}", "MaxTime=UNLIMITED")
+        site.learn_from(export_of(past)).serve()
+        show("measured", {way: measured(cluster, jobs, way) for way in (AS_REQUESTED, LOAN, EXACT_PEAKS)}, cpus)
+
+
+if __name__ == "__main__":
+    main()
