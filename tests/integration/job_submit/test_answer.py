@@ -27,12 +27,13 @@ def site():
 
 
 def test_a_replay_opens_with_the_answer_and_its_figures(site):
-    text = " ".join(site.run("replay", "history.psv", "--nodes", "nodes.txt").stdout.split())
+    text = " ".join(site.run("replay", "history.psv", "--nodes", "nodes.txt", "--html", "page.html").stdout.split())
     answer = (
         "Memory is what holds this cluster back: it stranded 936 core-hours while jobs waited, and loans would give"
     )
     assert f"{answer} 300% more work in busy periods, which is worth 6 more nodes." in text[:300]
     assert "guess" not in text
+    assert answer in (site.directory / "page.html").read_text()
 
 
 def test_another_clusters_nodes_are_not_used(site):
