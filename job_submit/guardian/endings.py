@@ -1,5 +1,6 @@
 """How a job ended, for its epilog. Until that is over, Slurm shows every ending as COMPLETING."""
 
+import time
 from collections.abc import Container
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from job_submit.guardian.remedies import has_hard_cap, has_our_time_limit
 
 # A scancel is lost for as long as the epilog waits.
 ACCOUNTING_WAIT_S = 1
+COMPLETING_WAIT_S = 10
 
 
 def cap_reached(job: QueuedJob, theirs: Container[str] = ()) -> Resource | None:
@@ -64,17 +66,29 @@ def was_cancelled_with_others(job: QueuedJob) -> bool:
 
     That is so if one was cancelled since, and none is left of the job's array, its name or its owner.
     """
+    for _ in range(COMPLETING_WAIT_S):
+        # A cancelled job shows as COMPLETING until its node has cleared it.
+        if "CANCELLED" in (states := _last_states_of_others(job)) or "COMPLETING" not in states:
+            break
+        time.sleep(1)
+    return "CANCELLED" in states
+
+
+def _last_states_of_others(job: QueuedJob) -> set[str]:
+    """Of the jobs that have ended since this one, where they were the last of its array, its name or its owner."""
     rows = slurm.queue(["JobArrayID", "ArrayJobID", "Name", "State", "EndTime", "RestartCnt"], f"--user={job.user}")
     array, name = submission_id(job.job_id), next((row[2] for row in rows if row[0] == job.job_id), None)
     # Others may have failed at the same moment, and have been requeued too.
     others = [row for row in rows if row[0] != job.job_id and (row[5] == "0" or row[3] == "CANCELLED")]
     # Times are whole seconds, and a scancel from before the job's submission was not meant for it.
     since = max(job.end_time, token_time(job.marker.token) + 1)
-    return any(
-        any(state == "CANCELLED" and int(end) >= since for *_, state, end, _ in group)
-        and not any(state in ("PENDING", "RUNNING", "SUSPENDED") for *_, state, _, _ in group)
+    return {
+        state
         for group in ([row for row in others if row[1] == array], [row for row in others if row[2] == name], others)
-    )
+        if not any(state in ("PENDING", "RUNNING", "SUSPENDED") for *_, state, _, _ in group)
+        for *_, state, end, _ in group
+        if end.isdigit() and int(end) >= since
+    }
 
 
 def row_of(job: QueuedJob, *fields: str) -> list[str]:
