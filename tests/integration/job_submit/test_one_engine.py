@@ -80,6 +80,10 @@ def soft_limits(now):
     return replace(limits, partitions=partitions, time_min_is_soft=True)
 
 
+def has_time_cap(job):
+    return 0 < (job.applied_time_limit_s or 0) < job.time_limit_s
+
+
 def queued(runs):
     """What squeue would show. A killed run and its rerun are one job."""
     by_token = defaultdict(dict)
@@ -90,7 +94,7 @@ def queued(runs):
             token=token,
             family=next(iter(tasks.values())).family,
             tasks=len(tasks),
-            caps=(sum(each.memory_capped for each in tasks.values()), sum(each.time_capped for each in tasks.values())),
+            caps=(sum(each.memory_capped for each in tasks.values()), sum(map(has_time_cap, tasks.values()))),
         )
         for token, tasks in by_token.items()
         if token
