@@ -107,12 +107,14 @@ def _in_freed_memory(steps: _Steps, node: Node, rows: Rows, asked: Values, booke
     # A node that has held more than its size is not as small as that.
     size_mib = max(node.memory_mib, steps.running(rows, booked).max(initial=0))
     overfull = np.append(0, np.cumsum(steps.running(rows, asked) > size_mib))
-    filled, extra = np.zeros(steps.count), np.zeros(steps.count)
-    for row in rows[overfull[steps.ended[rows]] > overfull[steps.started[rows]]]:
-        span, request_mib = slice(steps.started[row], steps.ended[row]), min(asked[row], size_mib)
-        fits = filled[span] <= size_mib - request_mib
-        filled[span] += request_mib * fits
-        extra[span] += cpus[row] * ~fits
+    rows = rows[overfull[steps.ended[rows]] > overfull[steps.started[rows]]]
+    room_mib, extra = np.full(steps.count, float(size_mib)), np.zeros(steps.count)
+    columns = (steps.started[rows], steps.ended[rows], asked[rows].clip(max=size_mib), cpus[rows])
+    for first, after, request_mib, its_cpus in zip(*(column.tolist() for column in columns), strict=True):
+        room, left_over = room_mib[first:after], extra[first:after]
+        fits = room >= request_mib
+        np.subtract(room, request_mib, room, where=fits)
+        np.add(left_over, its_cpus, left_over, where=~fits)
     return extra
 
 

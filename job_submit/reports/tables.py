@@ -26,11 +26,11 @@ WASTERS = "Who wastes most"
 # By heading: a column of the frame, and its format or a function that writes it.
 Columns = Mapping[str, tuple[str, str | Callable[[Any], str]]]
 _KINDS = {
-    "memory_cap": "hard memory cap",
-    "memory_loan": "memory loan",
+    "memory_cap": "a hard memory cap",
+    "memory_loan": "a memory loan",
     "memory_raise": "more memory",
-    "time_cap": "time cap",
-    "planned_time": "planned time",
+    "time_cap": "a time cap",
+    "planned_time": "a planned time",
     "time_raise": "more time",
 }
 _RULES = {
@@ -107,13 +107,19 @@ def without_lone_row(table: Table) -> Table:
 
 def _work_tables(work: WorkDone) -> list[Table]:
     names = {"busy": "busy", "in freed memory": "extra", "stranded": "stranded", "otherwise idle": "idle"}
-    note = "Stranded CPUs were idle while jobs waited, on nodes whose memory was booked."
+    busy, stranded, idle = (amount(work.whole[key]) for key in ("busy", "stranded", "idle"))
+    stranded = stranded.replace("unknown", "an unknown number")
+    note = (
+        f"CPUs were busy for {busy} core-hours. They were stranded, which is idle while jobs waited on nodes whose "
+        f"memory was booked, for {stranded}, and otherwise idle for {idle}."
+    )
     if work.nodes_guessed:
         note += f" The sizes of {work.nodes_guessed:,} nodes are guessed from the most that such nodes have held."
     if work.share_placed < 1:
         note += f" {1 - work.share_placed:.0%} of runs do not name their nodes, and count only as busy."
     columns = {name: (key, amount) for name, key in names.items()}
-    listed = [_table("Core-hours", "partition", _frame(work.by_partition), columns, "unknown", note)]
+    several = _frame(work.by_partition if len(work.by_partition) > 1 else {})
+    listed = [_table("Core-hours", "partition", several, columns, "unknown", note)]
     if trial := work.trial:
         note = (
             f"So far it has {trial.pairs:,} pairs of periods, and needs {FEWEST_PAIRS}. Each period lasts "
@@ -133,16 +139,19 @@ def _work_tables(work: WorkDone) -> list[Table]:
 
 
 def _changes_table(summary: Overview, settings: Settings) -> Table:
-    note = ""
-    if (time := summary.time.get(OURS)) and time.capped:
-        note = (
-            f"{time.extended:.1%} of jobs outran a lowered time, against a budget of {settings.time.max_extended:.0%}."
+    sentences = [
+        "Of the {jobs:,} jobs with {}, {needed_more:,} needed more and {rerun:,} were rerun.".format(
+            _KINDS[kind], **row
         )
+        for kind, row in summary.changes.items()
+        if row["jobs"]
+    ]
+    if (time := summary.time.get(OURS)) and time.capped:
+        budget = settings.time.max_extended
+        sentences.append(f"In all, {time.extended:.1%} outran a lowered time, against a budget of {budget:.0%}.")
     if victims := ", ".join(f"{each['user']} ({each['killed_jobs']:,})" for each in summary.victims[:ROWS_SHOWN]):
-        note += f" Caps killed the jobs of {victims}."
-    made = _named({kind: counts for kind, counts in summary.changes.items() if counts["jobs"]}, _KINDS)
-    columns = {"jobs": ("jobs", ","), "needed more": ("needed_more", ","), "rerun": ("rerun", ",")}
-    return _table("Changes", "change", made, columns, note=note.lstrip())
+        sentences.append(f"Caps killed the jobs of {victims}.")
+    return Table("Changes", note=" ".join(sentences))
 
 
 def energy_table(summary: Overview) -> Table:
@@ -180,13 +189,13 @@ def _ways_table(summary: Overview) -> Table:
 
 
 def _by_reason(title: str, figures: Breakdown, unit: str, key: str) -> Table:
-    """Only the waste that something would free."""
-    rows = [
-        (words_for(reason), f"{row['jobs']:,}", amount(row[key]), f"{row['share']:.0%}", row["advice"])
+    """The largest parts of the waste that something would free."""
+    sentences = [
+        f"{row['share']:.0%} of it, or {amount(row[key])} {unit}, has one reason: {words_for(reason)}. {row['advice']}"
         for reason, row in figures.items()
-        if row["advice"] and (row["share"] or 0) >= 0.01
+        if row["advice"] and (row["share"] or 0) >= 0.05
     ]
-    return Table(title, ("because", "jobs", unit, "share", "what would free it"), rows[:ROWS_SHOWN])
+    return Table(title, note=" ".join(sentences))
 
 
 def _usage_tables(label: str, figures: Breakdown) -> Iterator[Table]:
