@@ -38,6 +38,8 @@ class Part(NamedTuple):
     figures: Sequence[Figure] = ()
     # By heading. A browser shows them folded, and a PDF from its second page.
     details: Mapping[str, Sequence[Section]] = {}
+    # A replay's page says this first.
+    answer: str = ""
 
 
 class Document(NamedTuple):

@@ -8,6 +8,7 @@ from feature_store.slurm.limits import SiteLimits
 from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports import job_tables, plots, tables
+from job_submit.reports.answer import answer, answer_tables
 from job_submit.reports.document import Document, Part, Section, html_of
 from job_submit.reports.explanation import decision_lines
 from job_submit.reports.headline import figures
@@ -30,7 +31,9 @@ def overview_part(
     ]
     opening = [Section(Table("Busy CPUs"), plots.busy_cpus(summary.work.busy_cpus), wide=True)] if summary.work else []
     heading, lead = f"{title}: cluster {summary.cluster}", f"{summary.headline.covers}."
-    return Part(heading, lead, opening, figures(summary.headline, summary.work, settings), details)
+    opening += map(Section, answer_tables(summary.bottleneck))
+    verdict = answer(summary.bottleneck) if summary.headline.basis == "replay" else ""
+    return Part(heading, lead, opening, figures(summary.headline, summary.work, settings), details, verdict)
 
 
 def empty_document(title: str, cluster: str, why: str) -> Document:

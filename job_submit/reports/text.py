@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from job_submit.config.settings import Settings
 from job_submit.reports import tables
+from job_submit.reports.answer import answer, answer_tables
 from job_submit.reports.headline import figures
 from job_submit.reports.output import print_table, say
 from job_submit.reports.summary import Overview
@@ -27,6 +28,10 @@ def print_tables(listed: Iterable[tables.Table]) -> None:
 
 def print_summary(summary: Overview, settings: Settings) -> None:
     say(f"Cluster {summary.cluster}: {summary.headline.covers}")
+    if summary.headline.basis == "replay":
+        say()
+        print_wrapped(answer(summary.bottleneck))
+        print_tables(answer_tables(summary.bottleneck))
     for figure in figures(summary.headline, summary.work, settings):
         say()
         say(f"{figure.label}: {figure.value}")
