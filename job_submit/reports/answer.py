@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 
 from feature_store.units import format_mib
+from job_submit.config.settings import Settings
 from job_submit.replay.bottleneck import SLIGHT, Bottleneck, Limit, PartitionFigures
 from job_submit.replay.busy_periods import EXACT_PEAKS, MOST_NODES
 from job_submit.replay.ways import HARD_CAP, LOAN
-from job_submit.reports.headline import amount
-from job_submit.reports.tables import Table
+from job_submit.reports.headline import Figure, amount, figures
+from job_submit.reports.summary import Overview
+from job_submit.reports.tables import Table, without_lone_row
 
 _LIMITS = {
     Limit.MEMORY: "memory",
@@ -66,8 +68,23 @@ def _gain(held: Mapping[str, PartitionFigures]) -> str:
     return f", and loans would give {gain}, which is worth {amount(max(0, worth(LOAN)))} more nodes."
 
 
+def opening_figures(summary: Overview, settings: Settings) -> list[Figure]:
+    """Where memory holds a replayed cluster back, the work to be gained comes first."""
+    shown = figures(summary.headline, summary.work, settings)
+    partitions = summary.bottleneck.partitions.values() if summary.bottleneck else ()
+    if held := [each for each in partitions if each.limit is Limit.MEMORY and LOAN in each.more_work]:
+        nodes = sum(each.own_nodes for each in held)
+        loans, caps, exact = (sum(each.nodes_worth.get(way, 0) for each in held) / nodes for way in _WAYS)
+        detail = (
+            "That is with loans, in busy periods, where memory is the limit. "
+            f"Hard caps would give {caps:+.0%}, and exact peaks {exact:+.0%}."
+        )
+        shown[0] = Figure("Work that would be gained", f"{loans:+.0%}", detail)
+    return shown
+
+
 def answer_tables(found: Bottleneck | None) -> list[Table]:
-    return [_partitions_table(found), _more_work_table(found.partitions)] if found else []
+    return list(map(without_lone_row, (_partitions_table(found), _more_work_table(found.partitions)))) if found else []
 
 
 def _partitions_table(found: Bottleneck) -> Table:

@@ -8,10 +8,9 @@ from feature_store.slurm.limits import SiteLimits
 from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports import job_tables, plots, tables
-from job_submit.reports.answer import answer, answer_tables
+from job_submit.reports.answer import answer, answer_tables, opening_figures
 from job_submit.reports.document import Document, Part, Section, html_of
 from job_submit.reports.explanation import decision_lines
-from job_submit.reports.headline import figures
 from job_submit.reports.job_report import JobReport
 from job_submit.reports.output import printable
 from job_submit.reports.summary import Overview, since_switched_on
@@ -29,11 +28,14 @@ def overview_part(
         Section(Table("Use against requests and limits"), plots.request_errors(recent)),
         Section(Table("Predicted against actual risk"), plots.risk_calibration(recent)),
     ]
-    opening = [Section(Table("Busy CPUs"), plots.busy_cpus(summary.work.busy_cpus), wide=True)] if summary.work else []
+    opening = []
+    if busy := summary.work.busy_cpus if summary.work else summary.simulated_cpus:
+        name = "Busy CPUs" if summary.work else "Busy CPUs in a simulated queue of the same jobs"
+        opening.append(Section(Table(name), plots.busy_cpus(busy), wide=True))
     heading, lead = f"{title}: cluster {summary.cluster}", f"{summary.headline.covers}."
     opening += map(Section, answer_tables(summary.bottleneck))
     verdict = answer(summary.bottleneck) if summary.headline.basis == "replay" else ""
-    return Part(heading, lead, opening, figures(summary.headline, summary.work, settings), details, verdict)
+    return Part(heading, lead, opening, opening_figures(summary, settings), details, verdict)
 
 
 def empty_document(title: str, cluster: str, why: str) -> Document:

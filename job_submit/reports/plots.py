@@ -73,7 +73,7 @@ def request_errors(jobs: pd.DataFrame) -> Iterator[Markup]:
 
 def busy_cpus(busy: BusyCpus) -> Iterator[Markup]:
     axes = new_axes("", WIDE_INCHES, ylim=(0, 1.08 * busy.cpus))
-    times: Any = [datetime.fromtimestamp(busy.start + (at + 0.5) * busy.step_s) for at in range(len(busy.without))]
+    times: Any = list(map(datetime.fromtimestamp, np.linspace(busy.start, busy.end, 2 * len(busy.without) + 1)[1::2]))
     axes.fill_between(times, busy.without, busy.with_slurmfit, color=BLUE, alpha=0.2, linewidth=0)
     axes.plot(times, busy.with_slurmfit, color=BLUE, label="with slurmfit", zorder=3)
     axes.plot(times, busy.without, color=GREY, label="without")

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 from msgspec import Struct
+from msgspec.structs import replace
 
 from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
 from feature_store.slurm.limits import SiteLimits
@@ -29,7 +30,7 @@ from job_submit.reports.headline import Headline, headline_of
 from job_submit.reports.reach import Reach
 from job_submit.reports.sampling import SamplingCost, sampling_cost
 from job_submit.reports.waits import Waits, against_control_group, in_simulation
-from job_submit.reports.work_done import WorkDone
+from job_submit.reports.work_done import BusyCpus, WorkDone
 
 OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
@@ -73,6 +74,7 @@ class Overview(Struct, kw_only=True):
     energy: EnergySaved | None = None
     # Only in a replay.
     bottleneck: Bottleneck | None = None
+    simulated_cpus: BusyCpus | None = None
 
 
 def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
@@ -141,11 +143,23 @@ def summarise_replay(
     nodes: Mapping[str, Node] | None = None,
 ) -> Overview:
     runs, jobs = [job.run for job in ours], job_table(ours)
-    size, requested = simulated_cluster(jobs, settings.replay, logged_cpus), simple_rules.as_requested(runs)
+    site, partitions = settings.replay, set(jobs.partition.unique())
+    if used := [node for node in (nodes or {}).values() if partitions.intersection(node.partitions)]:
+        cpus, mib = sum(node.cpus for node in used), sum(node.memory_mib for node in used)
+        site = replace(site, cpus=site.cpus or cpus, memory=site.memory or mib)
+    size, requested = simulated_cluster(jobs, site, logged_cpus), simple_rules.as_requested(runs)
     queue = {name: score for name, side in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(side, size))}
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
     summary = summarise(cluster, jobs, settings, None, gains, waits)
     summary.queue, summary.caveat = queue, CAVEAT
+    if queue:
+        summary.simulated_cpus = BusyCpus(
+            start=float(jobs.submit_time[jobs.cpus <= size.cpus].min()),
+            end=float(jobs.end_time[jobs.cpus <= size.cpus].max() + 1),
+            cpus=size.cpus,
+            with_slurmfit=queue[OURS].busy_cpus,
+            without=queue[AS_REQUESTED].busy_cpus,
+        )
     summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay)
     summary.stranded_core_hours = summary.bottleneck.stranded_core_hours if summary.bottleneck else None
     for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():

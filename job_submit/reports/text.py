@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from job_submit.config.settings import Settings
 from job_submit.reports import tables
-from job_submit.reports.answer import answer, answer_tables
-from job_submit.reports.headline import figures
+from job_submit.reports.answer import answer, answer_tables, opening_figures
 from job_submit.reports.output import print_table, say
 from job_submit.reports.summary import Overview
 
@@ -31,9 +30,9 @@ def print_summary(summary: Overview, settings: Settings) -> None:
     if summary.headline.basis == "replay":
         say()
         print_wrapped(answer(summary.bottleneck))
-        print_tables(answer_tables(summary.bottleneck))
-    for figure in figures(summary.headline, summary.work, settings):
+    for figure in opening_figures(summary, settings):
         say()
         say(f"{figure.label}: {figure.value}")
         print_wrapped(figure.detail, "  ")
+    print_tables(answer_tables(summary.bottleneck))
     print_tables(table for listed in tables.details(summary, settings).values() for table in listed)

@@ -8,20 +8,18 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from feature_store.slurm.nodes import Node
-from feature_store.units import DAY, HOUR
+from feature_store.units import HOUR
 from job_submit.config.settings import Reporting
-from job_submit.replay.occupancy import Values, core_hours, means_between, occupancy
+from job_submit.replay.occupancy import core_hours, means_between, occupancy, plot_edges
 from job_submit.replay.placement import Rows
 from job_submit.reports.trial import TrialResult, TrialSpan, trial_result
-
-POINTS, FEWEST_DAYS = 120, 14
 
 
 class BusyCpus(Struct, frozen=True, kw_only=True):
     """Means over equal steps, for the plot."""
 
     start: float
-    step_s: float
+    end: float
     cpus: float
     with_slurmfit: list[float]
     without: list[float]
@@ -68,8 +66,8 @@ def work_done(
     gained, price = None if whole["extra"] is None else whole["extra"] - lost, settings.core_hour_price
     in_gaps = runs[_started_in_gaps(runs, found.rows_by_node)]
     backfilled = float((in_gaps.end_time - in_gaps.start_time) @ in_gaps.cpus) / HOUR
-    end, known = cluster.index[0] + cluster.seconds.sum(), cluster.fillna(0)
-    edges = plot_edges(cluster.index[0], end)
+    start, end = cluster.index[0], cluster.index[0] + cluster.seconds.sum()
+    edges, known = plot_edges(start, end), cluster.fillna(0)
     busy, extra = (means_between(known, column, edges[:-1], edges[1:]) for column in ("busy", "extra"))
     return WorkDone(
         whole=whole,
@@ -83,20 +81,14 @@ def work_done(
         nodes_guessed=sum(node.guessed for node in found.nodes.values()),
         share_placed=found.share_placed,
         busy_cpus=BusyCpus(
-            start=float(edges[0]),
-            step_s=float(edges[1] - edges[0]),
+            start=float(start),
+            end=float(end),
             cpus=float(cluster.cpus.max()),
             with_slurmfit=busy.round(2).tolist(),
             without=(busy - extra).round(2).tolist(),
         ),
         trial=trial and trial_result(trial, cluster, jobs),
     )
-
-
-def plot_edges(start: float, end: float) -> Values:
-    """Steps of about a day where there are enough, since shorter ones would mostly show the nights."""
-    days = round((end - start) / DAY)
-    return np.linspace(start, end, 1 + (days if days >= FEWEST_DAYS else POINTS))
 
 
 def _started_in_gaps(runs: pd.DataFrame, by_node: Mapping[str, Rows]) -> NDArray[np.bool_]:

@@ -42,16 +42,21 @@ def generated_export(count: int, until: float, kinds: tuple[Kind, ...] = KINDS, 
     generator = random.Random(seed)
     yield HEADER
     for number in range(1, count + 1):
-        kind = generator.choice(kinds)
-        peak_mib = kind.uses_mib * generator.lognormvariate(0, kind.spread)
-        elapsed_s, state = round(kind.uses_s * generator.lognormvariate(0, kind.spread)), "COMPLETED"
-        if peak_mib > kind.asked_mib:
-            peak_mib, state = kind.asked_mib, "OUT_OF_MEMORY"
-        elif elapsed_s > kind.asked_s:
-            elapsed_s, state = kind.asked_s, "TIMEOUT"
+        run, state = drawn_run(generator.choice(kinds), generator)
         submit = int(until - 3 * DAY - 27 * DAY * (1 - number / count))
         start = submit + generator.randrange(600)
-        yield from accounting_rows(number, kind._replace(uses_mib=peak_mib, uses_s=elapsed_s), state, submit, start)
+        yield from accounting_rows(number, run, state, submit, start)
+
+
+def drawn_run(kind: Kind, generator: random.Random) -> tuple[Kind, str]:
+    """What one job of the kind used, and how it ended."""
+    peak_mib = kind.uses_mib * generator.lognormvariate(0, kind.spread)
+    elapsed_s, state = round(kind.uses_s * generator.lognormvariate(0, kind.spread)), "COMPLETED"
+    if peak_mib > kind.asked_mib:
+        peak_mib, state = kind.asked_mib, "OUT_OF_MEMORY"
+    elif elapsed_s > kind.asked_s:
+        elapsed_s, state = kind.asked_s, "TIMEOUT"
+    return kind._replace(uses_mib=peak_mib, uses_s=elapsed_s), state
 
 
 def accounting_rows(job_id: int, run: Kind, state: str, submit: int, start: int) -> tuple[str, str]:

@@ -16,16 +16,19 @@ from feature_store.errors import SlurmfitError
 from feature_store.marker import find_marker
 from feature_store.slurm.limits import SiteLimits
 from feature_store.units import DAY, HOUR, MINUTE, format_mib, format_seconds
+from job_submit.cli.demo.busy_cluster import NODES, busy_export, shown_nodes
 from job_submit.cli.demo.controller import Controller
 from job_submit.cli.demo.endings import Submitted, ended_export, run_rescue
-from job_submit.cli.demo.history import KINDS, Kind, generated_export, generated_limits
+from job_submit.cli.demo.history import KINDS, Kind, generated_limits
 from job_submit.reports.output import say
 from job_submit.state.directory import StateDir, publish, read_published
 from job_submit.state.status import ServerStatus
 
 START_WITHIN_S = 180
-_CONFIG = """mode = "enforce"
-cluster = "demo"
+# Every page that names the cluster then says so.
+_CLUSTER = "demo (generated history)"
+_CONFIG = f"""mode = "enforce"
+cluster = "{_CLUSTER}"
 state_dir = "state"
 socket = "hook.sock"
 # There is no Slurm here for a guardian to monitor.
@@ -36,9 +39,10 @@ assume_rerunnable = true
 memory.lend = false
 # A busy laptop is slower than a controller.
 hook.deadline_ms = 1000
+replay.nodes = {NODES}
 
 [[rule]]
-match = { user = "user4" }
+match = {{ user = "user4" }}
 memory.lend = true
 """
 _ALIGN, _SORT, _ASSEMBLE, _, _, _TRAIN = KINDS
@@ -62,10 +66,13 @@ def demonstrate(html: Path | None, runs: int) -> None:
         html.touch()
         directory, state, limits = Path(name), StateDir(Path(name, "state")), _lending_site()
         (directory / "slurmfit.toml").write_text(_CONFIG)
-        (directory / "generated.psv").write_text("\n".join(generated_export(runs, time.time())) + "\n")
+        (directory / "generated.psv").write_text("\n".join(busy_export(runs, time.time())) + "\n")
+        (directory / "nodes.txt").write_text("\n".join(shown_nodes()) + "\n")
         state.create()
         publish(state.limits, limits)
-        say(f"This history is generated: {runs:,} made-up jobs on a made-up cluster. The rest is the real slurmfit.")
+        say(
+            f"This history is generated: {runs:,} made-up jobs on a busy, made-up cluster. The rest is the real slurmfit."
+        )
         _step(directory, "ingest", "generated.psv")
         _step(directory, "train")
         _step(directory, "hook", "install", "etc", stdout=subprocess.DEVNULL)
@@ -79,14 +86,18 @@ def demonstrate(html: Path | None, runs: int) -> None:
             say()
             say(f"== {title} ==")
             _step(directory, "explain", str(job.job_id))
-        _step(directory, "replay", "generated.psv", "--html", str(html.absolute()), stdout=subprocess.DEVNULL)
+        with (directory / "replay.txt").open("w") as text:
+            replay = ("replay", "generated.psv", "--nodes", "nodes.txt", "--html", str(html.absolute()))
+            _step(directory, *replay, stdout=text)
+        # The title, the answer and the three figures.
+        print("\n\n".join((directory / "replay.txt").read_text().split("\n\n")[:5]))
     say()
     say("The same command reports on your own history, given an export from sacct in place of generated.psv.")
     say(f"Open the report: {html.absolute().as_uri()}")
 
 
 def _lending_site() -> SiteLimits:
-    limits = generated_limits(time.time())
+    limits = generated_limits(time.time(), _CLUSTER)
     return replace(
         limits, partitions={name: replace(each, nodes_lend=True) for name, each in limits.partitions.items()}
     )

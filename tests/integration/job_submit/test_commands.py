@@ -44,7 +44,9 @@ def test_the_demonstration_runs_the_main_job(site):
     assert "scontrol requeue" in output
     assert output.count("rerun with the original request") == 1
     assert output.endswith(f"{(site.directory / 'demo.html').as_uri()}\n")
-    assert "Memory that would be freed" in (site.directory / "demo.html").read_text()
+    page = (site.directory / "demo.html").read_text()
+    assert all(words in page for words in ("(generated history)", "Memory is what holds this cluster back", "shorter"))
+    assert int(output.partition("Work that would be gained: ")[2].partition("%")[0]) > 20
 
 
 @pytest.mark.parametrize(

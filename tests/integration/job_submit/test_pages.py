@@ -54,7 +54,7 @@ def browse(path, *options):
         (["report"], 4, (*SECTIONS, "Work gained", "#SBATCH --mem=", "&lt;script&gt;")),
         (["report", "-u", "user1"], 3, ("Report for user1",)),
         (["report", "-j", "9001"], 4, ("Job 9001", "Chance of needing more memory", "requested 8G", "Idle cores")),
-        (["replay", "history.psv"], 3, (*SECTIONS, "most in 14 days", "Simulated queue", "&lt;script&gt;")),
+        (["replay", "history.psv"], 4, (*SECTIONS, "most in 14 days", "Simulated queue", "&lt;script&gt;")),
         (["tune"], 1, ("max_killed = 0.005", "loans: paused")),
         (["report", "-u", HOSTILE], 0, ("Report for &lt;script&gt;", "There is nothing to show")),
     ],
