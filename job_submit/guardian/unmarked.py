@@ -1,6 +1,7 @@
 """Learns from the store which decision each unchanged job in the queue had, since it carries no marker."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,7 +12,6 @@ from feature_store.db.unmarked import UnmarkedJob
 from feature_store.marker import PLAIN_LENGTH, Marker, find_marker
 from feature_store.records import submission_id
 from feature_store.units import MINUTE
-from job_submit.config.loading import Config
 from job_submit.guardian.late_requests import read_labels
 from job_submit.guardian.queue import QueuedJob
 
@@ -20,8 +20,8 @@ ANSWER_WAIT_S = 1
 
 
 class UnmarkedJobs:
-    def __init__(self, config: Config) -> None:
-        self._store, self._journal = Store(config.database_url), config.state.journal
+    def __init__(self, store: Store, journal: Path) -> None:
+        self._store, self._journal = store, journal
         # By the id that sbatch printed. None is a job with no decision.
         self._markers: dict[str, Marker | None] = {}
         self._thread = ThreadPoolExecutor(1)

@@ -14,8 +14,7 @@ from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker, find_marker, new_token
 from feature_store.units import MINUTE
 from job_submit.config.loading import Config
-from job_submit.policy.choice import Decision
-from job_submit.policy.frequency import FrequencyDecision, decide_frequency
+from job_submit.policy.choice import Decision, FrequencyDecision
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import AWAITS_LOAN, Request
 from job_submit.server.evidence import pack_evidence
@@ -39,12 +38,13 @@ class RequestHandler:
 
     def adopt(self, config: Config) -> None:
         self.config, self._policy_version, self._policy_recorded = config, config.policy_version, False
+        self._loaded_at = time()
         self._known.engine.configure(config.settings)
 
     def record_policy(self, now: float) -> None:
         """Raises OSError. A policy is on record before any decision that names it."""
         if not self._policy_recorded:
-            cluster = self._known.summary.cluster
+            cluster = self._known.snapshot.store_summary.cluster
             self._journal.append(
                 PolicyRecord(
                     cluster=cluster, loaded_at=now, version=self._policy_version, settings=self.config.policy_text
@@ -71,7 +71,7 @@ class RequestHandler:
 
     def reply_to(self, hook: HookRequest, now: float) -> bytes:
         known, token = self._known, new_token(now)
-        request, subject, allowance = resolve(hook, known.limits(now), known.summary.cluster)
+        request, subject, allowance = resolve(hook, known.limits(now), known.snapshot.store_summary.cluster)
         settings, rule_numbers = self.config.rule_set.resolve(subject)
         if traits := known.command_line_traits(request.family):
             request = replace(request, traits=traits.union(request.traits))
@@ -85,8 +85,7 @@ class RequestHandler:
         if hook.waiting and (not submitted or submitted.lent):
             request = replace(request, traits={AWAITS_LOAN, *request.traits})
         expected = known.forecaster.forecast(job, known.features.summaries, now)
-        in_control_group = random.random() < settings.control_share
-        memory, time = decision = known.engine.submit(
+        memory, time, _ = decision = known.engine.submit(
             request,
             expected,
             token=token,
@@ -94,7 +93,8 @@ class RequestHandler:
             settings=settings,
             site=site,
             allowance=allowance,
-            in_control_group=in_control_group,
+            in_control_group=random.random() < settings.control_share,
+            frequency_plan=known.snapshot.store_summary.frequency_plans.get(subject.partition, {}).get(job.family),
         )
         # The guardian asks again at each look, so only a change is recorded.
         if hook.waiting and not memory.tasks:
@@ -132,10 +132,8 @@ class RequestHandler:
             planned_time_s=time.limit if is_planned else None,
             follows=submitted.token if submitted else None,
         )
-        if settings.energy_mode != "off" and not hook.waiting:
-            policy = known.engine.policy_for(request, expected, now, settings, site, allowance, in_control_group)
-            plan = known.summary.frequency_plans.get(subject.partition, {}).get(job.family)
-            record, marker = _with_frequency(record, marker, decide_frequency(request, expected, plan, policy))
+        if decision.frequency:
+            record, marker = _with_frequency(record, marker, decision.frequency)
         try:
             self.record_policy(now)
             self._journal.append(record)
@@ -168,6 +166,7 @@ class RequestHandler:
             decisions.update({f"{mode} memory {of_memory}": count, f"{mode} time {of_time}": count})
         return ServerStatus(
             time=now,
+            loaded_at=self._loaded_at,
             policy=self._policy_version,
             model=self._known.model_version,
             feature_keys=len(self._known.features),

@@ -23,7 +23,7 @@ def running(release):
     with Cluster(EXTRA, release=release, **SETTINGS) as cluster:
         cluster.site.learn(300, (*KINDS, kind("steady", 2048, uses_mib=20, uses_s=4, user=OTHER_USER)))
         cluster.guardian = cluster.site.start("guard").wait_for("guarding")
-        cluster.site.serve()
+        cluster.server = cluster.site.serve()
         yield cluster
 
 
@@ -124,9 +124,7 @@ def test_tasks_under_a_site_limit_on_memory_are_left_alone(cluster):
     """Slurm would no longer hold them to it, once an Operator had changed them."""
     limit = ["sacctmgr", "-i", "modify", "user", OTHER_USER, "set"]
     cluster.run(*limit, "GrpTRES=mem=4096")
-    # A server that starts again reads the limits at once.
-    cluster.site.state.limits.unlink()
-    until(cluster.site.state.limits.exists)
+    cluster.site.reread_limits(cluster.server)
     limited = cluster.sbatch("steady", "-H", "--array=1-100", mem="2G", user=OTHER_USER)
     free = cluster.sbatch("steady", "-H", "--array=1-100", mem="2G")
     until(lambda: sized(cluster, free))

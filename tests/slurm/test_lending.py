@@ -12,7 +12,7 @@ from tests.support.loans import holding, waiting_for
 from tests.support.waiting import until
 
 NODE_MIB = 3200
-ASKED_MIB = {"borrower": 3072, "waiter": 1024, "returned": 1024, "over": 600}
+ASKED_MIB = {"borrower": 1024, "waiter": 1024, "returned": 1024, "over": 600}
 SETTINGS = {
     "mode": "enforce",
     "require_guardian": False,
@@ -54,15 +54,15 @@ def metrics(cluster):
     }
 
 
-def test_a_job_booked_under_1g_uses_2g_of_its_3g_starts_a_step_and_runs_once(cluster):
-    job_id = lent(cluster, "borrower", f"{holding(2048, 'held')}; sleep 2; srun ./eat 20 0 && kill $!")
-    assert "may use 3G" in cluster.notice
+def test_a_job_booked_under_400m_uses_800m_of_its_1g_starts_a_step_and_runs_once(cluster):
+    job_id = lent(cluster, "borrower", f"{holding(800, 'held')}; sleep 2; srun ./eat 20 0 && kill $!")
+    assert "may use 1G" in cluster.notice
     release_jobs(cluster, job_id)
     assert ends(cluster, job_id) == [RAN]
     entry = logged(cluster, job_id, "COMPLETED")
-    assert (entry["lent"], entry["requested_memory_mib"], entry["reruns"]) == (True, 3072, 0)
+    assert (entry["lent"], entry["requested_memory_mib"], entry["reruns"]) == (True, 1024, 0)
     assert cluster.limits(job_id)[0] == f"{entry['memory_mib']}M"
-    assert cluster.site.json("jobs", "-j", job_id, "-S", "now-1hour")[-1]["peak_memory_mib"] >= 2048
+    assert cluster.site.json("jobs", "-j", job_id, "-S", "now-1hour")[-1]["peak_memory_mib"] >= 800
 
 
 def test_a_job_that_passes_its_own_request_fails_as_it_always_did(cluster):

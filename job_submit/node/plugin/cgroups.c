@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include "plugin.h"
@@ -113,6 +114,13 @@ static bool limit(const char *directory, struct limits limits)
 
 bool limit_step(struct limits limits)
 {
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+	struct sysinfo node;
+
+	/* A lower memsw makes v1 refuse what Slurm writes to shrink a running job, and with no swap it limits nothing. */
+	if (cgroups.v1 && !sysinfo(&node) && !node.totalswap)
+		limits.with_swap = 0;
+#endif
 	return limit(cgroups.step, limits);
 }
 
