@@ -9,11 +9,12 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from feature_store.slurm.nodes import Node, is_stranding
-from feature_store.units import HOUR
+from feature_store.units import DAY, HOUR
 from job_submit.replay.placement import Rows, rows_by_node, with_guesses
 
 # A history with more submissions, starts and ends than this is sampled, most densely where they are.
 MOST_STEPS = 10_000
+PLOT_POINTS, PLOT_DAYS = 120, 14
 Values = NDArray[np.float64]
 
 
@@ -107,12 +108,14 @@ def _in_freed_memory(steps: _Steps, node: Node, rows: Rows, asked: Values, booke
     # A node that has held more than its size is not as small as that.
     size_mib = max(node.memory_mib, steps.running(rows, booked).max(initial=0))
     overfull = np.append(0, np.cumsum(steps.running(rows, asked) > size_mib))
-    filled, extra = np.zeros(steps.count), np.zeros(steps.count)
-    for row in rows[overfull[steps.ended[rows]] > overfull[steps.started[rows]]]:
-        span, request_mib = slice(steps.started[row], steps.ended[row]), min(asked[row], size_mib)
-        fits = filled[span] <= size_mib - request_mib
-        filled[span] += request_mib * fits
-        extra[span] += cpus[row] * ~fits
+    rows = rows[overfull[steps.ended[rows]] > overfull[steps.started[rows]]]
+    room_mib, extra = np.full(steps.count, float(size_mib)), np.zeros(steps.count)
+    columns = (steps.started[rows], steps.ended[rows], asked[rows].clip(max=size_mib), cpus[rows])
+    for first, after, request_mib, its_cpus in zip(*(column.tolist() for column in columns), strict=True):
+        room, left_over = room_mib[first:after], extra[first:after]
+        fits = room >= request_mib
+        np.subtract(room, request_mib, room, where=fits)
+        np.add(left_over, its_cpus, left_over, where=~fits)
     return extra
 
 
@@ -120,6 +123,12 @@ def core_hours(frame: pd.DataFrame, column: str) -> float | None:
     """None is unknown."""
     total = float(frame[column] @ frame.seconds) / HOUR
     return None if np.isnan(total) else total
+
+
+def plot_edges(start: float, end: float) -> Values:
+    """Steps of about a day where there are enough, since shorter ones would mostly show the nights."""
+    days = round((end - start) / DAY)
+    return np.linspace(start, end, 1 + (days if days >= PLOT_DAYS else PLOT_POINTS))
 
 
 def means_between(frame: pd.DataFrame, column: str, starts: ArrayLike, ends: ArrayLike) -> Values:
