@@ -123,8 +123,6 @@ class FrequencyDecision(Struct, frozen=True, gc=False, kw_only=True):
 
 
 class Decision(NamedTuple):
-    """Can be indexed by Resource."""
-
     memory: Choice
     time: Choice
     # None while its mode is off.

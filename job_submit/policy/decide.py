@@ -42,7 +42,8 @@ def _decide_limits(request: Request, forecast: Forecast, policy: Policy) -> Deci
     assert policy.allowance
     if request.waiting:
         return Decision(_late_choice(request, forecast, policy, policy.allowance), Choice(Reason.FITS))
-    decision = Decision(*[_choose(resource, request, forecast, policy, policy.allowance) for resource in RESOURCES])
+    memory, time = (_choose(resource, request, forecast, policy, policy.allowance) for resource in RESOURCES)
+    decision = Decision(memory, time)
     if policy.in_control_group and request.tasks <= MOST_CONTROL_TASKS:
         # Only jobs that would have changed join the control group, so that it compares with those that did.
         return Decision.unchanged(Reason.CONTROL) if decision.changes_job else decision

@@ -65,8 +65,8 @@ class CapsInFlight:
             unproven_for=None if decision.memory.proven else request.user,
             in_shadow=in_shadow,
         )
-        tasks = (decision.memory.tasks, request.tasks)
-        self._set(token, [tasks[each] * (decision[each].reason is Reason.CAPPED) for each in RESOURCES])
+        choices = ((decision.memory, decision.memory.tasks), (decision.time, request.tasks))
+        self._set(token, [tasks if choice.reason is Reason.CAPPED else 0 for choice, tasks in choices])
 
     def end(self, token: str, job_id: str) -> None:
         if (submission := self._by_token.get(token)) and submission.tasks:

@@ -70,9 +70,7 @@ def demonstrate(html: Path | None, runs: int) -> None:
         (directory / "nodes.txt").write_text("\n".join(shown_nodes()) + "\n")
         state.create()
         publish(state.limits, limits)
-        say(
-            f"This history is generated: {runs:,} made-up jobs on a busy, made-up cluster. The rest is the real slurmfit."
-        )
+        say(f"This history is generated: {runs:,} made-up jobs on a busy cluster. The rest is the real slurmfit.")
         _step(directory, "ingest", "generated.psv")
         _step(directory, "train")
         _step(directory, "hook", "install", "etc", stdout=subprocess.DEVNULL)
