@@ -4,29 +4,12 @@ from math import log2
 
 from msgspec import Struct
 
+from feature_store.request import Request
+
 UNNAMED_CLUSTER = "default"
 FAILURE_STATES = frozenset({"FAILED", "OUT_OF_MEMORY", "TIMEOUT"})
 # A share of the request, which allows for sacct's rounding of a rerun's restored limit.
 CAPPED_BELOW = 0.99
-
-
-class Submission(Struct, frozen=True, gc=False):
-    """A job as its owner asked for it, with Slurm's defaults resolved. None is unknown or unlimited."""
-
-    user: str
-    name: str
-    family: int
-    nodes: int
-    cpus: int
-    memory_mib: float | None
-    time_limit_s: int | None
-    # Such as "n=1e6,atoms=40.5", from the job's comment.
-    size_hints: str | None = None
-    # Digests, and 0 if unknown: of the family without its user, and of the words of the script or the --wrap.
-    program: int = 0
-    script: int = 0
-    # Where its runs are filed if only its name is known, and that without digits. It stands in for a new family.
-    wider_family: int = 0
 
 
 class Run(Struct, frozen=True, gc=False):
@@ -85,23 +68,27 @@ class Run(Struct, frozen=True, gc=False):
     node_list: str = ""
     # Whether Slurm's backfill scheduler started it.
     backfilled: bool = False
-    # As in Submission.
+    # As in Request.
     program: int = 0
     script: int = 0
 
     @property
-    def submission(self) -> Submission:
-        return Submission(
-            self.user,
-            self.name,
-            self.family,
-            self.nodes,
-            self.requested_cpus,
-            self.requested_memory_mib,
-            self.time_limit_s,
-            self.size_hints,
-            self.program,
-            self.script,
+    def request(self) -> Request:
+        return Request(
+            user=self.user,
+            cluster=self.cluster,
+            account=self.account,
+            partition=self.partition,
+            qos=self.qos,
+            name=self.name,
+            family=self.family,
+            program=self.program,
+            script=self.script,
+            size_hints=self.size_hints,
+            nodes=self.nodes,
+            cpus=self.requested_cpus,
+            asked_mib=self.requested_memory_mib,
+            time_limit_s=self.time_limit_s,
         )
 
     @property

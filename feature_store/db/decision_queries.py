@@ -5,9 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from feature_store.db.decided_runs import KILLED_BY_CAP, RUN_PAUSED_S
 from feature_store.db.schema import decisions, events, policies, runs
 from feature_store.journal.records import RERUN_EVENTS, EventKind
-from feature_store.records import CAPPED_BELOW, submission_id
+from feature_store.records import submission_id
 from feature_store.units import HOUR, format_time
 
 CHANGES_JOB = sa.or_(
@@ -25,19 +26,13 @@ OUTCOME = sa.case(
     else_=sa.select(_submissions.c.outcome).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
 )
 _RERUNS = sa.select(sa.func.count()).where(events.c.token == decisions.c.token, events.c.kind.in_(RERUN_EVENTS))
-# As Run.paused_s, over all runs of a submission.
-PAUSED_S = sa.cast(
-    sa.func.coalesce(sa.func.sum(runs.c.end_time - runs.c.start_time - runs.c.elapsed_s), 0), sa.BigInteger
-)
+# Over all runs of a submission.
+PAUSED_S = sa.cast(sa.func.coalesce(sa.func.sum(RUN_PAUSED_S), 0), sa.BigInteger)
 # Accounting shows a kill even where neither the epilog nor the guardian saw it, or where only the rerun told.
 HARMED = decisions.c.token.in_(
     sa.union(
         sa.select(events.c.token).where(events.c.kind.in_([EventKind.RESCUED, EventKind.KILLED])),
-        sa.select(runs.c.token).where(
-            runs.c.token.is_not(None),
-            runs.c.killed_at_mib != runs.c.requested_memory_mib,
-            runs.c.applied_memory_mib < CAPPED_BELOW * runs.c.requested_memory_mib,
-        ),
+        sa.select(runs.c.token).where(runs.c.token.is_not(None), KILLED_BY_CAP),
     )
 )
 _LOG_COLUMNS = (

@@ -8,7 +8,7 @@ from math import log
 from msgspec import Struct
 
 from feature_store.features.names import Words, plain, programs_in, telling, words_of
-from feature_store.records import Submission
+from feature_store.request import Request
 
 MAX_HINTS = 8
 # Every job has so many keys, and one with size hints has one more. NO_KEY stands for a group that it is not in.
@@ -33,7 +33,7 @@ _common_digest = lru_cache(maxsize=2**14)(_digest)
 
 
 class Identity(Struct, frozen=True, gc=False, kw_only=True):
-    """Digests of what a job is, as in Submission."""
+    """Digests of what a job is, as in Request."""
 
     family: int
     program: int
@@ -73,7 +73,7 @@ def family_of(user: str, name: str) -> int:
     return identify(user, name).family
 
 
-def keys_of(job: Submission) -> tuple[int, ...]:
+def keys_of(job: Request) -> tuple[int, ...]:
     """In the order of trainer.features.job.Group, and then that of the family and its hints, if it has any."""
     user, cpus = _common_digest(b"u" + job.user.encode()), _common_digest(b"c%d" % job.cpus)
     # Two significant digits, because sacct rounds sizes that the hook sees exactly.

@@ -13,7 +13,7 @@ from feature_store.records import Run
 def keyed_entries(run: Run) -> list[tuple[int, bytes]]:
     entry, hints = entry_of(run), hint_logarithms(run.size_hints).values()
     entries = [entry] * USUAL_GROUPS + ([entry + struct.pack(f">{len(hints)}f", *hints)] if hints else [])
-    return [each for each in zip(keys_of(run.submission), entries, strict=True) if each[0] != NO_KEY]
+    return [each for each in zip(keys_of(run.request), entries, strict=True) if each[0] != NO_KEY]
 
 
 def updated(window: bytes, entries: list[bytes]) -> tuple[bytes, bytes]:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from feature_store.request import Request
 from feature_store.slurm.billing import MEMORY_ALONE, Charge, TresLimits, Weights, room_under
 from feature_store.slurm.nodes import Node
 from feature_store.units import MINUTE
@@ -66,29 +67,6 @@ class Association(Struct, frozen=True, omit_defaults=True):
     bounds: Bounds = Bounds()
 
 
-class Shape(Struct, frozen=True, gc=False):
-    """What decides which limits apply to a job."""
-
-    user: str
-    account: str
-    partition: str
-    qos: str
-    nodes: int
-    cpus: int
-    # The job names features, nodes or GRES, so it may be held to the partition's smallest nodes.
-    constrained: bool = False
-    # Slurm may spread the job over more nodes than `nodes`.
-    may_spread: bool = False
-    has_gres: bool = False
-    exclusive: bool = False
-    # The request, where it is known. Its memory is per CPU, or else per node.
-    memory_mib: float | None = None
-    per_cpu: bool = False
-    time_limit_s: int | None = None
-    # The job names no time, and will get the default of whichever partition it runs in.
-    time_by_partition: bool = False
-
-
 class Allowance(Struct, frozen=True, gc=False):
     """The range in which a job's limits may lie without its being refused, held or given more CPUs."""
 
@@ -116,13 +94,12 @@ class Allowance(Struct, frozen=True, gc=False):
     def max_mib(self, per_cpu: bool) -> float:
         return self.max_mib_per_cpu if per_cpu else self.max_mib_per_node
 
-    def admits(self, time_limit_s: int | None, memory_mib: float | None, per_cpu: bool, nodes: int, cpus: int) -> bool:
-        """A time limit of None is unlimited, and a memory of None unknown."""
-        if not self.admits_time(time_limit_s):
+    def admits(self, job: Request) -> bool:
+        if not self.admits_time(job.time_limit_s):
             return False
-        if memory_mib is None:
+        if job.asked_mib is None:
             return True
-        return memory_mib <= self.max_mib(per_cpu) and memory_mib * (cpus if per_cpu else nodes) >= self.min_mib_per_job
+        return job.asked_mib <= self.max_mib(job.per_cpu) and (job.total_mib or 0) >= self.min_mib_per_job
 
 
 class RateLimit(Struct, frozen=True, kw_only=True):
@@ -181,7 +158,7 @@ class SiteLimits(Struct, frozen=True):
         found = [each for name in names.split(",") if (each := self.partitions.get(name)) and each.nodes]
         return found if len(found) > names.count(",") else []
 
-    def allowance(self, job: Shape) -> Allowance | None:
+    def allowance(self, job: Request) -> Allowance | None:
         """None if the limits are unknown. Of several partitions, a change keeps a job to those that it can use now."""
         if "," not in job.partition:
             return self._allowance(job)
@@ -190,7 +167,7 @@ class SiteLimits(Struct, frozen=True):
         }
         if len(by_name) < len(set(job.partition.split(","))):
             return None
-        if not (job.time_limit_s or job.memory_mib):
+        if not (job.time_limit_s or job.asked_mib):
             # With no request to go by, as when one is given back, the most that any of them allows.
             return Allowance(
                 max_time_s=max(each.max_time_s for each in by_name.values()),
@@ -199,18 +176,17 @@ class SiteLimits(Struct, frozen=True):
                 nodes_lend=all(each.nodes_lend for each in by_name.values()),
                 time_by_partition=job.time_by_partition,
             )
-        request = (job.time_limit_s, job.memory_mib, job.per_cpu, job.nodes, job.cpus)
-        usable = [name for name, each in by_name.items() if each.admits(*request)]
+        usable = [name for name, each in by_name.items() if each.admits(job)]
         allowance = self._allowance(replace(job, partition=",".join(usable or by_name)))
         for closed in (each for name, each in by_name.items() if usable and name not in usable):
             if allowance and not closed.admits_time(job.time_limit_s):
                 allowance = replace(allowance, min_time_s=max(allowance.min_time_s, closed.max_time_s + MINUTE))
-            elif allowance and (mib := job.memory_mib):
-                total_mib = mib * (job.cpus if job.per_cpu else job.nodes)
+            elif allowance and (mib := job.asked_mib):
+                total_mib = job.total_mib or 0
                 allowance = replace(allowance, min_mib_per_job=total_mib, max_mib_per_node=mib, max_mib_per_cpu=mib)
         return allowance
 
-    def _allowance(self, job: Shape) -> Allowance | None:
+    def _allowance(self, job: Request) -> Allowance | None:
         """Where Slurm lets one limit override another, the lower one counts here."""
         names, partitions = job.partition.split(","), self.partitions_named(job.partition)
         qos_names = job.qos.lower().split(",") if self.qos else []
@@ -253,13 +229,12 @@ class SiteLimits(Struct, frozen=True):
                 limits = bounds.memory.scaled(factor, usage_factor)
                 charges += [(_charge(MEMORY_ALONE, each, job), limits) for each in partitions]
             if not bounds.understood:
-                asked_mib = job.memory_mib or inf
+                asked_mib = job.asked_mib or inf
                 node_mib, cpu_mib = min(node_mib, asked_mib), min(cpu_mib, asked_mib)
                 time_s = min(time_s, job.time_limit_s or inf)
             has_quota |= bounds.has_time_quota
         if charges:
-            total_mib = job.memory_mib and job.memory_mib * (job.cpus if job.per_cpu else job.nodes)
-            room = room_under(charges, total_mib, job.time_limit_s, time_s, has_quota)
+            room = room_under(charges, job.total_mib, job.time_limit_s, time_s, has_quota)
             time_s, has_quota, least_mib = room.time_s, room.time_is_fixed, max(least_mib, room.least_mib)
             node_mib, cpu_mib = min(node_mib, room.most_mib / job.nodes), min(cpu_mib, room.most_mib / job.cpus)
         return Allowance(
@@ -294,29 +269,29 @@ def time_to_next(known: Reservations, partitions: str, now: float, other_starts:
     return min((start - now for start in starts if start > now), default=inf)
 
 
-def _charge(weights: Weights, partition: Partition, job: Shape) -> Charge:
+def _charge(weights: Weights, partition: Partition, job: Request) -> Charge:
     """Slurm checks a job as it was asked for, and again with the whole cores and nodes that it gets."""
     kinds = partition.nodes
     nodes = max(job.nodes, ceil(job.cpus / min(kind.cpus for kind in kinds))) if job.may_spread else job.nodes
-    unit = max(kind.cpus if job.exclusive else kind.threads_per_core for kind in kinds)
+    unit = max(kind.cpus if "exclusive" in job.traits else kind.threads_per_core for kind in kinds)
     cpus = ceil(job.cpus / nodes / unit) * unit * nodes if unit > 1 else job.cpus
     return Charge(
         weights=weights,
         nodes=job.nodes,
         least_base=weights.base(job.cpus, job.nodes),
         most_base=weights.base(cpus, nodes),
-        uncounted=inf if weights.bills_unseen else weights.all_gres * job.has_gres,
+        uncounted=inf if weights.bills_unseen else weights.all_gres * ("gres" in job.traits),
         memory_growth=cpus / job.cpus if job.per_cpu else nodes / job.nodes,
     )
 
 
-def _smallest_node_mib(partitions: list[Partition], job: Shape) -> float:
-    asked_mib = (job.memory_mib or 0) * (ceil(job.cpus / job.nodes) if job.per_cpu else 1)
+def _smallest_node_mib(partitions: list[Partition], job: Request) -> float:
+    asked_mib = (job.asked_mib or 0) * (ceil(job.cpus / job.nodes) if job.per_cpu else 1)
     sizes = [kind.memory_mib for each in partitions for kind in each.nodes]
     return min((mib for mib in sizes if mib >= asked_mib), default=max(sizes))
 
 
-def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape) -> tuple[float, float]:
+def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Request) -> tuple[float, float]:
     """The most memory, per node and per CPU, with which the job still fits on enough of these nodes."""
     cpus_per_node = ceil(job.cpus / job.nodes)
     rooms = []
@@ -326,7 +301,8 @@ def _room_on_nodes(kinds: tuple[NodeKind, ...], job: Shape) -> tuple[float, floa
             cpus = min(kind.cpus, ceil(cpus_per_node / kind.threads_per_core) * kind.threads_per_core)
             rooms.append((kind.memory_mib, kind.memory_mib / cpus, kind.count))
     rooms.sort(reverse=True)
-    needed = sum(count for *_, count in rooms) if job.constrained else job.nodes
+    # A job that names features, nodes or GRES may be held to the smallest nodes.
+    needed = sum(count for *_, count in rooms) if "constrained" in job.traits else job.nodes
     per_cpu = inf
     for node_mib, cpu_mib, count in rooms:
         needed -= count

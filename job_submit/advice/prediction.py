@@ -65,9 +65,10 @@ def predict(
 ) -> Prediction:
     version, stored_limits = read_state(connection, cluster).model, read_limits(connection, cluster)
     limits = msgspec.json.decode(stored_limits, type=SiteLimits) if stored_limits else None
-    request, subject, _ = resolve(hook, limits, cluster)
-    job = request.submission
-    settings, _ = config.rule_set.resolve(subject)
+    request = resolve(hook, limits, cluster)
+    # Advice tries other counts of CPUs, which must not move the memory.
+    job = replace(request, asked_mib=request.memory_mib, per_cpu=False)
+    settings, _ = config.rule_set.resolve(job)
     of_user = (runs.c.cluster == cluster, runs.c.user == job.user)
     own = latest_runs(connection, *of_user, limit=USER_RUNS)
     for key in filter(None, (job.family, job.wider_family)):

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-from msgspec.structs import asdict
-
+from feature_store.request import Request
 from feature_store.slurm.limits import SiteLimits
 from job_submit.config.loading import Config, as_written
-from job_submit.config.rules import Subject
+from job_submit.config.settings import Match
 from job_submit.config.text import by_whole_key, toml_value
 from job_submit.state.pauses import known_pauses
 
 
-def _subject(config: Config, limits: SiteLimits | None, given: dict[str, str]) -> Subject:
+def _request(config: Config, limits: SiteLimits | None, given: dict[str, str]) -> Request:
     """With Slurm's defaults, as the server would see the job."""
     user, account, partition, qos = given["user"], given["account"].lower(), given["partition"], given["qos"].lower()
     if limits:
@@ -20,13 +19,14 @@ def _subject(config: Config, limits: SiteLimits | None, given: dict[str, str]) -
         partition = partition or limits.default_partition
         qos = qos or limits.default_qos(user, account) or "normal"
     cluster = config.settings.cluster or (limits.cluster if limits else "")
-    return Subject(cluster=cluster, partition=partition, account=account, qos=qos, user=user, name=given["name"])
+    return Request(cluster=cluster, partition=partition, account=account, qos=qos, user=user, name=given["name"])
 
 
 def settings_lines(config: Config, limits: SiteLimits | None, given: dict[str, str]) -> Iterator[str]:
-    job = _subject(config, limits, given)
+    job = _request(config, limits, given)
     settings, numbers = config.rule_set.resolve(job)
-    yield "For a job with " + ", ".join(f"{field} {value or '(none)'}" for field, value in asdict(job).items()) + ":"
+    facts = (f"{field} {getattr(job, field) or '(none)'}" for field in Match.__struct_fields__)
+    yield f"For a job with {', '.join(facts)}:"
     set_by: dict[str, int] = {}
     for number in numbers:
         rule = config.rule_set.rules[number - 1]

@@ -5,18 +5,8 @@ from collections.abc import Callable, Sequence
 from fnmatch import translate
 from typing import Any
 
-from msgspec import Struct
-
+from feature_store.request import Request
 from job_submit.config.settings import JobSettings, Match
-
-
-class Subject(Struct, frozen=True, gc=False):
-    cluster: str
-    partition: str
-    account: str
-    qos: str
-    user: str
-    name: str
 
 
 class Rule:
@@ -24,12 +14,12 @@ class Rule:
         self.overrides = overrides
         self.patterns = {
             field: [value] if isinstance(value, str) else value
-            for field in Subject.__struct_fields__
+            for field in Match.__struct_fields__
             if (value := getattr(match, field)) is not None
         }
         self._tests = [(field, matcher(field, globs)) for field, globs in self.patterns.items()]
 
-    def matches(self, job: Subject) -> bool:
+    def matches(self, job: Request) -> bool:
         return all(test(getattr(job, field)) for field, test in self._tests)
 
 
@@ -59,7 +49,7 @@ class RuleSet:
         self._base, self._convert = base, convert
         self._resolved: dict[tuple[int, ...], JobSettings] = {}
 
-    def resolve(self, job: Subject) -> tuple[JobSettings, tuple[int, ...]]:
+    def resolve(self, job: Request) -> tuple[JobSettings, tuple[int, ...]]:
         """The job's settings, and the numbers of the rules that matched, counted from 1."""
         numbers: tuple[int, ...] = ()
         for number, rule in enumerate(self.rules, start=1):

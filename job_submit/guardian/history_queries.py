@@ -10,7 +10,7 @@ from feature_store.journal.records import HARM_EVENTS, Event, EventKind
 from feature_store.units import DAY
 from job_submit.policy.outcomes import WINDOW_DAYS, WINDOW_JOBS, Ending, ending_of
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import TRAIT_LASTS_S
+from job_submit.policy.traits import TRAIT_LASTS_S
 
 
 def window_start(connection: sa.Connection, cluster: str) -> int:

@@ -6,9 +6,9 @@ from itertools import islice
 
 import msgspec
 
+from feature_store.request import Waiting
 from feature_store.slurm import commands as slurm
 from job_submit.guardian.queue import QueuedJob
-from job_submit.policy.request import Waiting
 from job_submit.server.protocol import PROTOCOL, UNSET, HookRequest, LateSize, as_sent
 
 ANSWER_WAIT_S = 1

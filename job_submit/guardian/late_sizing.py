@@ -13,12 +13,12 @@ from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
 from feature_store.marker import Change, find_marker, with_marker
 from feature_store.records import submission_id
+from feature_store.request import Waiting
 from feature_store.slurm.commands import SlurmDenied
 from job_submit.guardian.actions import apply_remedies, record
 from job_submit.guardian.late_requests import ask_server, read_labels, request_for
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import Remedy, has_our_memory_limit
-from job_submit.policy.request import Waiting
 
 # The next look can find more tasks started than the last did.
 STARTS_MARGIN = 2

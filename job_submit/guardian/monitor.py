@@ -15,7 +15,6 @@ from feature_store.slurm.commands import SlurmError
 from feature_store.slurm.limits import Reservations, SiteLimits, time_to_next
 from feature_store.units import MINUTE, format_seconds
 from job_submit.config.loading import Config
-from job_submit.config.rules import Subject
 from job_submit.config.settings import Guardian
 from job_submit.guardian import remedies
 from job_submit.guardian.actions import UpdateRefused, apply_remedies, record
@@ -118,15 +117,8 @@ class QueueMonitor:
         """Undoes the changes that the server would not have made, had the hook seen the command line."""
         cluster, signalled = self.config.settings.cluster or (limits.cluster if limits else ""), []
         for job, line in self.command_lines.with_signal([job for job in jobs if job.waiting or job.active]):
-            subject = Subject(
-                cluster=cluster,
-                partition=job.partition,
-                account=job.account,
-                qos=job.qos,
-                user=job.user,
-                name=line.job_name,
-            )
-            keeps_time = job.marker.time_cap and self.config.rule_set.resolve(subject)[0].exempt.signal
+            request = replace(job.request, cluster=cluster, name=line.job_name)
+            keeps_time = job.marker.time_cap and self.config.rule_set.resolve(request)[0].exempt.signal
             # A signal cannot be taken back, and the epilog reruns the job only while its limit is ours.
             can_rerun = job.can_requeue and limits and limits.epilog_installed
             is_stopping = can_rerun and may_be_stopping(job, line.signal_lead_s or 0, self.settings.interval)

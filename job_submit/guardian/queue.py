@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from feature_store.journal.records import HARM_EVENTS, Event, EventKind, Sighting
 from feature_store.marker import Marker, find_marker
+from feature_store.request import Request
 from feature_store.slurm import commands as slurm
-from feature_store.slurm.limits import Allowance, Shape, SiteLimits
+from feature_store.slurm.limits import Allowance, SiteLimits
 from feature_store.units import MINUTE, parse_mib, parse_seconds
 
 _FIELDS = (
@@ -67,10 +68,21 @@ class QueuedJob(Struct, frozen=True, gc=False):
         """The time until Slurm may kill the job at its limit."""
         return self.minutes * MINUTE - self.used_s if self.active and self.minutes is not None else inf
 
+    @property
+    def request(self) -> Request:
+        """Where the job is now, as its owner may have moved it. Its memory and time were checked at submission."""
+        return Request(
+            user=self.user,
+            account=self.account,
+            partition=self.partition,
+            qos=self.qos,
+            nodes=self.nodes,
+            may_spread=True,
+            cpus=self.cpus,
+        )
+
     def allowance(self, limits: SiteLimits | None) -> Allowance:
-        """The limits where the job is now, as its owner may have moved it. Its request was checked at submission."""
-        shape = Shape(self.user, self.account, self.partition, self.qos, self.nodes, self.cpus, may_spread=True)
-        return (limits and limits.allowance(shape)) or Allowance()
+        return (limits and limits.allowance(self.request)) or Allowance()
 
     def event(self, kind: EventKind, detail: str, now: float) -> Event:
         lost = self.cpus * self.used_s if kind in HARM_EVENTS else 0

@@ -45,7 +45,8 @@ class StoreSync:
         self.config, self.memory_settings = config, config.settings.memory
         self.store, self.files = Store(config.database_url), SnapshotFiles(config.state)
         self._problems = problems
-        self._features = FeatureCopy(config.state.features) if features is None else features
+        # Opened at its first use, so that no trouble with it keeps the guardian from starting.
+        self._features = features
         # What the last background process knew, in case Slurm or the store is down now.
         last = self.files.read()
         self.limits, self.outcomes, self._refreshed_at = last.limits, last.outcomes, last.last_round.began_at
@@ -109,6 +110,8 @@ class StoreSync:
         # If this fails midway, the next round starts afresh.
         before, self._followed, cluster = self._followed, None, state.cluster
         ours = (runs.c.cluster == cluster, runs.c.revision <= state.features_revision)
+        if self._features is None:
+            self._features = FeatureCopy(self.config.state.features)
         if (
             not before
             or (before.cluster, before.features_generation) != (cluster, state.features_generation)

@@ -10,11 +10,11 @@ from feature_store.journal.records import EventKind
 from feature_store.journal.segments import Journal
 from feature_store.marker import UNANSWERED, find_marker
 from feature_store.records import submission_id
+from feature_store.request import Waiting
 from job_submit.guardian.actions import apply_remedies, record
 from job_submit.guardian.late_requests import ask_server, read_labels, request_for
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.remedies import Remedy
-from job_submit.policy.request import Waiting
 
 
 class UnansweredArrays:

@@ -1,6 +1,6 @@
 """Recent submissions by name. A workflow manager resubmits a killed task at once, long before the next ingest."""
 
-from feature_store.records import Submission
+from feature_store.request import Request
 from trainer.model.forecast import RETRY_WITHIN_S, Forecast
 
 ATTEMPTS_KEPT = 50_000
@@ -13,7 +13,7 @@ class Attempts:
         self._newer: dict[int, tuple[float, float, int]] = {}
         self._older = self._newer.copy()
 
-    def outgrown(self, job: Submission, expected: Forecast, now: float) -> tuple[bool, bool]:
+    def outgrown(self, job: Request, expected: Forecast, now: float) -> tuple[bool, bool]:
         """For each resource, whether an attempt with this name asked for less, and accounting has not shown its end."""
         attempt = self._newer.get(expected.name_key) or self._older.get(expected.name_key)
         if not attempt or now - attempt[0] >= RETRY_WITHIN_S or expected.name_ended_at >= attempt[0]:
@@ -23,7 +23,7 @@ class Attempts:
             job.time_limit_s or 0
         ) > RETRY_GROWTH * time_limit_s > 0
 
-    def add(self, job: Submission, expected: Forecast, now: float) -> None:
+    def add(self, job: Request, expected: Forecast, now: float) -> None:
         # With no name, nothing says that two jobs are the same work.
         if job.name:
             self._newer[expected.name_key] = (now, job.memory_mib or 0, job.time_limit_s or 0)

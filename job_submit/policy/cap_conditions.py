@@ -1,10 +1,11 @@
 """What a hard cap needs: someone to extend or rerun the job, and no recent sign of harm."""
 
+from feature_store.request import Request
 from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.units import HOUR
 from job_submit.policy.choice import Case, Choice, Policy
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import ASKS_REQUEUE, Request
+from job_submit.policy.traits import ASKS_REQUEUE
 from trainer.model.forecast import Forecast
 
 # The guardian needs time to see a job before it can restore it.

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from feature_store.marker import LowerFrequency
+from feature_store.request import Request
 from feature_store.resource import TIME, Resource
 from feature_store.slurm.limits import Allowance
 from job_submit.config.settings import JobSettings, Mode
 from job_submit.policy.brief_runs import BriefRuns
 from job_submit.policy.budget import Terms
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 from trainer.energy.plans import FrequencyPlan
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from feature_store.features.windows import WINDOW_RUNS
+from feature_store.request import Request
 from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
 from feature_store.slurm.limits import Allowance
 from job_submit.policy.cap_conditions import cap_is_unsafe, rerun_barred
@@ -16,7 +17,7 @@ from job_submit.policy.lower_time import cap_time, plan
 from job_submit.policy.memory_cap import memory_cap
 from job_submit.policy.raises import raise_limit
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import AWAITS_LOAN, Request
+from job_submit.policy.traits import AWAITS_LOAN
 from trainer.model.forecast import Forecast
 
 # Waiting can change these.
@@ -82,7 +83,7 @@ def _choose(resource: Resource, request: Request, forecast: Forecast, policy: Po
     case = Case(
         resource=resource,
         request=request,
-        asked=(request.memory_mib, request.time_limit_s)[resource] or 0,
+        asked=(request.asked_mib, request.time_limit_s)[resource] or 0,
         forecast=forecast,
         policy=policy,
         allowance=allowance,

@@ -5,6 +5,7 @@ The server, in either mode, and the replay only tell it of submissions and endin
 
 from math import inf
 
+from feature_store.request import Request
 from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.config.settings import JobSettings, Settings
@@ -15,7 +16,6 @@ from job_submit.policy.decide import decide
 from job_submit.policy.in_flight import CapsInFlight
 from job_submit.policy.outcomes import Ending, Outcomes
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 from job_submit.policy.size_classes import SizeClasses
 from trainer.energy.plans import FrequencyPlan
 from trainer.model.forecast import Forecast
@@ -48,7 +48,7 @@ class Engine:
         policy = self.policy_for(request, expected, now, settings, site, allowance, in_control_group, frequency_plan)
         decision = decide(request, expected, policy)
         if not request.waiting:
-            self._attempts.add(request.submission, expected, now)
+            self._attempts.add(request, expected, now)
         if Reason.CAPPED in (decision.memory.reason, decision.time.reason):
             self.in_flight.add(token, request, decision, now, in_shadow=settings.mode == "shadow")
         return decision
@@ -64,25 +64,25 @@ class Engine:
         in_control_group: bool = False,
         frequency_plan: FrequencyPlan | None = None,
     ) -> Policy:
-        job, outcomes = request.submission, self.outcomes
-        backoff_ends = outcomes.harmed_at.get(job.family, -inf) + self._settings.guardian.backoff
+        outcomes = self.outcomes
+        backoff_ends = outcomes.harmed_at.get(request.family, -inf) + self._settings.guardian.backoff
         tries_limits = settings.mode == "enforce" and site.memory_enforced
-        brief_runs = outcomes.brief_runs.get(job.family) if tries_limits else None
+        brief_runs = outcomes.brief_runs.get(request.family) if tries_limits else None
         return Policy(
             settings=settings,
             site=site,
             allowance=allowance,
-            terms=terms_for(job.user, outcomes, self._settings),
+            terms=terms_for(request.user, outcomes, self._settings),
             size_classes_mib=self._size_classes.mib,
-            caps_in_flight=[counts[job.family] for counts in self.in_flight.by_family],
-            unproven_in_flight=self.in_flight.unproven_by_user[job.user],
+            caps_in_flight=[counts[request.family] for counts in self.in_flight.by_family],
+            unproven_in_flight=self.in_flight.unproven_by_user[request.user],
             time_caps_in_flight=self.in_flight.totals[TIME],
-            outgrown=(False, False) if request.waiting else self._attempts.outgrown(job, expected, now),
-            backed_off=now < backoff_ends or now <= outcomes.need_unknown_until.get(job.family, -inf),
+            outgrown=(False, False) if request.waiting else self._attempts.outgrown(request, expected, now),
+            backed_off=now < backoff_ends or now <= outcomes.need_unknown_until.get(request.family, -inf),
             wave_at=outcomes.wave_at,
             # The features count a kill as a measured run.
             brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
-            too_low_mib=outcomes.too_low_mib(job.family),
+            too_low_mib=outcomes.too_low_mib(request.family),
             in_control_group=in_control_group,
             frequency_plan=frequency_plan,
         )

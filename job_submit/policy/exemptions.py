@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from feature_store.request import Request
 from feature_store.resource import MEMORY, TIME
 from job_submit.policy.choice import Case, Choice, Policy
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 
 # Each is also the name of a trait and of its switch under [exempt].
 WHOLE_JOB_EXEMPTIONS = (
@@ -41,8 +41,7 @@ def whole_job_reason(request: Request, policy: Policy) -> Reason | None:
         return Reason.CONTROL_PERIOD
     if policy.allowance is None:
         return Reason.LIMITS_UNKNOWN
-    asked = (request.time_limit_s, request.memory_mib, request.per_cpu, request.nodes, request.cpus)
-    return None if policy.allowance.admits(*asked) else Reason.OVER_SITE_LIMIT
+    return None if policy.allowance.admits(request) else Reason.OVER_SITE_LIMIT
 
 
 def exempt_for(reasons: Sequence[Reason], request: Request, policy: Policy) -> Reason | None:

@@ -3,6 +3,7 @@
 from math import ceil
 
 from feature_store.marker import LowerFrequency
+from feature_store.request import Request
 from feature_store.resource import TIME
 from feature_store.units import MINUTE
 from job_submit.config.settings import Mode
@@ -10,7 +11,6 @@ from job_submit.policy.cap_conditions import RESERVATION_MARGIN_S
 from job_submit.policy.choice import FrequencyDecision, Policy
 from job_submit.policy.exemptions import whole_job_reason
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 from trainer.model.forecast import Forecast
 
 # No switch under [exempt] lifts these. The frequency travels in a batch script's environment, and making up for it

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from feature_store.request import Request
 from feature_store.resource import MEMORY, RESOURCES
 from job_submit.policy.choice import Decision
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 
 # Only a flood of submissions that never reach the queue comes near this. Past it, the oldest are forgotten.
 MAX_SUBMISSIONS = 100_000

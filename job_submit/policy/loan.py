@@ -2,12 +2,12 @@
 
 from math import ceil
 
+from feature_store.request import Request
 from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
 from job_submit.policy import pricing
 from job_submit.policy.choice import ROUNDING, Choice, Policy
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast
 

@@ -3,6 +3,7 @@
 from math import ceil, floor
 
 from feature_store.features.windows import WINDOW_RUNS
+from feature_store.request import Request
 from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.policy import pricing
@@ -10,7 +11,6 @@ from job_submit.policy.brief_runs import MARGIN
 from job_submit.policy.budget import Terms
 from job_submit.policy.choice import ROUNDING, Choice, Policy
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 from trainer.features.job import UNLIMITED_S
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast

@@ -79,10 +79,8 @@ class Ending(Struct, frozen=True, gc=False, kw_only=True):
     brief: BriefRun | None = None
 
 
-def is_killed(run: Run, memory_mib: float | None, lent: bool = False) -> bool:
-    """Whether this limit killed the run, or would have. Only the loans of an earlier release could kill."""
-    if lent:
-        return run.killed_by_cap
+def outgrows(run: Run, memory_mib: float | None) -> bool:
+    """Whether the run needed more than this lower limit. One that it really had killed it only if `killed_by_cap`."""
     given_mib = memory_mib or 0
     return given_mib < (run.requested_memory_mib or 0) and (run.out_of_memory or (run.peak_memory_mib or 0) > given_mib)
 
@@ -93,11 +91,13 @@ def ending_of(run: Run, token: str, memory_mib: float | None, time_limit_s: floa
         (time_limit_s or 0) < (run.time_limit_s or 0),
         (memory_mib or 0) < (run.requested_memory_mib or 0),
     )
-    killed, outgrew = is_killed(run, memory_mib, lent), is_killed(run, memory_mib)
+    untried = memory_capped and (memory_mib or 0) < (run.applied_memory_mib or run.requested_memory_mib or 0)
+    outgrew = outgrows(run, memory_mib)
+    killed = outgrew if untried and not lent else run.killed_by_cap
     # An admin or a preemption may suspend any job.
     paused_s = run.paused_s if lent and run.memory_capped else 0
-    if memory_capped and (memory_mib or 0) < (run.applied_memory_mib or run.requested_memory_mib or 0):
-        # The limit was never tried, so only a trusted peak within it shows that it would have done no harm.
+    if untried:
+        # Only a trusted peak within the limit shows that it would have done no harm.
         measured = killed or (run.peak_trusted and not outgrew)
     else:
         measured = bool(run.peak_memory_mib or run.out_of_memory or memory_capped)

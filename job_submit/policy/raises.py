@@ -2,6 +2,7 @@
 
 from math import floor
 
+from feature_store.request import Request
 from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.slurm.limits import Allowance
 from feature_store.units import MINUTE
@@ -9,7 +10,6 @@ from job_submit.policy import pricing
 from job_submit.policy.choice import ROUNDING, Case, Choice, Policy, rounded_up
 from job_submit.policy.exemptions import EXEMPTIONS, exempt_for
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import PastRuns
 

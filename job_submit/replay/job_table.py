@@ -53,8 +53,7 @@ def with_outcomes(jobs: pd.DataFrame, untried: "pd.Series[bool] | bool") -> pd.D
     jobs["measured"] = (asked > 0) & ((peak > 0) | out_of_memory)
     jobs["memory_capped"], jobs["memory_raised"] = given < asked, given > asked
     jobs["outgrew_cap"] = jobs.memory_capped & (out_of_memory | (peak > given))
-    # The store may hold borrowers that an earlier release killed.
-    jobs["killed"] = jobs.killed.where(jobs.lent, jobs.outgrew_cap)
+    jobs["killed"] = jobs.killed.mask(~jobs.lent & untried, jobs.outgrew_cap)
     jobs["failed_twice"] = jobs.memory_capped & untried & jobs.failed & ~(jobs.lent | jobs.killed)
     # A reading that cannot be trusted is only a lower bound.
     jobs["harm_unknown"] = jobs.memory_capped & untried & ~(jobs.peak_trusted | out_of_memory | jobs.killed)

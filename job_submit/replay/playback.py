@@ -45,7 +45,9 @@ def _submissions(runs: Sequence[Run]) -> Iterable[list[int]]:
     """The tasks of an array are one submission, unless they have since been requeued or given other requests."""
     indexes: dict[object, list[int]] = {}
     for index, run in enumerate(runs):
-        key = (submission_id(run.job_id), run.submit_time, run.submission) if "_" in run.job_id else index
+        # An array's tasks may run in different partitions.
+        array = (submission_id(run.job_id), run.submit_time, replace(run.request, partition=""))
+        key = array if "_" in run.job_id else index
         indexes.setdefault(key, []).append(index)
     return indexes.values()
 
@@ -68,7 +70,7 @@ class _Playback:
         run = self._runs[indexes[0]]
         self.catch_up(run.submit_time)
         self._train_if_due()
-        expected = self._forecaster.forecast(run.submission, self._timeline.summaries, run.submit_time)
+        expected = self._forecaster.forecast(run.request, self._timeline.summaries, run.submit_time)
         for site in self.sites:
             site.submit(indexes, expected)
         for index in indexes:

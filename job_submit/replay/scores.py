@@ -8,7 +8,7 @@ import pandas as pd
 from msgspec import Struct
 
 from feature_store.records import Run
-from job_submit.policy.outcomes import is_killed
+from job_submit.policy.outcomes import outgrows
 from job_submit.replay.job_table import RUN_COLUMNS, table_of, with_outcomes
 
 
@@ -32,7 +32,7 @@ class Fitted(Struct, frozen=True, gc=False):
 
     @property
     def killed(self) -> bool:
-        return not self.lent and is_killed(self.run, self.memory_mib)
+        return not self.lent and outgrows(self.run, self.memory_mib)
 
 
 def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from feature_store.records import Run
+from feature_store.request import Request, Waiting
 from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
-from job_submit.config.formulas import subject_of
 from job_submit.config.loading import Config, parse_config
 from job_submit.policy.choice import Choice, Decision, Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import WINDOW_JOBS, Spending, ending_of
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import AWAITS_LOAN, TRAIT_LASTS_S, Request, Waiting, traits_of_name
 from job_submit.policy.size_classes import size_classes_for
+from job_submit.policy.traits import AWAITS_LOAN, TRAIT_LASTS_S, traits_of_name
 from job_submit.replay.nodes import assumed_node_mib
 from job_submit.replay.pauses import with_pauses
 from job_submit.replay.scores import Fitted
@@ -73,7 +73,7 @@ class SimulatedSite:
         traits = traits_of_name(run.name) | ({Reason.HETEROGENEOUS.value} if "+" in run.job_id else set())
         # The run's own command line counts too, since the guardian would have undone the change.
         traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
-        request = Request(**asdict(run.submission), per_cpu=False, traits=traits, tasks=len(indexes))
+        request = replace(run.request, traits=traits, tasks=len(indexes))
         memory, time, _ = decision = self._decide(run, request, expected, token, run.submit_time)
         family = self._families[run.family]
         for index in indexes:
@@ -102,7 +102,7 @@ class SimulatedSite:
             if not (indexes := [index for index in indexes if self._runs[index].start_time > now]):
                 del family.unsized[0]
                 continue
-            expected = self._forecaster.forecast(request.submission, self._summaries_of, now)
+            expected = self._forecaster.forecast(request, self._summaries_of, now)
             late, token = replace(request, tasks=len(indexes), waiting=family.waiting(now)), f"{indexes[0]} {now}"
             memory = self._decide(self._runs[indexes[0]], late, expected, token, now).memory
             for index in indexes[: memory.tasks]:
@@ -163,7 +163,7 @@ class SimulatedSite:
             expected,
             token=token,
             now=now,
-            settings=self.config.rule_set.resolve(subject_of(run))[0],
+            settings=self.config.rule_set.resolve(run.request)[0],
             site=Site(memory_enforced=self._memory_enforced, time_min_is_soft=True),
             allowance=allowance,
         )

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from feature_store.db.decided_runs import DECIDED_RUNS, MEMORY_SHARE
 from feature_store.db.schema import decisions, runs
 from feature_store.records import Run
-from job_submit.config.formulas import subject_of
 from job_submit.config.loading import Config
 from job_submit.config.settings import JobSettings
 from job_submit.policy import pricing
@@ -21,7 +20,6 @@ from job_submit.policy.loan import booking_mib
 from job_submit.policy.memory_cap import kill_cost
 from job_submit.policy.outcomes import Outcomes, ending_of
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import Request
 from job_submit.replay import ways
 from job_submit.replay.nodes import assumed_node_mib
 from job_submit.replay.pauses import with_pauses
@@ -78,7 +76,7 @@ def _latest_jobs(connection: sa.Connection, conditions: Sequence[sa.ColumnElemen
     jobs: dict[tuple[str | None, str], _Job] = {}
     for evidence, memory_reason, time_reason, share, limit_s, *fields in connection.execute(query.limit(JOBS_READ)):
         run = replace(Run(*fields), applied_memory_mib=None, applied_time_limit_s=None)
-        settings, (memory, time) = config.rule_set.resolve(subject_of(run))[0], unpack_evidence(evidence)[0]
+        settings, (memory, time) = config.rule_set.resolve(run.request)[0], unpack_evidence(evidence)[0]
         job = _Job(run, settings, memory_reason, time_reason, share, limit_s, memory, time)
         jobs.setdefault((run.token, run.job_id), job)
     return list(jobs.values())[::-1]
@@ -117,7 +115,7 @@ def _capped_share(job: _Job, asked_mib: float, terms: Terms) -> float:
         return job.memory_share
     if job.memory_reason not in _COULD_BE_LOWERED or not job.memory or terms.kill is None:
         return 1
-    cost = kill_cost(Request(**asdict(job.run.submission), per_cpu=False), asked_mib, job.time, terms)
+    cost = kill_cost(job.run.request, asked_mib, job.time, terms)
     return pricing.best_memory_cap(job.memory, _lowest_share(job, asked_mib), cost)
 
 

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from feature_store.journal.records import DecisionRecord, PolicyRecord
 from feature_store.journal.segments import Journal
 from feature_store.marker import Change, Marker, find_marker, new_token
+from feature_store.request import Request
 from feature_store.units import MINUTE
 from job_submit.config.loading import Config
 from job_submit.policy.choice import Decision, FrequencyDecision
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import AWAITS_LOAN, Request
+from job_submit.policy.traits import AWAITS_LOAN
 from job_submit.server.evidence import pack_evidence
 from job_submit.server.protocol import UNSET, HookRequest, LateSize, encode_reply, notice_of, parse_request, time_facts
 from job_submit.server.resolve import resolve
@@ -71,20 +72,22 @@ class RequestHandler:
 
     def reply_to(self, hook: HookRequest, now: float) -> bytes:
         known, token = self._known, new_token(now)
-        request, subject, allowance = resolve(hook, known.limits(now), known.snapshot.store_summary.cluster)
-        settings, rule_numbers = self.config.rule_set.resolve(subject)
+        limits = known.limits(now)
+        request = resolve(hook, limits, known.snapshot.store_summary.cluster)
+        allowance = limits.allowance(request) if limits else None
+        settings, rule_numbers = self.config.rule_set.resolve(request)
         if traits := known.command_line_traits(request.family):
             request = replace(request, traits=traits.union(request.traits))
-        job, site = request.submission, known.site_for(subject, hook, self.config.settings, now)
-        has_default = hook.minutes == UNSET and allowance and allowance.admits_time(job.time_limit_s)
-        facts = time_facts(job.time_limit_s if has_default else None, site.time_min_is_soft or not known.limits(now))
+        site = known.site_for(request, hook, self.config.settings, now)
+        has_default = hook.minutes == UNSET and allowance and allowance.admits_time(request.time_limit_s)
+        facts = time_facts(request.time_limit_s if has_default else None, site.time_min_is_soft or not limits)
         submitted = find_marker(hook.marker) if hook.waiting else None
         if hook.waiting and settings.mode != "enforce":
             return _NO_LATE_SIZE
         # Tasks with no marker are those of an array that the hook got no reply for.
         if hook.waiting and (not submitted or submitted.lent):
             request = replace(request, traits={AWAITS_LOAN, *request.traits})
-        expected = known.forecaster.forecast(job, known.features.summaries, now)
+        expected = known.forecaster.forecast(request, known.features.summaries, now)
         memory, time, _ = decision = known.engine.submit(
             request,
             expected,
@@ -94,24 +97,24 @@ class RequestHandler:
             site=site,
             allowance=allowance,
             in_control_group=random.random() < settings.control_share,
-            frequency_plan=known.snapshot.store_summary.frequency_plans.get(subject.partition, {}).get(job.family),
+            frequency_plan=known.snapshot.store_summary.frequency_plans.get(request.partition, {}).get(request.family),
         )
         # The guardian asks again at each look, so only a change is recorded.
         if hook.waiting and not memory.tasks:
             return _NO_LATE_SIZE
         is_planned = time.reason is Reason.PLANNED
-        marker = _marker(token, request, decision) if settings.mode == "enforce" else Marker(token, job.family)
-        asked_mib = round(job.memory_mib) if job.memory_mib else None
+        marker = _marker(token, request, decision) if settings.mode == "enforce" else Marker(token, request.family)
+        asked_mib = round(request.memory_mib) if request.memory_mib else None
         record = DecisionRecord(
             token=token,
-            cluster=subject.cluster,
+            cluster=request.cluster,
             time=now,
-            user=subject.user,
-            account=subject.account,
-            partition=subject.partition,
-            qos=subject.qos,
-            name=subject.name,
-            family=job.family,
+            user=request.user,
+            account=request.account,
+            partition=request.partition,
+            qos=request.qos,
+            name=request.name,
+            family=request.family,
             tasks=memory.tasks if hook.waiting else request.tasks,
             mode=settings.mode,
             reason=decision.reason,
@@ -119,8 +122,8 @@ class RequestHandler:
             time_reason=time.reason,
             requested_memory_mib=asked_mib,
             memory_mib=round(memory.limit * request.units_per_node) if memory.limit else asked_mib,
-            requested_time_limit_s=job.time_limit_s,
-            time_limit_s=job.time_limit_s if is_planned else time.limit or job.time_limit_s,
+            requested_time_limit_s=request.time_limit_s,
+            time_limit_s=request.time_limit_s if is_planned else time.limit or request.time_limit_s,
             marker="" if settings.mode == "off" else str(marker),
             rules=",".join(map(str, rule_numbers)),
             model=known.model_version,
@@ -195,7 +198,7 @@ def _with_frequency(record: DecisionRecord, marker: Marker, chosen: FrequencyDec
 def _marker(token: str, request: Request, decision: Decision) -> Marker:
     memory = minutes = None
     if decision.memory.limit:
-        asked = 0 if Reason.WHOLE_NODE_MEMORY in request.traits else round(request.memory_mib or 0)
+        asked = 0 if Reason.WHOLE_NODE_MEMORY in request.traits else round(request.asked_mib or 0)
         memory = Change(asked, decision.memory.limit)
     if decision.time.limit:
         minutes = Change((request.time_limit_s or 0) // MINUTE, decision.time.limit // MINUTE)
@@ -207,6 +210,6 @@ def _marker(token: str, request: Request, decision: Decision) -> Marker:
         per_cpu=request.per_cpu,
         minutes=None if is_planned else minutes,
         planned_minutes=minutes if is_planned else None,
-        late_mib=round(request.memory_mib or 0) if decision.memory.may_size_late else None,
+        late_mib=round(request.asked_mib or 0) if decision.memory.may_size_late else None,
         lent=decision.memory.reason is Reason.LENT or decision.memory.awaits_loan,
     )

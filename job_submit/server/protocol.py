@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 
 from feature_store.marker import Marker
+from feature_store.request import Waiting
 from feature_store.units import MINUTE, format_mib, format_seconds
-from job_submit.policy.request import Waiting
 
 PROTOCOL = 2
 MAX_REQUEST_BYTES = 32 * 1024

@@ -6,11 +6,11 @@ from functools import lru_cache
 from feature_store.features.families import identify, size_hints_in
 from feature_store.features.names import MAX_COMMAND_LENGTH
 from feature_store.marker import find_marker
-from feature_store.slurm.limits import Allowance, Partition, Shape, SiteLimits
+from feature_store.request import Request
+from feature_store.slurm.limits import Partition, SiteLimits
 from feature_store.units import MINUTE
-from job_submit.config.rules import Subject
 from job_submit.policy.reasons import Reason
-from job_submit.policy.request import ASKS_REQUEUE, Request, traits_of_name
+from job_submit.policy.traits import ASKS_REQUEUE, traits_of_name
 from job_submit.server.protocol import UNSET, HookRequest, text_of
 
 _ARRAY_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?")
@@ -19,7 +19,7 @@ _LONGEST_TEXT = 255
 _MOST_TASKS = 4_000_001
 
 
-def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple[Request, Subject, Allowance | None]:
+def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> Request:
     user, name, comment = text_of(hook.user), text_of(hook.name).strip(), text_of(hook.comment)
     account = text_of(hook.account or hook.default_account).lower()
     partition, qos = text_of(hook.partition), text_of(hook.qos).lower()
@@ -52,18 +52,24 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
     identity = identify(user, name, comment, text_of(hook.script_path), text_of(hook.wrap, MAX_COMMAND_LENGTH))
     # The queue does not show what a waiting job runs, and the guardian counts it in the family of its marker.
     submitted = find_marker(hook.marker) if hook.waiting else None
-    request = Request(
+    return Request(
         user=user,
+        cluster=cluster,
+        account=account,
+        partition=partition,
+        qos=qos,
         name=name,
         family=submitted.family if submitted else identity.family,
         program=identity.program,
         script=identity.script or max(0, hook.script),
         wider_family=identity.wider_family,
         nodes=nodes,
+        may_spread=may_spread,
         cpus=cpus,
-        memory_mib=memory_mib if memory_mib > 0 and Reason.MEMORY_PER_GPU not in traits else None,
+        asked_mib=memory_mib if memory_mib > 0 and Reason.MEMORY_PER_GPU not in traits else None,
         per_cpu=per_cpu,
         time_limit_s=time_limit_s if time_limit_s > 0 else None,
+        time_by_partition=hook.minutes == UNSET and len({each.default_time_s for each in partitions}) > 1,
         time_min_s=max(0, hook.min_minutes) * MINUTE,
         size_hints=size_hints_in(comment),
         tasks=_array_tasks(hook.array) if hook.array else max(1, hook.waiting_tasks),
@@ -71,28 +77,6 @@ def resolve(hook: HookRequest, limits: SiteLimits | None, cluster: str) -> tuple
         threads_per_core=min((kind.threads_per_core for each in partitions for kind in each.nodes), default=1),
         traits=traits,
         waiting=hook.waiting,
-    )
-    shape = Shape(
-        user=user,
-        account=account,
-        partition=partition,
-        qos=qos,
-        nodes=nodes,
-        cpus=cpus,
-        constrained="constrained" in traits,
-        may_spread=may_spread,
-        has_gres="gres" in traits,
-        exclusive=Reason.EXCLUSIVE in traits,
-        memory_mib=request.memory_mib,
-        per_cpu=per_cpu,
-        time_limit_s=request.time_limit_s,
-        time_by_partition=hook.minutes == UNSET and len({each.default_time_s for each in partitions}) > 1,
-    )
-    allowance = limits.allowance(shape) if limits else None
-    return (
-        request,
-        Subject(cluster=cluster, partition=partition, account=account, qos=qos, user=user, name=name),
-        allowance,
     )
 
 

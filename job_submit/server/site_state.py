@@ -6,9 +6,9 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from feature_store.request import Request
 from feature_store.slurm.limits import SiteLimits, time_to_next
 from feature_store.units import MINUTE
-from job_submit.config.rules import Subject
 from job_submit.config.settings import Settings
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
@@ -97,7 +97,7 @@ class SiteState:
             self._changed_at = changed_at if now - changed_at > _FILE_CLOCK_STEP_S else 0
         return self._site
 
-    def site_for(self, job: Subject, hook: HookRequest, settings: Settings, now: float) -> Site:
+    def site_for(self, job: Request, hook: HookRequest, settings: Settings, now: float) -> Site:
         """The site as this job meets it. Only a job that is already queued has an id."""
         site, reservations = self.site(settings, now), self.snapshot.limits.reservations if self.snapshot.limits else {}
         if reservations or hook.reservations:

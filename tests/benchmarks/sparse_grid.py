@@ -79,7 +79,7 @@ def main():
     names = tuple(hint_values(past[0].size_hints))
     plain, normalised = (RunTable(past[::-1], TIME, names, each) for each in ((), parse_complexity(options.formula)))
     for model, _ in (plain.by_grid(), normalised.by_grid(), normalised.by_formula()):
-        report(model.basis.method, np.exp([model.expected(each.submission).likely for each in tests]))
+        report(model.basis.method, np.exp([model.expected(each.request).likely for each in tests]))
     report("LightGBM", by_lightgbm(past, tests))
     for formula in (None, options.formula):
         answers = predictions(past, tests, formula)

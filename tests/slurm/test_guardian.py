@@ -32,8 +32,8 @@ def running(postgres, release):
         cluster.run("sacctmgr", "-i", "modify", "user", OPERATOR, "set", "AdminLevel=Operator")
         cluster.server = site.learn(700, KINDS).serve()
         site.state.harm.mkdir()
-        for directory in (site.state.root, site.state.journal, site.state.harm):
-            shutil.chown(directory, OPERATOR)
+        for path in (site.state.root, site.state.journal, site.state.harm, *site.state.root.glob("features.lmdb*")):
+            shutil.chown(path, OPERATOR)
         cluster.guardian = None
         yield cluster
 

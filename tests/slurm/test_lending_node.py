@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from feature_store.slurm.limits import Shape
+from feature_store.request import Request
 from feature_store.slurm.limits_reader import read_site_limits
 from tests.support.agents import configure_advice, start_agent
 from tests.support.cluster import NEWEST, USER, USUAL
@@ -172,7 +172,7 @@ def test_a_step_that_fails_to_start_leaves_its_job_limited(cluster):
 
 def test_the_controller_knows_whether_the_slurmd_that_runs_now_lends(cluster, monkeypatch):
     def lends():
-        shape = Shape(user=USER, account="", partition="main", qos="", nodes=1, cpus=1)
+        shape = Request(user=USER, partition="main")
         return read_site_limits(time.time()).allowance(shape).nodes_lend
 
     def doctor():

@@ -47,10 +47,13 @@ def output():
         directory = Path(name)
         directory.chmod(0o755)
         (directory / "hook.lua").write_text(HOOK)
+        # On a busy host, the guest's one CPU can take longer than Slurm's usual ten seconds to start twenty steps.
+        (directory / "extra.conf").write_text("MessageTimeout=60\n")
         build_programs(directory)
         knobs = {
             "SLURM_PREFIX": prefix,
             "LAB_HOOK": directory / "hook.lua",
+            "LAB_EXTRA": directory / "extra.conf",
             "LAB_MEMORY": NODE_MIB,
             "LAB_NO_ACCOUNTING": 1,
         }

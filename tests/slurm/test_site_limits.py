@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from feature_store.slurm.limits_reader import AssociationDump
 from job_submit.cli.demo.history import generated_export
 from tests.support.cluster import OLDEST, OTHER_USER, USER, Cluster, kind
 from tests.support.waiting import until
@@ -142,3 +143,15 @@ def test_a_request_that_the_store_refuses_stops_nothing(cluster):
     assert '"requested_memory_mib":16000000000000000000' in line
     assert cluster.site.status().bad_requests == 0
     assert "the store refused 1 of the records" in cluster.site.run("doctor", fails=None).stdout
+
+
+def test_associations_are_read_again_only_after_a_change_in_accounting(running, monkeypatch):
+    for name in ("SLURM_CONF", "PATH"):
+        monkeypatch.setenv(name, running.environment[name])
+    # Longer than the allowance for slurmdbd's clock.
+    time.sleep(7)
+    dump = AssociationDump()
+    first = dump.records("lab", time.time())
+    assert dump.records("lab", time.time()) is first
+    running.run("sacctmgr", "-i", "add", "account", "late")
+    assert any("late" in record.values() for record in dump.records("lab", time.time()))

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from feature_store.records import Run, Submission
+from feature_store.records import Run
+from feature_store.request import Request
 from feature_store.resource import MEMORY, RESOURCES, Resource
 from trainer.features.job import UNKNOWN_MIB, UNLIMITED_S
 from trainer.features.size_model import Basis, Method
@@ -20,7 +21,7 @@ from trainer.model.model import Model
 
 # A request is called safe if this share of such jobs stay within it.
 SAFE_SHARE = 0.98
-ForecastOf = Callable[[Submission], Forecast]
+ForecastOf = Callable[[Request], Forecast]
 
 
 class Estimate(NamedTuple):
@@ -31,23 +32,23 @@ class Estimate(NamedTuple):
     chance_short: float = 0
 
 
-def _asked(job: Submission, resource: Resource) -> float | None:
+def _asked(job: Request, resource: Resource) -> float | None:
     """MiB on all nodes, or seconds."""
     return (job.memory_mib and job.memory_mib * job.nodes) if resource is MEMORY else job.time_limit_s
 
 
-def _asked_or_assumed(job: Submission, resource: Resource) -> float:
+def _asked_or_assumed(job: Request, resource: Resource) -> float:
     return _asked(job, resource) or (UNKNOWN_MIB * job.nodes if resource is MEMORY else UNLIMITED_S)
 
 
-def with_usual_request(job: Submission, family: Sequence[Run], forecast_of: ForecastOf) -> Submission:
+def with_usual_request(job: Request, family: Sequence[Run], forecast_of: ForecastOf) -> Request:
     """`family` has the latest runs, newest first."""
     if family and job.cpus not in {run.requested_cpus for run in family}:
         job = replace(job, cpus=family[0].requested_cpus)
     usual = job
     for resource, past in zip(RESOURCES, forecast_of(job).past, strict=True):
         asked, largest = _asked(job, resource), past.family_max * _asked_or_assumed(job, resource)
-        earlier = [(request, run.size_hints) for run in family if (request := _asked(run.submission, resource))]
+        earlier = [(request, run.size_hints) for run in family if (request := _asked(run.request, resource))]
         was_tried = asked and any(request <= asked and hints == job.size_hints for request, hints in earlier)
         if isnan(largest) or (asked and isnan(past.steady_max) and (was_tried or largest <= asked)):
             continue
@@ -56,14 +57,14 @@ def with_usual_request(job: Submission, family: Sequence[Run], forecast_of: Fore
         if size and size < 0.99 * largest:
             size = 2 * largest
         if resource is MEMORY:
-            usual = replace(usual, memory_mib=size and size / job.nodes)
+            usual = replace(usual, asked_mib=size and size / job.nodes)
         else:
             usual = replace(usual, time_limit_s=size and ceil(size))
     return usual
 
 
 def estimate(
-    resource: Resource, job: Submission, usual: Submission, model: Model, forecast_of: ForecastOf
+    resource: Resource, job: Request, usual: Request, model: Model, forecast_of: ForecastOf
 ) -> Estimate | None:
     """Memory is per node. None if the owner's runs say nothing of this resource."""
     expected = forecast_of(usual)

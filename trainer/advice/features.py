@@ -13,14 +13,15 @@ import numpy as np
 import pandas as pd
 
 from feature_store.features.unfinished import Unfinished
-from feature_store.records import Run, Submission
+from feature_store.records import Run
+from feature_store.request import Request
 from feature_store.units import DAY
 
 USER_RUNS, FAMILY_RUNS, CLUSTER_RUNS, GROUP_RUNS = 64, 32, 32, 8
 
 
 class Situation(NamedTuple):
-    job: Submission
+    job: Request
     now: float
     # Each newest first.
     family: Sequence[Run]
@@ -191,7 +192,7 @@ def situations(runs: Iterable[Run], ending_from: int = 0) -> Iterator[Situation]
             everyone.appendleft(ended)
         if run.end_time >= ending_from:
             yield Situation(
-                job=run.submission,
+                job=run.request,
                 now=run.submit_time,
                 family=list(by_family[run.family]),
                 user=list(by_user[run.user]),

@@ -8,7 +8,8 @@ import numpy as np
 from feature_store.features.entries import AFTER_KILL
 from feature_store.features.families import hint_values
 from feature_store.features.summaries import LATEST_RUNS
-from feature_store.records import Run, Submission
+from feature_store.records import Run
+from feature_store.request import Request
 from feature_store.resource import MEMORY, Resource
 from trainer.advice.estimates import Estimate
 from trainer.features.size_model import LARGEST_USE
@@ -19,7 +20,7 @@ SAFE_MARGIN = log(1.1)
 
 
 def estimate_from_hints(
-    resource: Resource, formula: str | None, job: Submission, past: Sequence[Run], usual: Estimate | None
+    resource: Resource, formula: str | None, job: Request, past: Sequence[Run], usual: Estimate | None
 ) -> Estimate | None:
     """The better of a size model's estimate and the usual one. `past` has the family's hinted runs, newest first."""
     names = hint_values(job.size_hints).keys()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from feature_store.features.families import USUAL_GROUPS, hint_logarithms
 from feature_store.features.size_fits import unpack_fits
 from feature_store.features.summaries import NO_SUMMARY, Summary, unpack_summaries
-from feature_store.records import Submission
+from feature_store.request import Request
 from feature_store.resource import MEMORY, RESOURCES, Resource
 from feature_store.units import DAY
 from trainer.features.size_model import Basis, ProvenModel, unpack_models
@@ -73,7 +73,7 @@ class Job(Struct, frozen=True, gc=False):
     basis: Basis | None = None
 
 
-def jobs_of(submission: Submission, stored_summaries: bytes, now: float, size_models: bytes = b"") -> list[Job]:
+def jobs_of(submission: Request, stored_summaries: bytes, now: float, size_models: bytes = b"") -> list[Job]:
     """One for each resource."""
     mib, seconds = (submission.memory_mib or UNKNOWN_MIB) * submission.nodes, submission.time_limit_s or UNLIMITED_S
     memory, time, cpus = log(mib), log(seconds), log(submission.cpus or 1)
@@ -105,7 +105,7 @@ def jobs_of(submission: Submission, stored_summaries: bytes, now: float, size_mo
 
 
 def _by_size_model(
-    submission: Submission, resource: Resource, models: list[ProvenModel], groups: list[Summary], request: float
+    submission: Request, resource: Resource, models: list[ProvenModel], groups: list[Summary], request: float
 ) -> tuple[list[Summary], Basis] | None:
     """The groups as if each run had missed the model's figure for this job by as much as it missed its own."""
     for proven in models:

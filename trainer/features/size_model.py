@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from feature_store.features.families import hint_values
 from feature_store.features.summaries import NO_SUMMARY
-from feature_store.records import Submission
+from feature_store.request import Request
 from feature_store.resource import MEMORY, TIME, Resource
 from trainer.advice.complexity import Factor, log_work
 from trainer.features.sparse_grid import Doubles, grid_values
@@ -97,7 +97,7 @@ class SizeModel(Struct, frozen=True, kw_only=True, array_like=True, gc=False):
     places: bytes
     new_place_error: float
 
-    def expected(self, job: Submission) -> Expected | None:
+    def expected(self, job: Request) -> Expected | None:
         """None for a job with other hints, or with one that has no logarithm where the model needs it."""
         hints = hint_values(job.size_hints)
         if tuple(hints) != self.names:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from feature_store.features.families import keys_of
 from feature_store.features.summaries import NO_SUMMARY
-from feature_store.records import Submission
+from feature_store.request import Request
 from feature_store.resource import TIME
 from feature_store.units import DAY, MINUTE
 from trainer.features.inputs import CURRENT, Floats
@@ -63,9 +63,7 @@ class Forecaster:
         self._kept: dict[tuple[object, ...], Forecast] = {}
         self._kept_since = 0.0
 
-    def forecast(
-        self, submission: Submission, summaries_of: Callable[[tuple[int, ...]], bytes], now: float
-    ) -> Forecast:
+    def forecast(self, submission: Request, summaries_of: Callable[[tuple[int, ...]], bytes], now: float) -> Forecast:
         """Jobs come in bursts, so a forecast is kept for a little while, for jobs with the same request and history."""
         keys = keys_of(submission)
         summaries = summaries_of(keys)

@@ -99,7 +99,7 @@ def error_of(run: Run, fitting: SizeFitting) -> float | None:
     """Of any run with the model's hint names. One that was not fitted is held out already, and is then remembered."""
     identity = run.job_id, run.submit_time
     if identity not in fitting.errors:
-        use, expected = use_of(run, fitting.model.resource), fitting.model.expected(run.submission)
+        use, expected = use_of(run, fitting.model.resource), fitting.model.expected(run.request)
         if use is None or expected is None:
             return None
         fitting.errors[identity] = use - expected.likely

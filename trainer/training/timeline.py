@@ -65,7 +65,7 @@ def examples_of(runs: Iterable[Run], ending_from: int = 0, formulas_of: Formulas
         timeline.advance(run.submit_time)
         inputs = None
         if run.end_time >= ending_from:
-            job = run.submission
+            job = run.request
             size_models = timeline.summaries([size_models_key(job.family)]) if job.size_hints else b""
             inputs = CURRENT.inputs(jobs_of(job, timeline.summaries(keys_of(job)), run.submit_time, size_models))
         timeline.start(run, inputs)

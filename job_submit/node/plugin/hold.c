@@ -22,9 +22,9 @@
 #define BETWEEN_REFRESHES 5
 /* On a slow machine, where memory grows slowly too, looking takes no more than this share of a CPU. */
 #define LOOKING_SHARE 25
-/* Into a hold. Most are over before the first, and srun's messages time out after ten seconds. */
+/* Into a hold. Most are over before the first, and srun's messages time out after MessageTimeout. */
 #define LAUNCHERS_RUN_FROM SECOND
-#define LAUNCHERS_RUN_UNTIL (9 * SECOND)
+#define LAUNCHERS_RUN_UNTIL ((uint64_t)(MOST(slurm_conf.msg_timeout, 10) - 1) * SECOND)
 #define LAUNCH_TAKES (32 * MIB)
 #define RSS_LIMIT_SET_WITHIN (10 * SECOND)
 

@@ -59,7 +59,7 @@ def clean_pass(runs):
     history = History()
     for each in runs:
         history.add(each)
-    return runs, {key: history.summaries([key]) for each in runs for key in keys_of(each.submission) if key}
+    return runs, {key: history.summaries([key]) for each in runs for key in keys_of(each.request) if key}
 
 
 def write(store, *records):

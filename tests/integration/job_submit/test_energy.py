@@ -95,7 +95,7 @@ def test_the_hook_sets_the_frequency_only_where_it_is_enforced_and_the_log_has_e
         jobs = submit(site.directory / "etc/job_submit.lua", *(usual | case[0] for case in cases), version="5.4")
         assert jobs[0]["admin_comment"].endswith(":f1600-120-180")
         assert "CPU frequency 1600 MHz" in jobs[0]["notice"]
-        assert ":f1600" not in jobs[2]["admin_comment"]
+        assert ":f1600" not in jobs[2].get("admin_comment", "")
         log = site.json("log")
         found = [(job.get("cpu_freq"), entry["energy_reason"]) for job, entry in zip(jobs, log, strict=True)]
         assert found == [case[1:] for case in cases]

@@ -78,7 +78,7 @@ class Job:
                 outcomes.add(ending)
             report = summarise("demo", read_jobs(connection, [own]), parse_config({}).settings, None)
             return {
-                "features": summaries_of(connection, "demo", keys_of(self.first.submission)),
+                "features": summaries_of(connection, "demo", keys_of(self.first.request)),
                 "spent": outcomes.spent,
                 "too_low": outcomes.too_low_mib(self.first.family),
                 "report": (report.memory, report.changes, report.headline.jobs_rerun),

@@ -13,11 +13,11 @@ from feature_store.db.store import Store
 from feature_store.journal.segments import Journal
 from feature_store.marker import find_marker
 from feature_store.original_request import with_original_request
+from feature_store.request import Waiting
 from feature_store.slurm.limits import NodeKind
 from job_submit.cli.demo.history import generated_limits
 from job_submit.guardian.store_sync import StoreSync
 from job_submit.policy.in_flight import Queued, QueueListing
-from job_submit.policy.request import Waiting
 from job_submit.replay.playback import replay
 from job_submit.server.handler import RequestHandler
 from job_submit.server.protocol import HookRequest

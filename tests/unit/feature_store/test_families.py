@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from feature_store.features.families import NO_KEY, family_of, identify, keys_of, size_hints_in
 from feature_store.features.names import programs_in
-from feature_store.records import Submission
+from feature_store.request import Request
 from tests.support.exports import read
 
 RUN, OTHER_RUN = "3f9c1e52-7ab4-4d1e-9c0a-5be2d8f6a713", "c81d4e2e-bcf2-41e6-869b-7df92533d2db"
@@ -104,7 +104,17 @@ def test_a_command_reads_the_same_from_accounting_and_from_its_own_programs(star
 
 def test_the_keys_of_plain_names_are_those_of_the_first_release():
     def keys(name, time_limit_s):
-        return keys_of(Submission("ada", name, family_of("ada", name), 2, 4, 8192, time_limit_s))[:6]
+        return keys_of(
+            Request(
+                user="ada",
+                name=name,
+                family=family_of("ada", name),
+                nodes=2,
+                cpus=4,
+                asked_mib=8192,
+                time_limit_s=time_limit_s,
+            )
+        )[:6]
 
     assert keys("align_17", 7200) == (
         *(1925101784533695143, 1627352715095133727, 7408920260005416111),

@@ -25,7 +25,7 @@ def forecast_after(runs, job=None):
     history = History()
     for each in runs:
         history.add(each)
-    return Forecaster(None).forecast((job or run()).submission, history.summaries, runs[-1].end_time + 60)
+    return Forecaster(None).forecast((job or run()).request, history.summaries, runs[-1].end_time + 60)
 
 
 @given(

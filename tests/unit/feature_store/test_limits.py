@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from msgspec import convert
 from msgspec.structs import replace
 
+from feature_store.request import Request
 from feature_store.slurm.billing import TresLimits, Weights
 from feature_store.slurm.hard_caps import settings_against_caps
 from feature_store.slurm.limits import (
@@ -15,7 +16,6 @@ from feature_store.slurm.limits import (
     Bounds,
     NodeKind,
     Partition,
-    Shape,
     SiteLimits,
     time_to_next,
 )
@@ -33,7 +33,7 @@ LIMITS = SiteLimits(
     {"normal": Bounds(), "small": Bounds(max_mib_per_job=6000)},
     {"ada": [Association("lab", bounds=Bounds(max_cpu_minutes=2400))]},
 )
-JOB = Shape("bo", "lab", "main", "normal", 1, 4)
+JOB = Request(user="bo", account="lab", partition="main", qos="normal", cpus=4)
 
 
 def allowance(**changes):
@@ -41,7 +41,7 @@ def allowance(**changes):
 
 
 def request(limits=LIMITS, **fields):
-    return resolve(HookRequest(1, "1", "bo", **fields), limits, "north")[0]
+    return resolve(HookRequest(1, "1", "bo", **fields), limits, "north")
 
 
 @pytest.mark.parametrize(
@@ -85,14 +85,15 @@ def test_a_job_is_kept_to_the_partitions_that_it_can_use():
 @pytest.mark.parametrize(("fields", "admitted"), [({}, True), ({"minutes": 0}, False), ({"minutes": 2000}, False)])
 def test_partitions_with_different_default_times_admit_a_job_that_names_no_time(fields, admitted):
     hook = HookRequest(1, "1", "bo", partition="debug,main", mib_per_node=1000, **fields)
-    job, _, found = resolve(hook, LIMITS, "north")
-    assert found.admits(job.time_limit_s, job.memory_mib, job.per_cpu, job.nodes, job.cpus) == admitted
+    job = resolve(hook, LIMITS, "north")
+    found = LIMITS.allowance(job)
+    assert found.admits(job) == admitted
     assert (found.min_mib_per_job, found.max_mib_per_node) == (0, 2000)
 
 
 def test_a_loan_is_measured_against_the_smallest_node_that_could_hold_the_request():
-    assert [allowance(memory_mib=mib).node_mib for mib in (None, 64_000, 65_000)] == [64_000, 64_000, 512_000]
-    assert allowance(memory_mib=20_000, per_cpu=True).node_mib == 512_000
+    assert [allowance(asked_mib=mib).node_mib for mib in (None, 64_000, 65_000)] == [64_000, 64_000, 512_000]
+    assert allowance(asked_mib=20_000, per_cpu=True).node_mib == 512_000
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_a_loan_is_measured_against_the_smallest_node_that_could_hold_the_reques
 )
 def test_several_tasks_may_span_nodes_unless_one_is_named_or_there_is_no_other(nodes, tasks, kinds, spans):
     limits = replace(LIMITS, partitions={"main": replace(LIMITS.partitions["main"], nodes=kinds)})
-    request, _, _ = resolve(HookRequest(2, "1", "bo", nodes=nodes, cpus=4, tasks=tasks), limits, "north")
+    request = resolve(HookRequest(2, "1", "bo", nodes=nodes, cpus=4, tasks=tasks), limits, "north")
     assert ("spans_nodes" in request.traits) == spans
 
 
@@ -118,8 +119,8 @@ def test_nodes_lend_only_if_they_do_in_every_partition_that_the_job_can_use():
 
 def test_memory_must_fit_on_enough_of_the_nodes():
     assert allowance().max_mib_per_node == 512_000
-    assert allowance(nodes=2).max_mib_per_node == allowance(constrained=True).max_mib_per_node == 64_000
-    assert allowance(constrained=True, cpus=1).max_mib_per_cpu == 32_000
+    assert allowance(nodes=2).max_mib_per_node == allowance(traits={"constrained"}).max_mib_per_node == 64_000
+    assert allowance(traits={"constrained"}, cpus=1).max_mib_per_cpu == 32_000
     assert allowance(nodes=12, cpus=12).max_mib_per_node == 0
 
 
@@ -129,9 +130,9 @@ def test_what_the_snapshot_lacks_is_unknown(changes):
 
 
 def test_unset_values_take_the_partitions_defaults_if_those_agree():
-    assert (request().memory_mib, request().per_cpu, request().time_limit_s) == (500, True, 3600)
-    assert (request(partition="debug").memory_mib, request(partition="debug").per_cpu) == (4000, False)
-    assert (request(partition="main,debug").memory_mib, request(partition="main,debug").time_limit_s) == (None, None)
+    assert (request().asked_mib, request().per_cpu, request().time_limit_s) == (500, True, 3600)
+    assert (request(partition="debug").asked_mib, request(partition="debug").per_cpu) == (4000, False)
+    assert (request(partition="main,debug").asked_mib, request(partition="main,debug").time_limit_s) == (None, None)
 
 
 def test_one_partition_with_whole_nodes_or_a_default_per_gpu_is_enough():
@@ -162,20 +163,20 @@ def billed(weights=WEIGHTS, threads=1, bounds=None, **limits):
 
 
 def memory_room(limits, mib=4096, **changes):
-    found = limits.allowance(replace(JOB, memory_mib=mib, time_limit_s=3600, **changes))
+    found = limits.allowance(replace(JOB, asked_mib=mib, time_limit_s=3600, **changes))
     return ceil(found.min_mib_per_job), floor(found.max_mib(changes.get("per_cpu", False)))
 
 
 def test_a_raise_leaves_room_for_what_the_hook_cannot_count():
     gpus = billed(replace(WEIGHTS, all_gres=8), most=20)
     assert memory_room(gpus) == (0, 17 * 1024 - 1)
-    assert memory_room(gpus, has_gres=True) == (0, 9 * 1024 - 1)
+    assert memory_room(gpus, traits={"gres"}) == (0, 9 * 1024 - 1)
     assert memory_room(billed(most=20, threads=2), 1024, cpus=1, per_cpu=True) == (0, 19 * 512 - 1)
     assert memory_room(billed(most=60), cpus=40, may_spread=True) == (0, 21 * 512 - 1)
 
 
 def test_memory_stays_as_asked_where_the_bill_may_or_may_not_fit():
-    assert memory_room(billed(replace(WEIGHTS, all_gres=80), most=20), has_gres=True) == (4096, 4096)
+    assert memory_room(billed(replace(WEIGHTS, all_gres=80), most=20), traits={"gres"}) == (4096, 4096)
     assert memory_room(billed(replace(WEIGHTS, bills_unseen=True), most=20)) == (4096, 4096)
     assert memory_room(billed(has_quota=True)) == (4096, 4096)
     assert memory_room(billed(replace(WEIGHTS, largest_only=True), has_quota=True), 1000) == (0, 4096)
@@ -183,7 +184,7 @@ def test_memory_stays_as_asked_where_the_bill_may_or_may_not_fit():
 
 
 def test_nothing_is_raised_under_a_qos_that_is_not_understood():
-    found = billed(bounds=Bounds(understood=False)).allowance(replace(JOB, memory_mib=4096, time_limit_s=3600))
+    found = billed(bounds=Bounds(understood=False)).allowance(replace(JOB, asked_mib=4096, time_limit_s=3600))
     assert (found.max_mib_per_node, found.max_time_s) == (4096, 3600)
 
 
@@ -200,8 +201,8 @@ def test_no_change_within_the_allowance_alters_whether_slurm_takes_the_job(weigh
         bill = int(max(terms) if weights.largest_only else sum(terms))
         return bill <= limits.get("most", inf) and bill * minutes <= limits.get("most_minutes", inf)
 
-    site, job = billed(weights, **limits), replace(JOB, has_gres=gres_bill > 0)
-    found = site.allowance(replace(job, memory_mib=mib, time_limit_s=60 * minutes))
+    site, job = billed(weights, **limits), replace(JOB, traits={"gres"} if gres_bill else set())
+    found = site.allowance(replace(job, asked_mib=mib, time_limit_s=60 * minutes))
     if mib <= found.max_mib_per_node and 60 * minutes <= found.max_time_s:
         times = [minutes] if found.has_time_quota else [1, floor(min(found.max_time_s / 60, 10**6))]
         for changed in product([max(1, ceil(found.min_mib_per_job)), floor(found.max_mib_per_node)], times):

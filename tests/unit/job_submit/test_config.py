@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from feature_store.request import Request
 from job_submit.cli.demo.history import generated_limits
 from job_submit.config import text as config_text
 from job_submit.config.lint import warnings
 from job_submit.config.loading import ConfigError, load_config, parse_config
-from job_submit.config.rules import Subject
 from job_submit.policy.reasons import Reason
 
 ROOT = Path(__file__).parents[3]
@@ -40,7 +40,10 @@ def load(tmp_path):
 
 
 def test_every_matching_rule_applies_and_a_later_one_wins(load):
-    rule_set, job = load(RULES).rule_set, Subject("north", "main", "chem", "normal", "bo", "nf-x")
+    rule_set, job = (
+        load(RULES).rule_set,
+        Request(cluster="north", partition="main", account="chem", qos="normal", user="bo", name="nf-x"),
+    )
     settings, numbers = rule_set.resolve(job)
     assert (settings.mode, settings.memory.cap, settings.memory.floor, numbers) == ("enforce", False, 1024, (2,))
     assert rule_set.resolve(replace(job, partition="main,debug"))[0].mode == "off"

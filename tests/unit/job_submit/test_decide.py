@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from feature_store.request import Request
 from feature_store.resource import MEMORY
 from feature_store.slurm.limits import Allowance
 from job_submit.config.loading import parse_config
@@ -15,11 +16,10 @@ from job_submit.policy.budget import Terms
 from job_submit.policy.choice import Policy, Site
 from job_submit.policy.decide import decide
 from job_submit.policy.exemptions import EXEMPTIONS, WHOLE_JOB_EXEMPTIONS
-from job_submit.policy.request import Request
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns
 
-REQUEST = Request(user="ada", name="fit", family=1, nodes=1, cpus=4, memory_mib=8000, per_cpu=False, time_limit_s=7200)
+REQUEST = Request(user="ada", name="fit", family=1, nodes=1, cpus=4, asked_mib=8000, time_limit_s=7200)
 NO_LIMITS = Allowance()
 TERMS = Terms(
     kill=1000,
@@ -98,8 +98,8 @@ def test_floors_the_largest_cut_and_time_min_hold():
 
 
 def test_a_request_per_cpu_stays_per_cpu_and_the_floor_is_per_node():
-    assert limits(request={"memory_mib": 2000, "per_cpu": True})[0] == 200
-    assert limits(request={"memory_mib": 2000, "per_cpu": True}, memory={"floor": "1G"})[0] == 256
+    assert limits(request={"asked_mib": 2000, "per_cpu": True})[0] == 200
+    assert limits(request={"asked_mib": 2000, "per_cpu": True}, memory={"floor": "1G"})[0] == 256
 
 
 def test_a_cap_stays_well_above_one_that_killed_although_the_peaks_fitted():
@@ -137,7 +137,7 @@ def test_what_protects_memory_leaves_the_time_to_be_fitted(reason):
         ({"allowance": Allowance(max_mib_per_node=7999)}, "over_site_limit"),
         ({"allowance": Allowance(max_time_s=9000), "request": {"time_limit_s": None}}, "over_site_limit"),
         ({"allowance": Allowance(has_time_quota=True)}, "memory:capped time:time_quota"),
-        ({"request": {"memory_mib": None, "time_limit_s": None}}, "no_request"),
+        ({"request": {"asked_mib": None, "time_limit_s": None}}, "no_request"),
         ({"request": {"traits": frozenset({"signal"})}}, "memory:capped time:signal"),
         ({"request": {"traits": frozenset({"no_requeue"})}}, "no_requeue"),
         (
@@ -252,18 +252,18 @@ def test_a_high_peak_raises_only_where_memory_is_not_enforced():
 
 
 def test_a_resubmission_with_more_memory_is_a_retry_until_accounting_says_otherwise():
-    attempts, bigger = Attempts(), replace(REQUEST, memory_mib=16000).submission
-    attempts.add(REQUEST.submission, forecast(), 1000)
+    attempts, bigger = Attempts(), replace(REQUEST, asked_mib=16000)
+    attempts.add(REQUEST, forecast(), 1000)
     assert attempts.outgrown(bigger, forecast(), 1060) == (True, False)
     assert not attempts.outgrown(bigger, forecast(name_ended_at=1050), 1060)[0]
     assert not attempts.outgrown(bigger, forecast(name_key=8), 1060)[0]
-    assert not attempts.outgrown(REQUEST.submission, forecast(), 1060)[0]
+    assert not attempts.outgrown(REQUEST, forecast(), 1060)[0]
 
 
 def test_recent_attempts_are_kept_and_old_ones_forgotten():
-    attempts, bigger, expected = Attempts(), replace(REQUEST, memory_mib=16000).submission, forecast()
+    attempts, bigger, expected = Attempts(), replace(REQUEST, asked_mib=16000), forecast()
     for key in range(2 * ATTEMPTS_KEPT + 1):
-        attempts.add(REQUEST.submission, replace(expected, name_key=key), 1000)
+        attempts.add(REQUEST, replace(expected, name_key=key), 1000)
     kept = [attempts.outgrown(bigger, forecast(name_key=step * ATTEMPTS_KEPT), 1060)[0] for step in range(3)]
     assert kept == [False, True, True]
 
@@ -278,7 +278,7 @@ def test_recent_attempts_are_kept_and_old_ones_forgotten():
 )
 def test_no_limit_is_ever_zero_fractional_or_out_of_bounds(mib, minutes, least_minutes, per_cpu, needs, dying):
     request = {
-        "memory_mib": mib,
+        "asked_mib": mib,
         "per_cpu": per_cpu,
         "time_limit_s": minutes * 60,
         "time_min_s": min(minutes, least_minutes) * 60,

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from feature_store.marker import Change, Marker
 from feature_store.original_request import with_original_request
+from feature_store.request import Waiting
 from feature_store.slurm.limits import Allowance
 from job_submit.config.loading import parse_config
 from job_submit.policy.budget import terms_for
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import Ending, Outcomes, Spending, ending_of
-from job_submit.policy.request import Waiting
 from tests.support.runs import run
 from tests.unit.job_submit.test_decide import PAST, REQUEST, SHORT, TERMS, curve, decided, forecast
 from trainer.model.curve import Curve
@@ -79,7 +79,7 @@ def test_hard_caps_remain_where_nothing_is_lent_and_raises_everywhere():
 
 def test_a_loan_is_at_most_a_quarter_of_the_node():
     assert memory(allowance=replace(LENDS, node_mib=16000)).limit == 4000
-    assert memory(allowance=replace(LENDS, node_mib=16000), request={"memory_mib": 2000, "per_cpu": True}).limit == 1000
+    assert memory(allowance=replace(LENDS, node_mib=16000), request={"asked_mib": 2000, "per_cpu": True}).limit == 1000
 
 
 SPREAD = {"memory": Curve(np.array([0.1, 0.2, 0.4, 0.8, 1]), np.array([0.7, 0.45, 0.2, 0.05, 0]))}
@@ -151,3 +151,8 @@ def test_a_borrower_counts_as_killed_only_if_an_earlier_release_evicted_it(kille
     accounted = run(requested_memory_mib=300.0, peak_memory_mib=2000.0, killed_at_mib=killed_at_mib)
     spending = ending_of(with_original_request(accounted, marker), "", 300, 7200, lent=True).spending
     assert (spending.borrowed, spending.killed) == (1, killed)
+
+
+def test_a_borrower_whose_decision_was_lost_is_not_taken_for_killed():
+    borrower = run(applied_memory_mib=300.0, peak_memory_mib=2000.0)
+    assert ending_of(borrower, "", 300, 7200, lent=False).spending.killed == 0

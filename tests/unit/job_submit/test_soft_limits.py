@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
+from feature_store.request import Waiting
 from feature_store.slurm.limits import Allowance
-from job_submit.policy.request import Waiting
 from tests.support.runs import run
 from tests.unit.job_submit.test_decide import PAST, SHORT, decided
 

@@ -6,7 +6,6 @@ from job_submit.config.loading import parse_config
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import ending_of
-from job_submit.policy.request import Request
 from job_submit.replay.scores import Fitted, job_table, memory_score
 from job_submit.reports.headline import figures
 from job_submit.reports.summary import summarise_replay
@@ -43,11 +42,7 @@ def test_a_lower_limit_is_tried_only_where_slurm_holds_a_job_to_it(mode, memory_
     engine, job = Engine(settings), runs[0]
     for each in runs:
         engine.update(ending_of(each, "", 8192, 7200))
-    shape = {"nodes": 1, "cpus": 1, "memory_mib": 8192, "per_cpu": False, "time_limit_s": 7200}
-    request, site = (
-        Request(user=job.user, name=job.name, family=job.family, **shape),
-        Site(memory_enforced=memory_enforced),
-    )
+    request, site = job.request, Site(memory_enforced=memory_enforced)
     policy = engine.policy_for(request, forecast_after(runs), runs[-1].end_time, settings, site, None, False)
     assert bool(policy.brief_runs) == steps
 

@@ -42,7 +42,7 @@ def timed(seconds_by_hints):
 
 def advice(runs, job, resource=TIME, formula=None, usual=USUAL):
     job = run(size_hints=job) if isinstance(job, str) else job
-    return estimate_from_hints(resource, formula, job.submission, runs[::-1], usual)
+    return estimate_from_hints(resource, formula, job.request, runs[::-1], usual)
 
 
 def timeline_of(runs):
@@ -54,7 +54,7 @@ def timeline_of(runs):
 
 
 def forecast(timeline, job):
-    return Forecaster(None).forecast(job.submission, timeline.summaries, START)
+    return Forecaster(None).forecast(job.request, timeline.summaries, START)
 
 
 RUNS = [solver(number) for number in range(120)]
@@ -193,7 +193,7 @@ def test_caps_see_past_runs_restated_by_the_grid(n, cpus, nodes):
 def test_caps_pass_over_a_model_that_has_not_seen_the_latest_run():
     old, new, key = timeline_of(RUNS[:-1]), timeline_of(RUNS), size_models_key(RUNS[0].family)
     expected = Forecaster(None).forecast(
-        RUNS[0].submission, lambda keys: (old if keys == (key,) else new).summaries(keys), START
+        RUNS[0].request, lambda keys: (old if keys == (key,) else new).summaries(keys), START
     )
     assert expected.bases == [(Method.MODEL, 16)] * 2
 
