@@ -15,7 +15,7 @@ submit unmarked "" --mem=15 --wrap "./eat 25 0"
 submit over :m20n-10:lent --mem=10 --wrap "./eat 30 0"
 submit per_cpu :m30c-10:lent -n2 --mem-per-cpu=10 --wrap "sh limits; srun -n1 --exact sh limits"
 submit edited :m60n-15:lent --mem=15 -H --wrap "sh limits"
-submit rss :m60n-15:lent --mem=15 --wrap "sleep 1; ulimit -Hm"
+submit rss :m60n-15:lent --mem=15 --wrap "ulimit -Hm"
 edited=$(squeue -h -t PD -O jobid,reason | awk '/JobHeld/ {print $1}')
 scontrol update JobId="$edited" MinMemoryNode=20; scontrol release "$edited"
 await ended

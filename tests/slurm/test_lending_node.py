@@ -122,6 +122,12 @@ def test_borrowers_wait_on_a_closed_node_with_their_clocks_stopped_and_can_be_ca
     assert not is_closed(cluster)
 
 
+def test_the_limit_on_rss_shows_the_request_from_the_first_moment(cluster):
+    script = "ulimit -Hm; srun sh -c 'ulimit -Hm'; srun --mem=333 sh -c 'ulimit -Hm'"
+    job_id = cluster.sbatch(marked(":m500n-50:lent"), mem="50M", script=script)
+    assert printed(cluster, job_id) == [500 * 1024, 500 * 1024, 333 * 1024]
+
+
 def test_a_job_and_its_steps_see_what_their_owner_asked_for(cluster):
     script = "echo $SLURM_MEM_PER_CPU; sh limits; srun -n1 --exact sh limits; "
     script += "srun -n2 --exact --mem-per-cpu=130 sh limits"

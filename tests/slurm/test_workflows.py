@@ -129,9 +129,10 @@ def test_snakemake_rules_are_each_fitted_in_the_next_run(cluster):
 def run_dask(cluster, name, mib):
     directory = new_directory(cluster, name)
     shutil.copy(FILES / "dask_sum.py", directory)
-    output = cluster.run("env", "-C", directory, TOOLS / "python", "dask_sum.py", mib, user=USER, timeout=200).stdout
+    result = cluster.run("env", "-C", directory, TOOLS / "python", "dask_sum.py", mib, user=USER, check=False)
+    assert not result.returncode, result.stderr + "".join(log.read_text() for log in directory.glob("slurm-*.out"))
     (job,) = finished_jobs(cluster, directory)
-    return json.loads(output), job
+    return json.loads(result.stdout), job
 
 
 def test_a_dask_worker_is_lent_to_and_keeps_all_of_its_memory(cluster):

@@ -76,8 +76,8 @@ def demonstrate(html: Path | None, runs: int) -> None:
         _step(directory, "hook", "install", "etc", stdout=subprocess.DEVNULL)
         with _server(directory, state):
             controller = Controller(directory / "etc" / "job_submit.lua")
-            kinds = [*_EXPLAINED.values(), _TOO_LONG]
-            *jobs, _ = [_submit(controller, job_id, kind) for job_id, kind in enumerate(kinds, start=runs + 1)]
+            jobs = [_changed(controller, job_id, kind) for job_id, kind in enumerate(_EXPLAINED.values(), runs + 1)]
+            _submit(controller, runs + len(jobs) + 1, _TOO_LONG)
         _end(jobs, directory, state)
         _step(directory, "log")
         for title, job in zip(_EXPLAINED, jobs, strict=True):
@@ -134,7 +134,8 @@ def _has_model(state: StateDir) -> bool:
     return bool(status and status.synced and status.model and status.feature_keys)
 
 
-def _submit(controller: Controller, job_id: int, kind: Kind) -> Submitted:
+def _submit(controller: Controller, job_id: int, kind: Kind) -> str:
+    """Returns the job's AdminComment."""
     request = f"--mem={format_mib(kind.asked_mib)} --time={format_seconds(kind.asked_s)}"
     say(f"{kind.user}$ sbatch -J {kind.name}_{job_id} -c {kind.cpus} {request} run.sh")
     job = controller.submit(
@@ -145,8 +146,12 @@ def _submit(controller: Controller, job_id: int, kind: Kind) -> Submitted:
         time_limit=kind.asked_s // MINUTE,
     )
     say(f"  {controller.notices.pop() if controller.notices else '(unchanged)'}")
-    if not (marker := find_marker(job.get("admin_comment", ""))):
-        raise SlurmfitError(f"the server did not answer: {' '.join(controller.log)}")
+    return str(job.get("admin_comment", ""))
+
+
+def _changed(controller: Controller, job_id: int, kind: Kind) -> Submitted:
+    if not (marker := find_marker(_submit(controller, job_id, kind))):
+        raise SlurmfitError(f"the server did not change the job: {' '.join(controller.log)}")
     return Submitted(job_id=job_id, kind=kind, marker=marker, time=int(time.time()))
 
 

@@ -26,7 +26,6 @@
 #define LAUNCHERS_RUN_FROM SECOND
 #define LAUNCHERS_RUN_UNTIL ((uint64_t)(MOST(slurm_conf.msg_timeout, 10) - 1) * SECOND)
 #define LAUNCH_TAKES (32 * MIB)
-#define RSS_LIMIT_SET_WITHIN (10 * SECOND)
 
 /* A task that fails as it starts never comes to the gate. */
 #define TASKS_ARRIVE_WITHIN (5 * SECOND)
@@ -40,7 +39,6 @@ static uint64_t started_at;
 static struct thread thread;
 static struct job *job;
 static const struct limits *_Atomic limits;
-static uint64_t booked_rss, requested_rss, running_ms;
 static bool frozen, throttled, launchers_run;
 static uint64_t frozen_at, launchers_stop_at, usual_look_us;
 /* What the job held when it was frozen, or was last seen to grow though frozen, and when that was. */
@@ -119,15 +117,6 @@ static void throttle_beyond(uint64_t headroom)
 	throttled = needed;
 }
 
-/* Slurm sets this limit after the last hook. Linux ignores it, but programs such as Dask size themselves by it. */
-static void unlimit_rss(pid_t process)
-{
-	struct rlimit limit;
-
-	if (!prlimit(process, RLIMIT_RSS, NULL, &limit) && limit.rlim_max == booked_rss)
-		prlimit(process, RLIMIT_RSS, &(struct rlimit){requested_rss, requested_rss}, NULL);
-}
-
 /* The job's own threads must not keep this one waiting. Where real time is refused, the highest priority must do. */
 static void take_priority(void)
 {
@@ -168,7 +157,7 @@ static uint64_t look(void)
 {
 	uint64_t granted, wait;
 
-	if (!limits || (gate->is_open && !job->booking && !booked_rss))
+	if (!limits || (gate->is_open && !job->booking))
 		return MINUTE;
 	if (gate->missing_tasks > 0 && !gate->is_open && since(started_at) < TASKS_ARRIVE_WITHIN)
 		return 1 + since(started_at) / 4;
@@ -197,11 +186,6 @@ static uint64_t look(void)
 	gate->is_open = true;
 	wait = granted >= job->request ? LONGEST_BETWEEN_LOOKS
 				       : (granted - LEAST(job->held + job->margin, granted)) / job->cpus / FASTEST_GROWTH_PER_CPU;
-	if (booked_rss && running_ms < RSS_LIMIT_SET_WITHIN) {
-		for_each_process(unlimit_rss);
-		wait = LEAST(wait, running_ms / 2);
-		running_ms += MOST(1, LEAST(wait, LONGEST_BETWEEN_LOOKS));
-	}
 	return MOST(1, LEAST(wait, LONGEST_BETWEEN_LOOKS));
 }
 
@@ -213,7 +197,7 @@ static uint64_t look_sparingly(void)
 }
 
 /* Under contain_spank the later hooks run in clones, whose threads would be lost. */
-bool prepare_hold(struct job *own, uint32_t tasks, uint64_t booked_step_mib, uint64_t requested_step_mib)
+bool prepare_hold(struct job *own, uint32_t tasks)
 {
 	void *shared = mmap(NULL, sizeof(*gate), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
@@ -223,8 +207,6 @@ bool prepare_hold(struct job *own, uint32_t tasks, uint64_t booked_step_mib, uin
 	gate = shared;
 	gate->missing_tasks = (int)tasks;
 	gate->is_open = !job->booking && may_run(job);
-	booked_rss = booked_step_mib < requested_step_mib ? booked_step_mib * MIB : 0;
-	requested_rss = requested_step_mib * MIB;
 	start_thread(&thread, look_sparingly);
 	return thread.owner;
 }

@@ -23,6 +23,14 @@
 /* slurmd and slurmstepd export this, but the public headers do not declare it. */
 extern slurm_conf_t slurm_conf;
 
+/* What a spank_t points to. It is private to Slurm, and the same from 22.05 to 26.05. */
+struct handle {
+	int magic;
+	void *plugin;
+	int phase;
+	void *step, *task, *stack;
+};
+
 #pragma GCC visibility push(hidden)
 
 /* limits.c */
@@ -87,7 +95,7 @@ void take_request(struct job *job);
 void end_standstill(struct job *job);
 
 /* hold.c */
-bool prepare_hold(struct job *job, uint32_t tasks, uint64_t booked_step_mib, uint64_t requested_step_mib);
+bool prepare_hold(struct job *job, uint32_t tasks);
 void start_hold(const struct limits *step_limits);
 void wait_at_gate(void);
 void stop_hold(void);
@@ -119,7 +127,7 @@ void stop_announcing(void);
 
 /* steps.c */
 uint64_t as_requested(const struct job *job, uint64_t mib);
-void show_request(spank_t spank, const struct job *job);
+void show_request(spank_t spank, const struct job *job, uint64_t step_mib);
 void scale_srun_request(void);
 uint64_t requested_for_step(spank_t spank, const struct job *job, uint64_t step_mib);
 

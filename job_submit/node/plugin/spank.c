@@ -59,14 +59,14 @@ static void shrink_to(uint64_t mib)
 }
 
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
-/* No hook tells of a shrink, and a handle lasts only as long as its hook. It is six words on the caller's stack. */
-static void *handle[6];
+/* No hook tells of a shrink, and a handle lasts only as long as its hook. */
+static struct handle handle;
 
 static void follow_shrink(void)
 {
 	uint64_t mib = 0;
 
-	if (spank_get_item((spank_t)handle, S_JOB_ALLOC_MEM, &mib) || !mib || mib == job_mib)
+	if (spank_get_item((spank_t)&handle, S_JOB_ALLOC_MEM, &mib) || !mib || mib == job_mib)
 		return;
 	set_limits_from(job_mib = mib, step_mib ? LEAST(step_mib, mib) : mib);
 	limit_step(step_limits);
@@ -153,7 +153,7 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 		return ESPANK_SUCCESS;
 
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
-	memcpy(handle, spank, sizeof(handle));
+	handle = *(struct handle *)spank;
 #endif
 	spank_get_item(spank, S_JOB_ALLOC_MEM, &job_mib);
 	spank_get_item(spank, S_STEP_ALLOC_MEM, &booked_step_mib);
@@ -163,7 +163,7 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 	set_limits_from(as_requested(job, job_mib), requested_for_step(spank, job, booked_step_mib));
 	if (step_id != SLURM_EXTERN_CONT)
 		spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
-	if (job != &unlisted && !prepare_hold(job, tasks, booked_step_mib, step_mib)) {
+	if (job != &unlisted && !prepare_hold(job, tasks)) {
 		slurm_error("slurmfit: cannot watch the memory of job %s: %m", job->name);
 		return ESPANK_ERROR;
 	}
@@ -189,7 +189,7 @@ int slurm_spank_task_init_privileged(spank_t spank, int count, char **arguments)
 int slurm_spank_task_init(spank_t spank, int count, char **arguments)
 {
 	if (active)
-		show_request(spank, job);
+		show_request(spank, job, step_mib);
 	wait_at_gate();
 	return ESPANK_SUCCESS;
 }

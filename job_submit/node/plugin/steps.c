@@ -17,6 +17,8 @@
 #define LOAN_VARIABLE "SLURM_SLURMFIT_LOAN"
 /* REQUESTED:BOOKED */
 #define STEP_VARIABLE "SLURM_SLURMFIT_STEP"
+/* Several times the size of Slurm's record of a step. */
+#define RECORD_WORDS 1024
 
 /* What cli_filter plugins use. Slurm exports them, but the public headers do not declare them. */
 extern char *slurm_option_get(void *options, const char *name);
@@ -28,8 +30,27 @@ uint64_t as_requested(const struct job *job, uint64_t mib)
 	return job->booked_mib && mib % job->booked_mib == 0 ? mib / job->booked_mib * job->requested_mib : mib;
 }
 
+/*
+ * Slurm sets RLIMIT_RSS from the step's memory after the last hook. Linux ignores that limit, but programs such as Dask
+ * size themselves by it. So this changes the figure in the task's own copy of Slurm's record of the step. Slurm shows
+ * where in the record that is, when it is asked about one whose words hold their own indexes.
+ */
+static void set_step_memory(spank_t spank, uint64_t mib)
+{
+	static uint64_t indexes[RECORD_WORDS];
+	struct handle probe = *(struct handle *)spank;
+	uint64_t *record = probe.step, booked_mib, index;
+
+	for (index = 0; index < RECORD_WORDS; index++)
+		indexes[index] = index;
+	probe.step = indexes;
+	if (!spank_get_item(spank, S_STEP_ALLOC_MEM, &booked_mib) && !spank_get_item((spank_t)&probe, S_STEP_ALLOC_MEM, &index) &&
+	    index < RECORD_WORDS && record[index] == booked_mib)
+		record[index] = mib;
+}
+
 /* In the task. */
-void show_request(spank_t spank, const struct job *job)
+void show_request(spank_t spank, const struct job *job, uint64_t step_mib)
 {
 	const char *name = job->per_cpu ? "SLURM_MEM_PER_CPU" : "SLURM_MEM_PER_NODE";
 	char text[80];
@@ -38,6 +59,7 @@ void show_request(spank_t spank, const struct job *job)
 	spank_unsetenv(spank, LOAN_VARIABLE);
 	if (!job->booked_mib)
 		return;
+	set_step_memory(spank, step_mib);
 	if (!spank_getenv(spank, name, text, sizeof(text)) && strtoull(text, NULL, 10) == job->booked_mib) {
 		snprintf(text, sizeof(text), "%" PRIu64, (uint64_t)job->requested_mib);
 		spank_setenv(spank, name, text, true);

@@ -27,6 +27,7 @@ from job_submit.reports.summary import summarise
 from job_submit.state.directory import read_published
 from tests.support.runs import START, run
 from tests.support.waiting import until
+from trainer.features.job import Group
 
 CAUSE = "failed under its memory cap; rerun with memory 8G"
 # As accounting shows the first run.
@@ -78,7 +79,7 @@ class Job:
                 outcomes.add(ending)
             report = summarise("demo", read_jobs(connection, [own]), parse_config({}).settings, None)
             return {
-                "features": summaries_of(connection, "demo", keys_of(self.first.request)),
+                "features": summaries_of(connection, "demo", keys_of(self.first.request)[: Group.PROGRAM]),
                 "spent": outcomes.spent,
                 "too_low": outcomes.too_low_mib(self.first.family),
                 "report": (report.memory, report.changes, report.headline.jobs_rerun),
