@@ -22,7 +22,7 @@ demo: install
 # Compiling first spares each of their commands that work, where PYTHONDONTWRITEBYTECODE is set.
 test: install
 	$(BIN)/python -m compileall -q feature_store trainer job_submit
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder $(TESTS)
 
 # Unpacks the newer releases of Slurm that the tests run on, beside Debian 12's own 22.05, and a guest kernel.
 slurm: workflows

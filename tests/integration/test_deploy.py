@@ -65,6 +65,7 @@ def packages(tmp_path_factory):
     shutil.rmtree(directory)
 
 
+@pytest.mark.root
 def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(packages):
     needs("unshare", "mount", "runuser", "systemd-analyze", "systemd-sysusers", "systemd-tmpfiles")
     (packages / "layers").mkdir()
@@ -87,6 +88,7 @@ def test_the_manuals_command_for_enforcing_changes_that_key_alone(tmp_path):
     assert path.read_text() == f'mode = "enforce"\n{rest}'
 
 
+@pytest.mark.root
 def test_the_agents_package_has_only_three_libraries(packages):
     (deb,) = packages.glob("slurmfit-agent_*.deb")
     libraries = set(re.findall(r"site-packages/(\w+)-[^/]*dist-info", run("dpkg-deb", "-c", deb)))
@@ -96,6 +98,7 @@ def test_the_agents_package_has_only_three_libraries(packages):
 @pytest.mark.parametrize(
     ("name", "step"), [("slurmfit", "systemd-sysusers"), ("slurmfit-agent", "slurmfit-agent.service")]
 )
+@pytest.mark.root
 def test_the_rpm_has_the_same_files(packages, name, step):
     needs("rpm")
     (rpm,), (deb,) = packages.glob(f"{name}-[0-9]*.rpm"), packages.glob(f"{name}_*.deb")

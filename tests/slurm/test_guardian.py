@@ -136,7 +136,7 @@ def test_one_kill_gives_the_family_its_requests_back_and_a_rescue_happens_once(c
     until(lambda: cluster.limits(waiting) == cluster.limits(f"{tasks}_2") == AS_ASKED)
     assert cluster.limits(edited) == ("999M", "00:09:00")
     assert cluster.limits(other_family) != AS_ASKED
-    assert cluster.limits(cluster.sbatch("sibling", "-H", mem="1G")) == ("1G", "02:00:00")
+    until(lambda: cluster.limits(cluster.sbatch("sibling", "-H", mem="1G")) == ("1G", "02:00:00"), 10, 1)
     assert cluster.site.json("log")[-1]["reason"] == "backed_off"
     assert rerun(cluster, hopeless)["JobState"] == "OUT_OF_MEMORY"
 

@@ -83,29 +83,28 @@ def test_the_form_of_the_request_defaults_and_time_min_are_kept(cluster):
     assert last_decision(cluster)["requested_memory_mib"] == 8192
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"script": "# slurmfit: off"}, "opt_out"),
-        ({"flags": ["--comment=slurmfit=off"]}, "opt_out"),
-        ({"flags": ["--export=ALL,SLURMFIT=off"]}, "opt_out"),
-        ({"flags": ["--exclusive"]}, "memory:exclusive time:capped"),
-        ({"mem": "0", "name": "steady_1"}, "memory:whole_node_memory time:capped"),
-        ({"script": "srun --mem=8G ./eat 1 1"}, "memory:script_memory time:capped"),
-        ({"script": "java -Xmx7g -jar x.jar"}, "memory:script_memory time:capped"),
-        ({"script": "echo $SLURM_JOB_END_TIME"}, "memory:capped time:reads_end_time"),
-        ({"name": "sys/dashboard/sys/jupyter"}, "ondemand"),
-        ({"flags": ["--no-requeue"]}, "no_requeue"),
-        ({"script": "#SBATCH --signal=USR1@300"}, "memory:capped time:signal"),
-        ({"user": OTHER_USER}, "little_history"),
-    ],
-    ids=str,
-)
-def test_each_exemption_has_its_reason(cluster, options, reason):
-    options = dict(options)
-    job_id = cluster.sbatch(options.pop("name", "steady"), "-H", *options.pop("flags", []), **options)
-    assert last_decision(cluster)["reason"] == reason
-    assert (cluster.limits(job_id)[1] == "02:00:00") == ("time:capped" not in reason)
+EXEMPT = [
+    ({"script": "# slurmfit: off"}, "opt_out"),
+    ({"flags": ["--comment=slurmfit=off"]}, "opt_out"),
+    ({"flags": ["--export=ALL,SLURMFIT=off"]}, "opt_out"),
+    ({"flags": ["--exclusive"]}, "memory:exclusive time:capped"),
+    ({"mem": "0", "name": "steady_1"}, "memory:whole_node_memory time:capped"),
+    ({"script": "srun --mem=8G ./eat 1 1"}, "memory:script_memory time:capped"),
+    ({"script": "java -Xmx7g -jar x.jar"}, "memory:script_memory time:capped"),
+    ({"script": "echo $SLURM_JOB_END_TIME"}, "memory:capped time:reads_end_time"),
+    ({"name": "sys/dashboard/sys/jupyter"}, "ondemand"),
+    ({"flags": ["--no-requeue"]}, "no_requeue"),
+    ({"script": "#SBATCH --signal=USR1@300"}, "memory:capped time:signal"),
+    ({"user": OTHER_USER}, "little_history"),
+]
+
+
+def test_each_exemption_has_its_reason(cluster):
+    for case, reason in EXEMPT:
+        options = dict(case)
+        job_id = cluster.sbatch(options.pop("name", "steady"), "-H", *options.pop("flags", []), **options)
+        assert (cluster.limits(job_id)[1] == "02:00:00") == ("time:capped" not in reason), case
+    assert [entry["reason"] for entry in cluster.site.json("log")[-len(EXEMPT) :]] == [reason for _, reason in EXEMPT]
 
 
 def test_interactive_heterogeneous_and_reserved_jobs_are_untouched(cluster):

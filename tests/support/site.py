@@ -24,6 +24,7 @@ from job_submit.state.status import ServerStatus
 from tests.support.waiting import until
 
 SLURMFIT = str(Path(sys.executable).with_name("slurmfit"))
+WITHOUT_EXTRAS = {"PYTHONPATH": str(Path(__file__).with_name("without_extras"))}
 # The demonstration's first kind of job, which is capped on both resources.
 ALIGN = {"user": "user1", "name": "align", "cpus": 4, "mib_per_node": 8192, "minutes": 120}
 
@@ -100,7 +101,8 @@ class Site:
 
     def run(self, *arguments, fails=False, user=None):
         command = self.command(*arguments, user=user)
-        result = subprocess.run(command, env=self.environment, cwd=self.directory, capture_output=True, text=True)
+        environment = self.environment | ({} if "compare" in arguments else WITHOUT_EXTRAS)
+        result = subprocess.run(command, env=environment, cwd=self.directory, capture_output=True, text=True)
         assert "Traceback" not in result.stderr, result.stderr
         assert fails is None or bool(result.returncode) == fails, result.stdout + result.stderr
         return result

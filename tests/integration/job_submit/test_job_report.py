@@ -166,8 +166,6 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
 def site():
     """Has a MUNGE of its own, and a job of each of two users."""
     needs("munged", "munge", "unmunge", "setpriv")
-    if os.geteuid():
-        pytest.skip("needs root, to act as other users")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with Site(cluster="demo") as site:
@@ -191,6 +189,7 @@ def site():
                 site.store.close()
 
 
+@pytest.mark.root
 def test_a_user_without_the_store_gets_the_pages_of_their_own_jobs(site):
     site.start("advise").wait_for("advising")
     (out := site.directory / "out").mkdir()
@@ -207,8 +206,9 @@ def test_a_user_without_the_store_gets_the_pages_of_their_own_jobs(site):
     assert "give -j JOBID alone" in site.refusal("report", "-j", "2", "-u", OTHER_USER, user=USER)
 
 
+@pytest.mark.root
 def test_a_login_to_the_database_is_enough_for_any_job(postgres):
-    needs("setpriv", root=True)
+    needs("setpriv")
     with Site(cluster="demo", database=postgres.new_database()) as site:
         store = Store(site.config.database_url)
         store_with_reports(store, [healthy_run(2, user=OTHER_USER)], [])
@@ -216,6 +216,7 @@ def test_a_login_to_the_database_is_enough_for_any_job(postgres):
         assert list(site.json("report", "-j", "2", user=USER)[0]["by_user"]) == [OTHER_USER]
 
 
+@pytest.mark.root
 def test_the_text_has_the_findings(site):
     text = site.run("report", "-j", "1").stdout
     assert "Finding: Idle cores\n  The job kept 1.0 of its 8 CPUs busy" in text
@@ -236,6 +237,7 @@ class HeldStore:
         return self._store.transaction()
 
 
+@pytest.mark.root
 def test_reports_take_one_thread_and_tell_nothing_of_other_users_jobs(site):
     store = HeldStore(site.store)
     client = Client(advice_app(site.config, store, "demo"))

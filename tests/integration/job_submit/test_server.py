@@ -164,8 +164,9 @@ def test_an_unwritable_journal_stops_changes_and_says_so(site):
     assert is_capped(site)
 
 
+@pytest.mark.root
 def test_a_full_disk_stops_changes_and_loses_no_record(site):
-    needs("mount", "umount", "dd", root=True)
+    needs("mount", "umount", "dd")
     site.state.journal.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", site.state.journal], check=True)
     try:

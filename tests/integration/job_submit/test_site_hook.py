@@ -8,7 +8,6 @@ import pytest
 from job_submit.cli.checks.hook import check_hook
 from tests.support.lua import GOOD, VERSIONS, ScriptedServer, interpreter, submit
 from tests.support.site_hooks import OPEN_ENDED, PLAIN, RETURNING, SCRIPTS, write_site_hook
-from tests.support.waiting import needs
 
 ATTACH = b'dofile("DIR/slurmfit.lua").attach()\n'
 CALLS_ADJUST = b"""local slurmfit = dofile("DIR/slurmfit.lua")
@@ -57,8 +56,8 @@ def test_appending_to_no_script_makes_a_whole_one(site):
     assert doctor(site).status == "ok"
 
 
+@pytest.mark.root
 def test_an_edit_keeps_a_backup_the_owner_the_mode_and_a_link_and_is_made_once(site):
-    needs(root=True)
     link = write_site_hook(site.directory, RETURNING["return"])
     link.symlink_to(path := link.rename(site.directory / "managed.lua"))
     os.chown(path, 12, 34)

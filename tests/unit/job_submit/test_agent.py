@@ -23,7 +23,6 @@ from job_submit.node.agent.spool import BATCH_BYTES, Spool
 from job_submit.node.agent.timeline import Timeline
 from tests.support.agents import report_of, spooled
 from tests.support.runs import run
-from tests.support.waiting import needs
 
 CPU_CLOCK = (1, 0)
 # A credential is base64, and has a header.
@@ -144,8 +143,8 @@ def test_rapl_counts_each_package_and_its_memory_once_across_a_wrap(tmp_path):
     assert rapl.joules() is None
 
 
+@pytest.mark.root
 def test_perf_counts_an_event_that_the_kernel_has_and_knows_nothing_of_others():
-    needs(root=True)
     missing, cpu = (1, 9999), min(os.sched_getaffinity(0))
     counters = CpuCounters((CPU_CLOCK, missing))
     time.sleep(0.02)
