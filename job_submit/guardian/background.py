@@ -11,15 +11,16 @@ from feature_store.errors import SlurmfitError
 from feature_store.slurm.commands import SlurmError
 from feature_store.slurm.limits import SiteLimits
 from feature_store.slurm.limits_reader import AssociationDump, read_site_limits
+from feature_store.slurm.load import read_load
 from job_submit.config.loading import Config, load_config
 from job_submit.guardian import remedies
 from job_submit.guardian.queue import QueuedJob
 from job_submit.guardian.store_sync import StoreSync
 from job_submit.guardian.unmarked import UnmarkedJobs
 from job_submit.policy.in_flight import Queued, QueueListing
-from job_submit.state.directory import read_published
+from job_submit.state.directory import publish, read_published
 from job_submit.state.problem_log import ProblemLog
-from job_submit.state.status import LIMITS_REFRESH_S, LIMITS_VALID_S, ServerStatus
+from job_submit.state.status import LIMITS_REFRESH_S, LIMITS_VALID_S, LOAD_REFRESH_S, ServerStatus
 
 ROUND_S = 1
 LEASE_S = 20
@@ -38,11 +39,12 @@ class Background:
         self._state, self._problems, self._guards = config.state, problems, guards
         self._sync = StoreSync(config, problems)
         self._unmarked = UnmarkedJobs(self._sync.store, config.state.journal)
+        self._has_metrics = bool(config.settings.metrics_port)
         self._limits_read, self._limits_wanted = threading.Event(), threading.Event()
         self._round_at, self._other_acts_until, self._server_loaded_at = time.monotonic(), 0.0, 0.0
 
     def start(self) -> None:
-        for loop in (self._follow_limits, self._follow_store):
+        for loop in (self._follow_limits, self._follow_load, self._follow_store):
             threading.Thread(target=loop, daemon=True).start()
 
     @property
@@ -117,6 +119,13 @@ class Background:
             effect = "the last ones stand" if known else "no job is changed unless the store has them"
             raise SlurmfitError(f"cannot read the site's limits, so {effect}: {error}") from None
 
+    def _follow_load(self) -> None:
+        while True:
+            if self._has_metrics:
+                with self._problems.catching("load"):
+                    publish(self._state.load, read_load(time.time()))
+            time.sleep(LOAD_REFRESH_S)
+
     def _follow_store(self) -> None:
         # A server's watcher ends soon after a guardian has started.
         while not self._state.try_lock("snapshot"):
@@ -140,7 +149,8 @@ class Background:
             self._server_loaded_at = status.loaded_at
             if not self.limits or self.limits.taken_at < status.loaded_at:
                 self.read_limits_soon()
-            self._sync.memory_settings = load_config(self._sync.config.path).settings.memory
+            settings = load_config(self._sync.config.path).settings
+            self._sync.memory_settings, self._has_metrics = settings.memory, bool(settings.metrics_port)
 
     def _renew_lease(self) -> None:
         if not self._guards:

@@ -10,10 +10,11 @@ from prometheus_client.registry import Collector
 
 from feature_store.errors import SlurmfitError
 from feature_store.journal.segments import backlog_bytes
+from feature_store.slurm.load import Load
 from job_submit.config.loading import Config
 from job_submit.server.snapshot import Snapshot
 from job_submit.state.directory import read_published
-from job_submit.state.status import LATENCY_BOUNDS_S, Heartbeat, ServerStatus
+from job_submit.state.status import LATENCY_BOUNDS_S, LOAD_VALID_S, Heartbeat, ServerStatus
 
 
 def serve_metrics(port: int, latest: Callable[[], tuple[Config, Snapshot]]) -> None:
@@ -62,6 +63,7 @@ class _SiteCollector(Collector):
         loans.add_metric(["borrowed"], spent.borrowed)
         loans.add_metric(["paused"], spent.paused)
         yield loans
+        yield from _load_metrics(read_published(state.load, Load) or Load(), now)
 
         for name, meaning, value in (
             ("ingest_lag_seconds", "Time since ingest last ran.", now - summary.ingested_at),
@@ -76,3 +78,17 @@ class _SiteCollector(Collector):
             ("enforcing", "Whether the site-wide mode is enforce.", settings.mode == "enforce"),
         ):
             yield GaugeMetricFamily(f"slurmfit_{name}", meaning, float(value))
+
+
+def _load_metrics(load: Load, now: float) -> Iterator[Metric]:
+    cpus = GaugeMetricFamily("slurmfit_cpus", "Busy, stranded and idle CPUs.", labels=["partition", "state"])
+    jobs = GaugeMetricFamily("slurmfit_waiting_jobs", "Jobs that wait for nodes.", labels=["partition"])
+    waits = GaugeMetricFamily("slurmfit_wait_seconds", "How long those have waited.", labels=["partition", "kind"])
+    # While Slurm does not answer, a graph should show a gap.
+    for name, each in load.partitions.items() if now - load.time < LOAD_VALID_S else ():
+        for state, count in (("busy", each.busy_cpus), ("stranded", each.stranded_cpus), ("idle", each.idle_cpus)):
+            cpus.add_metric([name, state], count)
+        jobs.add_metric([name], each.waiting_jobs)
+        waits.add_metric([name, "mean"], each.mean_wait_s)
+        waits.add_metric([name, "longest"], each.longest_wait_s)
+    yield from (cpus, jobs, waits)

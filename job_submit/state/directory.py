@@ -81,6 +81,10 @@ class StateDir:
         return self.root / "queue.json"
 
     @property
+    def load(self) -> Path:
+        return self.root / "load.json"
+
+    @property
     def pause(self) -> Path:
         return self.root / "pause.json"
 

@@ -6,6 +6,7 @@ from feature_store.units import DAY, MINUTE
 
 LIMITS_REFRESH_S = MINUTE
 LIMITS_VALID_S = DAY
+LOAD_REFRESH_S, LOAD_VALID_S = MINUTE, 5 * MINUTE
 
 
 class Heartbeat(Struct, frozen=True):

@@ -1,10 +1,12 @@
 """How much of a live mix gets a loan, with `mode = "enforce"` and nothing else set."""
 
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
+from feature_store.slurm.load import PartitionLoad, read_load
 from tests.support.cluster import OTHER_USER, SLURM_USER, USER, Cluster, kind
 from tests.support.waiting import until
 
@@ -89,3 +91,22 @@ def test_an_array_that_waits_for_a_forecast_gets_a_loan_and_its_owner_cannot_for
         cluster.run("scontrol", "release", f"{array}_{task}")
         assert cluster.wait(f"{array}_{task}")["JobState"] == "COMPLETED"
         assert (cluster.work / "seen").read_text() == seen
+
+
+def test_the_load_counts_cpus_as_stranded_only_while_a_job_waits_for_memory(cluster, monkeypatch):
+    def submit(*options, mem):
+        return cluster.sbatch("load", "--comment=slurmfit=off", "-c4", *options, script="sleep 60", mem=mem)
+
+    def load():
+        return read_load(time.time()).partitions["main"]
+
+    for name in ("PATH", "SLURM_CONF"):
+        monkeypatch.setenv(name, cluster.environment[name])
+    first = submit(mem="200G")
+    cluster.wait(first, {"RUNNING"})
+    submit("-H", mem="200G"), submit(f"--dependency=afterany:{first}", mem="200G")
+    until(lambda: load() == PartitionLoad(busy_cpus=4, idle_cpus=60))
+    submit("--array=1-3", "--mem-per-cpu=25G", mem=None)
+    found = load()
+    assert (found.busy_cpus, found.stranded_cpus, found.idle_cpus, found.waiting_jobs) == (4, 60, 0, 3)
+    assert 0 < found.mean_wait_s <= found.longest_wait_s < 60

@@ -22,7 +22,9 @@ from feature_store.db.store import Store
 from feature_store.journal.records import Event, EventKind
 from feature_store.journal.segments import Journal, segments
 from feature_store.marker import find_marker
+from feature_store.slurm.load import Load, PartitionLoad
 from job_submit.cli.demo.history import KINDS, Kind, generated_export
+from job_submit.state.directory import publish
 from tests.support.lua import submit
 from tests.support.postgres import Postgres
 from tests.support.site import Site
@@ -293,11 +295,15 @@ def test_metrics_pass_promtool_and_cover_the_alerts_and_the_dashboard(site):
         port = probe.getsockname()[1]
     site.configure(metrics_port=port)
     site.serve()
+    publish(site.state.load, Load(time.time(), {"main": PartitionLoad(stranded_cpus=7)}))
     site.ask()
     wanted = 'slurmfit_decisions_total{mode="enforce",reason="capped",resource="memory"} 1.0'
     text = until(
         lambda: wanted in (page := urllib.request.urlopen(f"http://127.0.0.1:{port}").read().decode()) and page
     )
+    assert 'slurmfit_cpus{partition="main",state="stranded"} 7.0' in text
+    publish(site.state.load, Load(time.time() - 600, {"main": PartitionLoad(stranded_cpus=7)}))
+    assert b"slurmfit_cpus{" not in urllib.request.urlopen(f"http://127.0.0.1:{port}").read()
     subprocess.run(["promtool", "check", "metrics"], input=text.encode(), check=True)
     deploy = Path(__file__).parents[3] / "deploy/monitoring"
     used = (deploy / "alerts.yml").read_text() + json.dumps(json.loads((deploy / "dashboard.json").read_text()))
