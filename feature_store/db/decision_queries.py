@@ -20,10 +20,21 @@ CHANGES_JOB = sa.or_(
 # The hook also runs for jobs that Slurm then rejects, so a change counts only once a job is seen with its token.
 _APPLIED = sa.and_(decisions.c.mode == "enforce", decisions.c.job_id.is_not(None), CHANGES_JOB)
 _submissions = decisions.alias("submissions")
+
+
+def _outcome(submissions: sa.FromClause) -> sa.ColumnElement[Any]:
+    """The stored one is that of the task that ended last, which does not make an array COMPLETED."""
+    own, tasks = submissions.c, sa.select().where(runs.c.token == submissions.c.token).correlate(submissions)
+    completed = tasks.add_columns(sa.func.count(runs.c.job_id.distinct())).where(runs.c.state == "COMPLETED")
+    other = tasks.add_columns(sa.func.min(runs.c.state)).where(runs.c.state.not_in(["COMPLETED", "REQUEUED"]))
+    stands = (own.tasks <= 1) | (own.outcome != "COMPLETED") | (completed.scalar_subquery() >= own.tasks)
+    return sa.case((stands, own.outcome), else_=other.scalar_subquery())
+
+
 # A decision that sized waiting tasks has the outcome of their submission, whose token their runs and events bear.
 OUTCOME = sa.case(
-    (decisions.c.follows.is_(None), decisions.c.outcome),
-    else_=sa.select(_submissions.c.outcome).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
+    (decisions.c.follows.is_(None), _outcome(decisions)),
+    else_=sa.select(_outcome(_submissions)).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
 )
 _RERUNS = sa.select(sa.func.count()).where(events.c.token == decisions.c.token, events.c.kind.in_(RERUN_EVENTS))
 # Over all runs of a submission.

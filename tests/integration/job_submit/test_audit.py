@@ -1,11 +1,13 @@
 """What `explain` and `log` say of caps, loans, soft limits, late sizes and reruns."""
 
 import pytest
+import sqlalchemy as sa
 from msgspec.structs import replace
 
 from feature_store.db.decision_log import write_records
 from feature_store.db.decision_queries import HARMED, OUTCOME, read_log, tasks_by_reason
 from feature_store.db.run_table import write_runs
+from feature_store.db.schema import decisions
 from feature_store.journal.records import DecisionRecord, Event, EventKind, Sighting
 from feature_store.marker import Marker
 from job_submit.reports.explanation import explain, explanation_lines
@@ -110,18 +112,21 @@ def test_reach_counts_tasks_and_those_that_were_sized_while_they_waited(connecti
     assert rows == {"little_history": (5, 3, 5 * 16, 3 * 16), "opt_out": (1, 0, 16, 0)}
 
 
-def test_an_array_has_no_outcome_until_all_of_its_tasks_have_one(connection):
+@pytest.mark.parametrize(("third", "ended"), [("TIMEOUT", "4 COMPLETED, 1 TIMEOUT"), ("COMPLETED", "5 COMPLETED")])
+def test_an_array_has_no_outcome_until_all_of_its_tasks_have_one(connection, third, ended):
     def after(*states):
         tasks = [run(4, job_id=f"4_{task}", token=token(4), state=state) for task, state in enumerate(states)]
         write_runs(connection, tasks, "demo", 2)
         story = explain(connection, "demo", "4")
+        connection.execute(sa.update(decisions).where(decisions.c.token == token(4)).values(outcome=states[-1]))
+        assert {entry["outcome"] for entry in read_log(connection, decisions.c.job_id == "4")} == {story.outcome}
         return story.outcome, story.summary[-1]
 
     outcome, words = after("COMPLETED", "COMPLETED")
     assert outcome is None
     assert words.startswith("Of its 5 tasks, 3 have no ending on record")
-    states = ("COMPLETED", "COMPLETED", "TIMEOUT", "COMPLETED", "COMPLETED")
-    assert after(*states) == ("TIMEOUT", "Its tasks ended: 4 COMPLETED, 1 TIMEOUT.")
+    states = ("COMPLETED", "COMPLETED", third, "COMPLETED", "COMPLETED")
+    assert after(*states) == (third, f"Its tasks ended: {ended}.")
 
 
 def test_the_table_tells_a_loan_and_a_late_size_from_a_cap(site, database_url, connection):
