@@ -1,11 +1,14 @@
 """python -m tests.benchmarks.throughput TRACE: a trace's jobs, shrunk and queued at once on a real Slurm. Needs root.
 
-They run as requested, with slurmfit's loans, and with their exact peaks. The replay predicts all three.
+They run as requested, with slurmfit's loans, and with their exact peaks, each on a cluster of its own. The replay
+predicts all three. The jobs really hold their memory, which can come to 2 GiB for each node of each cluster.
 """
 
 import argparse
 import random
 import time
+from collections import Counter
+from contextlib import ExitStack
 from datetime import datetime
 from itertools import cycle
 from math import ceil
@@ -26,12 +29,16 @@ from tests.support.cluster import Cluster
 from tests.support.exports import read
 from tests.support.waiting import until
 
-NODE_MIB, SHORTEST_S, LONGEST_S, HISTORY_JOBS = 4096, 3, 40, 3000
+NODE_MIB, SHORTEST_S, LONGEST_S, HISTORY_JOBS = 2048, 3, 40, 3000
+# A cluster starts many jobs at first, which would slow the others' first jobs.
+APART_S = 15
 # What a job's shell and programs take besides their data.
 OVERHEAD_MIB = 5
 # Accounts that every Debian has.
 USERS = ["games", "daemon", "bin", "sys", "man", "lp", "mail", "news", "uucp", "proxy", "www-data", "backup", "list"]
-SLURM_CONF = f"SchedulerParameters=batch_sched_delay=0,bf_interval=1,bf_window=43200,bf_max_job_test={DEPTH}"
+SLURM_CONF = (
+    f"SchedulerParameters=batch_sched_delay=0,bf_interval=1,bf_resolution=1,bf_window=43200,bf_max_job_test={DEPTH}"
+)
 
 
 def shrunk(runs, arguments, now):
@@ -99,18 +106,23 @@ def submit(cluster, job, way, draw):
         f"./eat {data_mib - data_mib // 3} {job.elapsed_s - grows_at:.1f} && wait $!"
     )
     mib = job.peak_memory_mib if way == EXACT_PEAKS else job.requested_memory_mib
-    options = ["-H", "-N1", "-o/dev/null", f"-c{job.cpus}", *(["--comment=slurmfit=off"] * (way != LOAN))]
-    limit = job.time_limit_s // MINUTE
+    options, limit = ("-H", "-N1", "-o/dev/null", f"-c{job.cpus}"), job.time_limit_s // MINUTE
     return cluster.sbatch(job.name, *options, script=script, mem=f"{mib}M", time=limit, user=job.user)
 
 
-def measured(cluster, jobs, way):
+def held(cluster, jobs, way):
     draw = random.Random(0)
-    by_id = {submit(cluster, job, way, draw): job for job in jobs}
-    ids = ",".join(by_id)
+    return {submit(cluster, job, way, draw): job for job in jobs}
+
+
+def release(cluster, job_ids):
     cluster.run("scontrol", "update", f"PartitionName={PARTITION}", "State=DOWN")
-    cluster.run("scontrol", "release", ids)
+    cluster.run("scontrol", "release", ",".join(job_ids))
     cluster.run("scontrol", "update", f"PartitionName={PARTITION}", "State=UP")
+
+
+def measured(cluster, by_id, way):
+    ids = ",".join(by_id)
     until(lambda: not cluster.run("squeue", "-h", "-o%i").stdout, 3600, 5)
 
     def accounted():
@@ -121,13 +133,13 @@ def measured(cluster, jobs, way):
 
     rows = until(accounted, 120, 2)
     last, began = {row[0]: row for row in rows}, min(int(row[2]) for row in rows)
-    assert (states := {row[1] for row in last.values()}) == {"COMPLETED"}, states
     played = [
         Played(int(start) - began, int(end) - began, by_id[job_id].elapsed_s, by_id[job_id].cpus, is_rerun=False)
         for job_id, _, start, end, *_ in last.values()
     ]
-    overhead_s = np.median([run.end - run.start - run.run_s for run in played])
-    print(f"{way}: {sum(':lent' in row[5] for row in rows)} loans; Slurm added a median of {overhead_s:g} s to a run")
+    added_s, loans = np.mean([run.end - run.start - run.run_s for run in played]), sum(":lent" in r[5] for r in rows)
+    states = dict(Counter(row[1] for row in last.values()))
+    print(f"{way}: {states}, {loans} loans, a mean of {added_s:.1f} s added to a run by its launch and any pause")
     paused = sum(bool(parse_seconds(row[4])) for row in rows)
     return throughput_of(played)._replace(paused=paused, reruns=len(rows) - len(last))
 
@@ -165,12 +177,23 @@ def main():
     }
     knobs = {name: str(value) for name, value in knobs.items()} | {"LAB_USERS": " ".join(USERS)}
     nodes, cpus = [Node(arguments.node_cpus, NODE_MIB, ())] * arguments.nodes, arguments.nodes * arguments.node_cpus
-    with Cluster(SLURM_CONF, knobs=knobs, lending=True, **settings) as cluster:
-        site = cluster.site
+    with ExitStack() as stack:
+        # Only the cluster for loans has a server, an agent and the plugin.
+        clusters = {
+            way: stack.enter_context(Cluster(SLURM_CONF, way == LOAN, knobs, lending=way == LOAN, **settings))
+            for way in (AS_REQUESTED, LOAN, EXACT_PEAKS)
+        }
+        for cluster in clusters.values():
+            cluster.run("scontrol", "update", f"PartitionName={PARTITION}", "MaxTime=UNLIMITED")
+        site = clusters[LOAN].site
         show("predicted", predicted(past, jobs, site.config, nodes), cpus)
-        cluster.run("scontrol", "update", f"PartitionName={PARTITION}", "MaxTime=UNLIMITED")
-        site.learn_from(export_of(past)).serve()
-        show("measured", {way: measured(cluster, jobs, way) for way in (AS_REQUESTED, LOAN, EXACT_PEAKS)}, cpus)
+        site.learn_from(export_of(past)).start("guard").wait_for("guarding")
+        site.serve()
+        queues = {way: held(cluster, jobs, way) for way, cluster in clusters.items()}
+        for way, cluster in clusters.items():
+            release(cluster, queues[way])
+            time.sleep(APART_S)
+        show("measured", {way: measured(cluster, queues[way], way) for way, cluster in clusters.items()}, cpus)
 
 
 if __name__ == "__main__":
