@@ -253,9 +253,10 @@ class SiteLimits(Struct, frozen=True):
 
 def frees_no_memory(job: Any, limits: SiteLimits | None) -> Any:
     """Whether no other job could use what a smaller request would leave. Takes a Run, or columns of runs."""
-    # Slurm adds a core's second thread to any request, and more only to give whole nodes.
+    # Slurm adds a core's second thread to any request. More mean whole nodes, unless MaxMemPerCPU added them.
     found = job.cpus > 2 * job.requested_cpus
     for name, partition in limits.partitions.items() if limits else ():
+        found = found & ((job.partition != name) | (job.nodes > 1))
         for cpus in {kind.cpus for kind in partition.nodes}:
             found = found | ((job.partition == name) & (job.cpus == job.nodes * cpus))
     return found | bool(limits and not limits.memory_scheduled)

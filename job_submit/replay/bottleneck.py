@@ -10,9 +10,10 @@ from msgspec import Struct
 from feature_store.slurm.nodes import Node
 from feature_store.units import HOUR
 from job_submit.config.settings import Replay
-from job_submit.replay.busy_periods import Rows, more_work, with_yardsticks
+from job_submit.replay.busy_periods import more_work, with_yardsticks
 from job_submit.replay.inferred_nodes import equal_nodes, node_lists
-from job_submit.replay.occupancy import core_hours, means_between, occupancy
+from job_submit.replay.occupancy import BusyCpus, core_hours, means_between, occupancy
+from job_submit.replay.placement import Rows
 from job_submit.replay.scores import share
 from job_submit.replay.simulator import most_in_use
 from job_submit.replay.ways import LOAN, Bookings
@@ -58,6 +59,8 @@ class PartitionFigures(Struct, frozen=True, kw_only=True):
     # With a full queue, by way: as a share of the work done as requested, and in nodes. What is unknown is left out.
     more_work: dict[str, float]
     nodes_worth: dict[str, float]
+    # With loans, in seconds since that queue was submitted.
+    busy_cpus: BusyCpus | None
 
 
 class Bottleneck(Struct, frozen=True, kw_only=True):
@@ -122,14 +125,14 @@ def _figures(
         gpus_busy=share(own.gpus @ overlap_s, gpus * waiting_s.sum()) if (own.gpus > 0).mean() > 0.5 else 0,
         may_be_memory=bool(guessed) and booked_mib >= FULL * sum(node.memory_mib for node in nodes) * waiting_s.sum(),
     )
-    gains = {}
+    gains, plot = dict[str, float](), None
     if (own.measured & own.peak_trusted).any():
         if limit is not Limit.NONE:
             rows = rows[(overlap_s > 0) | (own.start_time > own.submit_time)]
         # Before its first loan a replay has no model, but a site would begin with one.
         if LOAN in ways:
             rows = rows[ways[LOAN].lent[rows].argmax() if len(rows) else 0 :]
-        gains = more_work(jobs, ways, rows, nodes, gpus, most_jobs)
+        gains, plot = more_work(jobs, ways, rows, nodes, gpus, most_jobs)
     commonest = max(set(nodes), key=lambda node: (nodes.count(node), node.memory_mib, node.cpus))
     return PartitionFigures(
         limit=limit,
@@ -139,12 +142,13 @@ def _figures(
         node_cpus=commonest.cpus,
         node_mib=commonest.memory_mib,
         core_hours=float(own.elapsed_s @ own.cpus.astype(float)) / HOUR,
-        stranded_core_hours=core_hours(steps, "stranded") or 0,
+        stranded_core_hours=float(steps.stranded @ waiting_s) / HOUR,
         share_waiting=share(waiting_s.sum(), steps.seconds.sum()),
         share_busy=busy,
         share_stranded=stranded,
         more_work=gains,
         nodes_worth={way: gain * own_nodes for way, gain in gains.items()},
+        busy_cpus=plot,
     )
 
 

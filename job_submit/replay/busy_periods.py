@@ -5,20 +5,20 @@ from math import ceil
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from feature_store.slurm.nodes import Node
 from job_submit.policy.loan import LARGEST_LOAN
 from job_submit.replay.full_queue import Task, Throughput, play
 from job_submit.replay.nodes import Demand
-from job_submit.replay.ways import Bookings
+from job_submit.replay.occupancy import PLOT_STEPS, BusyCpus
+from job_submit.replay.placement import Rows
+from job_submit.replay.ways import LOAN, Bookings
 
 AS_REQUESTED, EXACT_PEAKS = "as_requested", "exact_peaks"
 # A larger partition is played as a sample of its nodes.
 MOST_NODES = 8
 # Few jobs are repeated until they would fill the nodes' CPUs this many times, since a short queue is soon not full.
 LEAST_FILLS = 10
-Rows = NDArray[np.intp]
 
 
 def with_yardsticks(jobs: pd.DataFrame, by_way: Mapping[str, Bookings]) -> dict[str, Bookings]:
@@ -54,14 +54,14 @@ def throughputs(
 
 def more_work(
     jobs: pd.DataFrame, by_way: Mapping[str, Bookings], rows: Rows, nodes: Sequence[Node], gpus: float, most_jobs: int
-) -> dict[str, float]:
-    """As shares of the work done as requested, from a sample of these jobs on a sample of these nodes."""
+) -> tuple[dict[str, float], BusyCpus | None]:
+    """As shares of the work done as requested, and as a plot for loans. From samples of these jobs and nodes."""
     ordered, count = sorted(nodes, key=lambda node: (node.memory_mib, node.cpus)), min(len(nodes), MOST_NODES)
     sample = [ordered[(2 * at + 1) * len(ordered) // (2 * count)] for at in range(count)]
     asked, cpus = by_way[AS_REQUESTED].mib[rows], (jobs.cpus / jobs.nodes).to_numpy()
     fits = np.any([(asked <= node.memory_mib) & (cpus[rows] <= node.cpus) for node in set(sample)], axis=0)
     if not len(rows := rows[fits & (jobs.elapsed_s.to_numpy()[rows] > 0)]):
-        return {}
+        return {}, None
     # A job on several nodes counts as one job for each.
     parts = jobs.nodes.to_numpy()[rows].cumsum()
     rows = rows[parts.searchsorted(np.linspace(0, parts[-1], min(most_jobs, parts[-1]), endpoint=False), "right")]
@@ -69,5 +69,18 @@ def more_work(
     rows = np.tile(rows, repeats)[:most_jobs]
     sample_gpus = max(gpus * count / len(nodes), jobs.gpus.to_numpy()[rows].max())
     played = throughputs(jobs, by_way, rows, sample, sample_gpus)
-    base = played.pop(AS_REQUESTED).busy_cpus
-    return {way: each.busy_cpus / base - 1 for way, each in played.items()}
+    base, all_cpus = played.pop(AS_REQUESTED), sum(node.cpus for node in sample)
+    plot = _for_plot(played[LOAN], base, all_cpus) if LOAN in played else None
+    return {way: each.busy_cpus / base.busy_cpus - 1 for way, each in played.items()}, plot
+
+
+def _for_plot(with_loans: Throughput, as_requested: Throughput, all_cpus: int) -> BusyCpus:
+    """For as long as a job waited to start as requested."""
+    end = max(run.start for run in as_requested.runs) or as_requested.all_done_s
+
+    def shares(side: Throughput) -> list[float]:
+        starts, ends, runs_s, cpus, _ = np.array(side.runs, float).T
+        done = ((np.linspace(0, end, PLOT_STEPS + 1)[:, None] - starts) / (ends - starts)).clip(0, 1) @ (cpus * runs_s)
+        return [round(work * PLOT_STEPS / end / all_cpus, 3) for work in np.diff(done).tolist()]
+
+    return BusyCpus(start=0, end=end, with_slurmfit=shares(with_loans), without=shares(as_requested))

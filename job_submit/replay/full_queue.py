@@ -44,6 +44,7 @@ class Throughput(NamedTuple):
     mean_wait_s: float
     paused: int
     reruns: int
+    runs: Sequence[Played]
 
 
 def throughput_of(runs: Sequence[Played]) -> Throughput:
@@ -55,6 +56,7 @@ def throughput_of(runs: Sequence[Played]) -> Throughput:
         mean_wait_s=sum(run.end - run.run_s for run in runs) / len(runs),
         paused=sum(run.end - run.start > run.run_s for run in runs),
         reruns=sum(run.is_rerun for run in runs),
+        runs=runs,
     )
 
 
@@ -111,11 +113,10 @@ class _Queue:
         unreserved = list(self._plans)
         # The nodes that could take a job, each with the longest limit that its reservation leaves room for.
         longest_s = {plan: inf for plan in self._plans if plan.node.free_cpus and not plan.node.waiting}
-        for number in self._waiting[:DEPTH]:
-            if not longest_s:
-                return
+        any_longest_s = inf
+        for number in self._waiting[:DEPTH] if longest_s else ():
             demand, limit_s, gpus, _ = self._tasks[number]
-            if gpus > self._free_gpus:
+            if gpus > self._free_gpus or limit_s > any_longest_s:
                 continue
             for plan, seconds in longest_s.items():
                 if limit_s <= seconds and plan.node.has_room(demand):
@@ -125,6 +126,7 @@ class _Queue:
                 times = [plan.first_room(demand) for plan in unreserved]
                 if times and (time := min(times)) < inf and (plan := unreserved.pop(times.index(time))) in longest_s:
                     longest_s[plan] = time - now
+                    any_longest_s = max(longest_s.values())
 
     def _start(self, number: int, plan: _Plan, now: int) -> None:
         demand, limit_s, gpus, _ = self._tasks[number]

@@ -17,12 +17,15 @@ def equal_nodes(jobs: pd.DataFrame, settings: Replay) -> dict[str, Node]:
     """They share the simulated cluster's CPUs and memory, and every partition has them all."""
     cpus, _, count = simulated_cluster(jobs, settings, None)
     mib = settings.memory or most_in_use(jobs, jobs.requested_memory_mib.fillna(0) * jobs.nodes)
-    largest_mib, widest = jobs.requested_memory_mib.max(), (jobs.cpus / jobs.nodes).max()
+    # A few jobs may have had special nodes.
+    largest_mib = jobs.requested_memory_mib.quantile(0.99, "higher")
+    widest = (jobs.cpus / jobs.nodes).quantile(0.99, "higher")
     if not count:
         count = max(int(jobs.nodes.max()), int(mib // (settings.max_memory or assumed_node_mib(largest_mib))))
+    guessed_mib = settings.max_memory or 1024 * ceil(max(mib / count, largest_mib) / 1024)
     size = Node(
         cpus=ceil(cpus / count if settings.cpus else max(cpus / count, widest)),
-        memory_mib=ceil(mib / count if settings.memory else settings.max_memory or max(mib / count, largest_mib)),
+        memory_mib=ceil(mib / count) if settings.memory else guessed_mib,
         partitions=tuple(sorted(jobs.partition.unique())),
         guessed=not (settings.cpus and settings.memory and settings.nodes),
     )

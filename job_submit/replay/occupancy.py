@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
 
 from feature_store.slurm.nodes import Node, is_stranding
-from feature_store.units import DAY, HOUR
+from feature_store.units import HOUR
 from job_submit.replay.placement import Rows, rows_by_node, with_guesses
 
 # A history with more submissions, starts and ends than this is sampled, most densely where they are.
 MOST_STEPS = 10_000
-PLOT_POINTS, PLOT_DAYS = 120, 14
+PLOT_STEPS = 120
 Values = NDArray[np.float64]
 
 
@@ -33,6 +34,15 @@ class Occupancy(NamedTuple):
     rows_by_node: dict[str, Rows]
     # Of the runs, those that name their nodes.
     share_placed: float
+
+
+class BusyCpus(Struct, frozen=True, kw_only=True):
+    """For the plot: shares of all CPUs, as means over equal steps."""
+
+    start: float
+    end: float
+    with_slurmfit: list[float]
+    without: list[float]
 
 
 class _Steps:
@@ -123,12 +133,6 @@ def core_hours(frame: pd.DataFrame, column: str) -> float | None:
     """None is unknown."""
     total = float(frame[column] @ frame.seconds) / HOUR
     return None if np.isnan(total) else total
-
-
-def plot_edges(start: float, end: float) -> Values:
-    """Steps of about a day where there are enough, since shorter ones would mostly show the nights."""
-    days = round((end - start) / DAY)
-    return np.linspace(start, end, 1 + (days if days >= PLOT_DAYS else PLOT_POINTS))
 
 
 def means_between(frame: pd.DataFrame, column: str, starts: ArrayLike, ends: ArrayLike) -> Values:

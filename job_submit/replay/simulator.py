@@ -18,7 +18,6 @@ from msgspec import Struct
 from feature_store.units import HOUR, MINUTE
 from job_submit.config.settings import Replay
 from job_submit.replay.nodes import Nodes
-from job_submit.replay.occupancy import plot_edges
 from job_submit.replay.pauses import demand_of
 from job_submit.replay.scores import Fitted
 
@@ -44,8 +43,6 @@ class QueueScore(Struct, frozen=True):
     cpu_utilisation: float
     memory_allocated: float | None
     mean_wait_min_by_period: list[float]
-    # Over equal steps, from the first submission to the last real end.
-    busy_cpus: list[float]
 
 
 def most_in_use(jobs: pd.DataFrame, amounts: "pd.Series[float]") -> int:
@@ -235,8 +232,6 @@ def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
         [(job.run.submit_time, simulation.ended_at[at], run_time_s(job), job.run.cpus) for at, job in enumerate(jobs)]
     ).T
     waits_s, span_s = ended - submitted - runs_s, max(1, int(ended.max() - submitted.min()))
-    edges = plot_edges(submitted.min(), max(job.run.end_time for job in jobs) + 1)
-    work_so_far = [cpus @ (edge - ended + runs_s).clip(0, runs_s) for edge in edges]
     return QueueScore(
         mean_wait_min=float(waits_s.mean()) / MINUTE,
         p99_wait_h=int(np.sort(waits_s)[int(0.99 * len(jobs))]) / HOUR,
@@ -244,5 +239,4 @@ def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
         cpu_utilisation=int(cpus @ runs_s) / cluster.cpus / span_s,
         memory_allocated=simulation.memory_seconds / cluster.memory_mib / span_s if cluster.memory_mib else None,
         mean_wait_min_by_period=[float(part.mean()) / MINUTE for part in np.array_split(waits_s, PERIODS) if len(part)],
-        busy_cpus=(np.diff(work_so_far) / np.diff(edges)).round(2).tolist(),
     )

@@ -1,15 +1,16 @@
 """The words with which a replay opens: whether memory is what holds the cluster back."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from feature_store.units import format_mib
 from job_submit.config.settings import Settings
 from job_submit.replay.bottleneck import SLIGHT, Bottleneck, Limit, PartitionFigures
-from job_submit.replay.busy_periods import EXACT_PEAKS, MOST_NODES
+from job_submit.replay.busy_periods import EXACT_PEAKS
 from job_submit.replay.ways import HARD_CAP, LOAN
 from job_submit.reports.headline import Figure, amount, figures
 from job_submit.reports.summary import Overview
-from job_submit.reports.tables import Table, without_lone_row
+from job_submit.reports.tables import Table
 
 _LIMITS = {
     Limit.MEMORY: "memory",
@@ -32,18 +33,25 @@ _WAYS = {LOAN: "loans", HARD_CAP: "hard caps", EXACT_PEAKS: "exact peaks"}
 _GIVE_SIZES = "For the true sizes, give --nodes the output of `scontrol show nodes`."
 
 
+class _Gain(NamedTuple):
+    share: float
+    nodes: float
+
+    def __str__(self) -> str:
+        return f"{round(100 * self.share):+d}% ({round(self.nodes, 1) + 0:+,.1f} nodes)"
+
+
 def answer(found: Bottleneck | None) -> str:
     if not found:
         return "Whether memory holds this cluster back is unknown, since the history shows no memory booked on a node."
     partitions = found.partitions
-    held = {name: each for name, each in partitions.items() if each.limit is Limit.MEMORY}
+    held = _held_by_memory(found)
     name, largest = next(iter(partitions.items()))
-    about = held or {name: largest}
     if held:
         stranded = min(found.stranded_core_hours, sum(each.stranded_core_hours for each in held.values()))
         subject = "this cluster" if held == partitions else f"partition{'s' * (len(held) > 1)} {', '.join(held)}"
         text = f"Memory is what holds {subject} back: it stranded {amount(stranded)} core-hours while jobs waited"
-        text += _gain(held)
+        text += _gain_words(held)
     elif largest.limit is Limit.CPUS_OR_MEMORY:
         text = "Either CPUs or memory hold this cluster back: while jobs waited, both were near the most ever in use."
     else:
@@ -51,86 +59,92 @@ def answer(found: Bottleneck | None) -> str:
             busy=largest.share_busy, idle=max(0, 1 - largest.share_busy - largest.share_stranded)
         )
         where = f"in its largest partition, {name}, " if len(partitions) > 1 else ""
-        text = f"Memory is not what holds this cluster back: {where}{cause}."
-    return text + " That rests on guessed node sizes." * any(each.guessed_nodes for each in about.values())
+        what = "the main thing that" if largest.limit is Limit.OTHER and largest.share_stranded >= SLIGHT else "what"
+        text = f"Memory is not {what} holds this cluster back: {where}{cause}."
+    if any(each.guessed_nodes for each in answered_for(found).values()):
+        return f"{text} That rests on guessed node sizes."
+    return text + " That rests on a guess of where each job ran." * (found.runs_placed > 0)
 
 
-def _gain(held: Mapping[str, PartitionFigures]) -> str:
-    def worth(way: str) -> float:
-        return sum(each.nodes_worth.get(way, 0) for each in held.values())
+def answered_for(found: Bottleneck) -> dict[str, PartitionFigures]:
+    """The partitions that memory holds back, or else the largest."""
+    return _held_by_memory(found) or dict(list(found.partitions.items())[:1])
 
+
+def _held_by_memory(found: Bottleneck | None) -> dict[str, PartitionFigures]:
+    return {name: each for name, each in (found.partitions if found else {}).items() if each.limit is Limit.MEMORY}
+
+
+def _gains(held: Mapping[str, PartitionFigures]) -> dict[str, _Gain]:
+    """By each way whose gain is known, for these partitions together."""
     nodes = sum(each.own_nodes for each in held.values())
-    if not any(LOAN in each.more_work for each in held.values()):
+    worth = {way: [each.nodes_worth[way] for each in held.values() if way in each.nodes_worth] for way in _WAYS}
+    return {way: _Gain(sum(known) / nodes, sum(known)) for way, known in worth.items() if known}
+
+
+def _gain_words(held: Mapping[str, PartitionFigures]) -> str:
+    if LOAN not in (gains := _gains(held)):
         return ". What loans would gain is unknown, since no job that had one was measured."
-    if worth(EXACT_PEAKS) < SLIGHT * nodes:
+    if gains[EXACT_PEAKS].share < SLIGHT:
         return ", but its jobs use what they book, so fitting their requests would gain little."
-    gain = f"{max(0, worth(LOAN)) / nodes:.0%} more work in busy periods"
-    return f", and loans would give {gain}, which is worth {amount(max(0, worth(LOAN)))} more nodes."
+    share, nodes = (max(0, figure) for figure in gains[LOAN])
+    return f", and loans would give {share:.0%} more work in busy periods, which is worth {amount(nodes)} more nodes."
 
 
 def opening_figures(summary: Overview, settings: Settings) -> list[Figure]:
     """Where memory holds a replayed cluster back, the work to be gained comes first."""
     shown = figures(summary.headline, summary.work, settings)
-    partitions = summary.bottleneck.partitions.values() if summary.bottleneck else ()
-    if held := [each for each in partitions if each.limit is Limit.MEMORY and LOAN in each.more_work]:
-        nodes = sum(each.own_nodes for each in held)
-        loans, caps, exact = (sum(each.nodes_worth.get(way, 0) for each in held) / nodes for way in _WAYS)
-        detail = (
-            "That is with loans, in busy periods, where memory is the limit. "
-            f"Hard caps would give {caps:+.0%}, and exact peaks {exact:+.0%}."
-        )
-        shown[0] = Figure("Work that would be gained", f"{loans:+.0%}", detail)
+    if LOAN in (gains := _gains(_held_by_memory(summary.bottleneck))):
+        value, others = f"{gains.pop(LOAN).share:+.0%}", _listed(gains)
+        detail = f"That is with loans, in busy periods, where memory is the limit. It would be {others}."
+        shown[0] = Figure("Work that would be gained", value, detail)
     return shown
 
 
+def _listed(gains: Mapping[str, _Gain]) -> str:
+    return ", and ".join(f"{gain} with {_WAYS[way]}" for way, gain in gains.items())
+
+
 def answer_tables(found: Bottleneck | None) -> list[Table]:
-    return list(map(without_lone_row, (_partitions_table(found), _more_work_table(found.partitions)))) if found else []
-
-
-def _partitions_table(found: Bottleneck) -> Table:
-    header = (
-        "partition",
-        "limit",
-        "nodes",
-        "usual node",
-        "time with a queue",
-        "busy",
-        "stranded",
-        "core-hours stranded",
-    )
-    rows = [
-        (
-            name or "(none)",
-            _LIMITS[each.limit],
-            f"{each.nodes:,}",
-            f"{each.node_cpus} CPUs, {format_mib(each.node_mib)}{', guessed' * (each.guessed_nodes > 0)}",
-            f"{each.share_waiting:.0%}",
-            f"{each.share_busy:.0%}",
-            f"{each.share_stranded:.0%}",
-            amount(each.stranded_core_hours),
-        )
-        for name, each in found.partitions.items()
-    ]
-    notes = ["Busy and stranded are shares of its CPUs while jobs waited. A stranded CPU is idle for want of memory."]
+    """The figures behind the answer."""
+    if not found:
+        return []
+    title, notes = "What the answer rests on", ["A stranded CPU is idle for want of memory."]
     if found.runs_placed:
         notes.append(f"The history has no NodeList, so the nodes of its latest {found.runs_placed:,} runs are a guess.")
     if any(each.guessed_nodes for each in found.partitions.values()):
         notes.append(f"Guessed sizes are the most ever in use, which can hide stranded CPUs. {_GIVE_SIZES}")
-    return Table("What holds each partition back", header, rows, " ".join(notes))
-
-
-def _more_work_table(partitions: Mapping[str, PartitionFigures]) -> Table:
-    def cell(each: PartitionFigures, way: str) -> str:
-        if way not in each.more_work:
-            return "unknown"
-        return f"{round(100 * each.more_work[way]):+d}% ({round(each.nodes_worth[way], 1) + 0:+,.1f} nodes)"
-
-    rows = [
-        (name or "(none)", *(cell(each, way) for way in _WAYS)) for name, each in partitions.items() if each.more_work
+    if any(each.more_work for each in found.partitions.values()):
+        notes.append("More work comes from a simulated full queue, and is real only while jobs wait for the nodes.")
+    if len(found.partitions) == 1:
+        return [Table(title, note=" ".join([_in_words(found.partitions), *notes]))]
+    header = ("partition", "limit", "nodes", "usual node", "time with a queue", "then busy", "then stranded")
+    states, gains = [], []
+    for name, each in found.partitions.items():
+        shares = (f"{share:.0%}" for share in (each.share_waiting, each.share_busy, each.share_stranded))
+        label, known = name or "(none)", _gains({name: each})
+        states.append(
+            (label, _LIMITS[each.limit], f"{each.nodes:,}", _node(each), *shares, amount(each.stranded_core_hours))
+        )
+        gains.append((label, *(str(known.get(way, "unknown")) for way in _WAYS)))
+    is_known = any(each.more_work for each in found.partitions.values())
+    return [
+        Table(title, (*header, "core-hours stranded"), states, " ".join(notes)),
+        Table("More work in busy periods", ("partition", *(f"with {way}" for way in _WAYS.values())), gains * is_known),
     ]
-    note = (
-        f"A sample of each partition's jobs from busy periods is queued at once on up to {MOST_NODES} of its nodes. "
-        "The gain is real only for as long as jobs wait for the nodes."
+
+
+def _node(each: PartitionFigures) -> str:
+    return f"{each.node_cpus} CPUs, {format_mib(each.node_mib)}{', guessed' * (each.guessed_nodes > 0)}"
+
+
+def _in_words(only: Mapping[str, PartitionFigures]) -> str:
+    (each,), gains = only.values(), _gains(only)
+    text = (
+        f"It has {each.nodes:,} node{'s' * (each.nodes > 1)} ({_node(each)}). Jobs waited {each.share_waiting:.0%} of "
+        f"the time, and then {each.share_busy:.0%} of its CPUs were busy and {each.share_stranded:.0%} stranded."
     )
-    header = ("partition", *(f"with {name}" for name in _WAYS.values()))
-    return Table("More work with a full queue", header, rows, note if rows else "")
+    if each.limit is not Limit.MEMORY:
+        text += f" That makes {amount(each.stranded_core_hours)} stranded core-hours."
+        text += f" With a full queue, the work done would be {_listed(gains)}." * bool(gains)
+    return text

@@ -5,9 +5,10 @@ from typing import Any
 import pandas as pd
 
 from feature_store.resource import MEMORY, TIME, Resource
+from feature_store.slurm.limits import SiteLimits, frees_no_memory
 from feature_store.units import HOUR
 from job_submit.policy.reasons import Reason
-from job_submit.reports.next_steps import IN_SHADOW, RESTORED, next_step
+from job_submit.reports.next_steps import IN_SHADOW, RESTORED, WHOLE_NODES, next_step
 from job_submit.reports.reach import Reach, reach_of
 
 Breakdown = dict[str, dict[str, Any]]
@@ -63,23 +64,27 @@ def reach_among(jobs: pd.DataFrame) -> Reach:
     return reach_of((reason or None, tasks, total) for reason, tasks, total in asked.agg(["size", "sum"]).itertuples())
 
 
-def waste_by_reason(jobs: pd.DataFrame) -> Breakdown:
+def waste_by_reason(jobs: pd.DataFrame, limits: SiteLimits | None) -> Breakdown:
     """The memory that is still wasted, by the reason for each job's memory. The largest first."""
-    return _ranked(jobs.waste, _memory_reasons(jobs), "gib_hours_left", MEMORY)
+    reasons = _memory_reasons(jobs).mask(frees_no_memory(jobs, limits), WHOLE_NODES)
+    return _ranked(jobs, jobs.waste, reasons, "gib_hours_left", MEMORY)
 
 
 def unused_time_by_reason(jobs: pd.DataFrame) -> Breakdown:
     """The core-hours that the scheduler still plans for and jobs do not use, by the reason for each job's time."""
     unused = (jobs.given_s - jobs.elapsed_s).clip(lower=0) / HOUR * jobs.cpus
-    return _ranked(unused, jobs.reason.str.replace(r"^.* time:", "", regex=True), "core_hours_left", TIME)
+    return _ranked(jobs, unused, jobs.reason.str.replace(r"^.* time:", "", regex=True), "core_hours_left", TIME)
 
 
-def _ranked(values: "pd.Series[Any]", reasons: "pd.Series[Any]", name: str, resource: Resource) -> Breakdown:
+def _ranked(
+    jobs: pd.DataFrame, values: "pd.Series[Any]", reasons: "pd.Series[Any]", name: str, resource: Resource
+) -> Breakdown:
     grouped = values.groupby(reasons)
     figures = pd.DataFrame({"jobs": grouped.size(), name: grouped.sum(min_count=1)})
     figures["share"] = figures[name] / (values.sum() or 1)
     ranked = _records(figures.sort_values(name, ascending=False, kind="stable"))
-    return {reason: row | next_step(reason, resource)._asdict() for reason, row in ranked.items()}
+    recent = set(reasons[jobs.submit_time >= jobs.submit_time.quantile(0.9)].unique())
+    return {reason: row | next_step(reason, resource, reason in recent)._asdict() for reason, row in ranked.items()}
 
 
 def changes_by_kind(jobs: pd.DataFrame) -> Breakdown:

@@ -110,8 +110,9 @@ def _work_gained(work: WorkDone) -> Figure:
     if work.gained is None:
         return Figure("Work gained", "unknown", "No run names its nodes. Ingest the history again, with NodeList.")
     more = share(work.gained, (work.whole["busy"] or 0) - (work.whole["extra"] or 0))
-    detail = f"That is {more:.1%} more work{worth(work.money)}. It ran in memory that slurmfit freed"
-    detail += f", less {amount(work.lost)} core-hours lost to pauses and reruns." if work.lost else "."
+    detail = f"That is {more:.1%} more work{worth(work.money)}. It ran in freed memory, where it would not have fitted."
+    detail += f" Pauses and reruns cost {amount(work.lost)} core-hours, which are deducted." * (work.lost > 0)
+    detail += " That rests on guessed node sizes." * (work.nodes_guessed > 0)
     if work.backfilled:
         detail += (
             f" About {amount(work.backfilled)} core-hours{worth(work.backfilled_money)} started early, "
@@ -145,7 +146,8 @@ def _waits(headline: Headline, work: WorkDone | None) -> Figure:
     elif waits.control_min is not None and waits.change_min is not None and waits.margin_min is not None:
         before, change = waits.control_min, waits.change_min
         low, high = change - waits.margin_min, change + waits.margin_min
-        against = "as requested, in a simulated queue" if headline.basis == "replay" else "in the control group"
+        simulated = "as requested, in a simulated queue" + " on a cluster of guessed size" * waits.size_guessed
+        against = simulated if headline.basis == "replay" else "in the control group"
     else:
         why = {
             "enforce": f"The trial needs {FEWEST_PAIRS} pairs of periods to tell whether slurmfit changed that."
@@ -163,11 +165,15 @@ def _waits(headline: Headline, work: WorkDone | None) -> Figure:
     return Figure("Waits", "no clear change" if low <= 0 <= high else verdict, detail)
 
 
+def _jobs(count: int) -> str:
+    return f"{count:,} job{'s' * (count != 1)}"
+
+
 def _harm(headline: Headline, settings: Settings) -> Figure:
     budget, real = settings.memory, headline.basis == "enforce"
     detail = (
         f"That is {headline.share_rerun:.2%} of jobs, against a budget of {budget.max_killed:.2%}. "
-        f"Loans {'paused' if real else 'would pause'} {headline.jobs_paused:,}. Pauses and reruns "
+        f"Loans {'paused' if real else 'would pause'} {_jobs(headline.jobs_paused)}. Pauses and reruns "
         f"{'took' if real else 'would take'} {headline.share_of_core_hours_lost:.2%} of core-hours, "
         f"against a budget of {budget.max_core_hours_lost:.2%}."
     )
@@ -177,5 +183,5 @@ def _harm(headline: Headline, settings: Settings) -> Figure:
         )
     if headline.jobs_unknown:
         detail += f" The harm is unknown for {headline.jobs_unknown:,}, which have no trustworthy peak."
-    jobs = f"{'at least ' * bool(headline.jobs_unknown)}{headline.jobs_rerun:,} job{'s' * (headline.jobs_rerun != 1)}"
+    jobs = f"{'at least ' * bool(headline.jobs_unknown)}{_jobs(headline.jobs_rerun)}"
     return Figure("Harm" if real else "Harm that would be done", f"{jobs} rerun", detail)

@@ -124,7 +124,8 @@ def runs_table(job: JobReport) -> Table:
         )
         for run in job.runs
     ]
-    return Table("Runs", header, rows)
+    # The opening figures say the same of a job's only run.
+    return Table("Runs", header, rows if job.run_count > 1 else ())
 
 
 def _of_run(job: JobReport, run: RunReport) -> str:

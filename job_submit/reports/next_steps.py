@@ -6,11 +6,12 @@ from feature_store.resource import MEMORY, TIME, Resource
 from job_submit.policy.reasons import Reason
 
 # Reports add these to the reasons that a decision can give.
-UNDECIDED, RESTORED, IN_SHADOW = "no_decision", "restored", "in_shadow"
+UNDECIDED, RESTORED, IN_SHADOW, WHOLE_NODES = "no_decision", "restored", "in_shadow", "whole_nodes"
 _WORDS = {reason.value: reason.words for reason in Reason} | {
     UNDECIDED: "it came before the hook, or the hook got no answer",
     RESTORED: "it got its own request back before it ran",
     IN_SHADOW: "the mode was shadow",
+    WHOLE_NODES: "no other job could have used its memory",
 }
 
 
@@ -24,6 +25,7 @@ _DOCTOR = NextStep(None, "Run slurmfit doctor, which says what to mend.")
 _LEND = NextStep("memory.lend", "Install the node package, with memory.lend left true, so that these jobs get loans.")
 _TUNE = NextStep("memory.max_killed", "Run slurmfit tune to see what a larger memory.max_killed would free.")
 _SOFT = NextStep("time.soft", "Turn on Slurm's time_min_as_soft_limit, with time.soft left true.")
+# States of the site, which may be over by now.
 _FOR_BOTH = {
     Reason.MODE_OFF: NextStep("mode", 'Set mode to "enforce" for these jobs.'),
     Reason.PAUSED: NextStep(None, "Run slurmfit resume."),
@@ -65,8 +67,9 @@ _STEPS = {
 }
 
 
-def next_step(reason: str, resource: Resource) -> NextStep:
-    return next((step for each, step in _STEPS[resource].items() if each == reason), NextStep(None, ""))
+def next_step(reason: str, resource: Resource, is_recent: bool = True) -> NextStep:
+    steps = {} if reason in _FOR_BOTH and not is_recent else _STEPS[resource]
+    return next((step for each, step in steps.items() if each == reason), NextStep(None, ""))
 
 
 def words_for(reason: str) -> str:

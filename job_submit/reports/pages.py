@@ -1,6 +1,6 @@
 """What each page shows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
@@ -8,7 +8,7 @@ from feature_store.slurm.limits import SiteLimits
 from job_submit.config.settings import Settings
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports import job_tables, plots, tables
-from job_submit.reports.answer import answer, answer_tables, opening_figures
+from job_submit.reports.answer import answer, answer_tables, answered_for, opening_figures
 from job_submit.reports.document import Document, Part, Section, html_of
 from job_submit.reports.explanation import decision_lines
 from job_submit.reports.job_report import JobReport
@@ -21,21 +21,26 @@ from job_submit.reports.timeline_plots import timeline_plots
 def overview_part(
     title: str, summary: Overview, jobs: pd.DataFrame, settings: Settings, limits: SiteLimits | None = None
 ) -> Part:
-    details = {heading: list(map(Section, listed)) for heading, listed in tables.details(summary, settings).items()}
+    shown, recent = opening_figures(summary, settings), since_switched_on(jobs)
+    details = {name: list(map(Section, listed)) for name, listed in tables.details(summary, settings, shown).items()}
     details[tables.WASTERS].insert(0, Section(tables.wasters_table(jobs, limits)))
-    recent = since_switched_on(jobs)
     details["How good the limits are"] = [
         Section(Table("Use against requests and limits"), plots.request_errors(recent)),
         Section(Table("Predicted against actual risk"), plots.risk_calibration(recent)),
     ]
-    opening = []
-    if busy := summary.work.busy_cpus if summary.work else summary.simulated_cpus:
-        name = "Busy CPUs" if summary.work else "Busy CPUs in a simulated queue of the same jobs"
-        opening.append(Section(Table(name), plots.busy_cpus(busy), wide=True))
-    heading, lead = f"{title}: cluster {summary.cluster}", f"{summary.headline.covers}."
-    opening += map(Section, answer_tables(summary.bottleneck))
+    opening = [*_busy_cpus(summary), *map(Section, answer_tables(summary.bottleneck))]
     verdict = answer(summary.bottleneck) if summary.headline.basis == "replay" else ""
-    return Part(heading, lead, opening, opening_figures(summary, settings), details, verdict)
+    return Part(f"{title}: cluster {summary.cluster}", f"{summary.headline.covers}.", opening, shown, details, verdict)
+
+
+def _busy_cpus(summary: Overview) -> Iterator[Section]:
+    if summary.work:
+        yield Section(Table("Busy CPUs"), plots.busy_cpus(summary.work.busy_cpus), wide=True)
+    elif summary.bottleneck:
+        name, first = next(iter(answered_for(summary.bottleneck).items()))
+        title = "Busy CPUs with a full queue" + f", in {name}" * (len(summary.bottleneck.partitions) > 1)
+        if first.busy_cpus:
+            yield Section(Table(title), plots.busy_cpus(first.busy_cpus, is_simulated=True), wide=True)
 
 
 def empty_document(title: str, cluster: str, why: str) -> Document:

@@ -13,11 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from feature_store.units import format_mib, format_seconds
+from feature_store.units import HOUR, format_mib, format_seconds
+from job_submit.replay.occupancy import BusyCpus
 from job_submit.replay.scores import MemoryScore
 from job_submit.replay.tuning import BudgetPoint
 from job_submit.reports.explanation import Explanation
-from job_submit.reports.work_done import BusyCpus
 
 BLUE, GREY, RED = "#1f6fb2", "#9aa3ab", "#c0392b"
 SIZE_INCHES, WIDE_INCHES = (4.3, 2.6), (8.8, 3.2)
@@ -71,14 +71,14 @@ def request_errors(jobs: pd.DataFrame) -> Iterator[Markup]:
             yield svg_of(axes)
 
 
-def busy_cpus(busy: BusyCpus) -> Iterator[Markup]:
-    axes = new_axes("", WIDE_INCHES, ylim=(0, 1.08 * busy.cpus))
-    times: Any = list(map(datetime.fromtimestamp, np.linspace(busy.start, busy.end, 2 * len(busy.without) + 1)[1::2]))
-    axes.fill_between(times, busy.without, busy.with_slurmfit, color=BLUE, alpha=0.2, linewidth=0)
+def busy_cpus(busy: BusyCpus, is_simulated: bool = False) -> Iterator[Markup]:
+    axes = new_axes("", WIDE_INCHES, ylim=(0, 1.03), xlabel="hours since the same jobs were all queued" * is_simulated)
+    seconds = np.linspace(busy.start, busy.end, 2 * len(busy.without) + 1)[1::2]
+    times: Any = seconds / HOUR if is_simulated else list(map(datetime.fromtimestamp, seconds))
+    gained = np.maximum(busy.without, busy.with_slurmfit)
+    axes.fill_between(times, busy.without, gained, color=BLUE, alpha=0.2, linewidth=0)
     axes.plot(times, busy.with_slurmfit, color=BLUE, label="with slurmfit", zorder=3)
     axes.plot(times, busy.without, color=GREY, label="without")
-    axes.axhline(busy.cpus, color="black", linestyle=":", linewidth=1, label="all CPUs")
-    axes.yaxis.set_major_formatter("{x:,g}")
     axes.margins(x=0)
     yield svg_of(axes, legend_below=True)
 

@@ -1,6 +1,6 @@
 """The figures of a report or a replay. An Overview is what --json prints."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
-from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.limits import Bounds, NodeKind, Partition, SiteLimits
 from feature_store.slurm.nodes import Node
 from job_submit.config.settings import Settings
 from job_submit.replay import simple_rules
 from job_submit.replay.bottleneck import Bottleneck, bottleneck_of
+from job_submit.replay.busy_periods import AS_REQUESTED
 from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
 from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
 from job_submit.replay.ways import Gains, Way, ways_of
@@ -30,9 +31,9 @@ from job_submit.reports.headline import Headline, headline_of
 from job_submit.reports.reach import Reach
 from job_submit.reports.sampling import SamplingCost, sampling_cost
 from job_submit.reports.waits import Waits, against_control_group, in_simulation
-from job_submit.reports.work_done import BusyCpus, WorkDone
+from job_submit.reports.work_done import WorkDone
 
-OURS, AS_REQUESTED = "slurmfit", "as_requested"
+OURS = "slurmfit"
 CAVEAT = (
     "A replay assumes that every node can lend, and that Slurm has time_min_as_soft_limit. Where a node's size "
     "is not given, it lends as if that were 256G, or the largest request so far if that is more. "
@@ -74,11 +75,19 @@ class Overview(Struct, kw_only=True):
     energy: EnergySaved | None = None
     # Only in a replay.
     bottleneck: Bottleneck | None = None
-    simulated_cpus: BusyCpus | None = None
 
 
 def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
     return float((limits and limits.commonest_node_mib) or settings.replay.node_mib or 0) or None
+
+
+def limits_of(nodes: Mapping[str, Node]) -> SiteLimits:
+    """For a replay, which knows only the kinds of node in each partition."""
+    counts = Counter((name, node.memory_mib, node.cpus) for node in nodes.values() for name in node.partitions)
+    kinds: defaultdict[str, list[NodeKind]] = defaultdict(list)
+    for (name, mib, cpus), count in counts.items():
+        kinds[name].append(NodeKind(mib, cpus, 1, count))
+    return SiteLimits("", 0, {name: Partition(Bounds(), tuple(each)) for name, each in kinds.items()})
 
 
 def since_switched_on(jobs: pd.DataFrame) -> pd.DataFrame:
@@ -123,7 +132,7 @@ def summarise(
         reach=reach_among(jobs),
         ways=ways_of(gains, jobs) if gains else {},
         changes=changes_by_kind(jobs),
-        by_reason=waste_by_reason(jobs),
+        by_reason=waste_by_reason(jobs, limits),
         by_time_reason=unused_time_by_reason(jobs),
         by_account=usage_by(all_jobs, "account"),
         by_user=usage_by(all_jobs, "user"),
@@ -150,16 +159,9 @@ def summarise_replay(
     size, requested = simulated_cluster(jobs, site, logged_cpus), simple_rules.as_requested(runs)
     queue = {name: score for name, side in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(side, size))}
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
-    summary = summarise(cluster, jobs, settings, None, gains, waits)
+    waits = replace(waits, size_guessed=not (site.cpus or logged_cpus) or (size.memory_mib > 0 and not site.memory))
+    summary = summarise(cluster, jobs, settings, limits_of(nodes or {}), gains, waits)
     summary.queue, summary.caveat = queue, CAVEAT
-    if queue:
-        summary.simulated_cpus = BusyCpus(
-            start=float(jobs.submit_time[jobs.cpus <= size.cpus].min()),
-            end=float(jobs.end_time[jobs.cpus <= size.cpus].max() + 1),
-            cpus=size.cpus,
-            with_slurmfit=queue[OURS].busy_cpus,
-            without=queue[AS_REQUESTED].busy_cpus,
-        )
     summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay)
     summary.stranded_core_hours = summary.bottleneck.stranded_core_hours if summary.bottleneck else None
     for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():

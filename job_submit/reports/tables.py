@@ -12,7 +12,7 @@ from job_submit.config.settings import Settings
 from job_submit.replay import ways
 from job_submit.replay.tuning import BudgetPoint, Comparison
 from job_submit.reports.breakdowns import Breakdown
-from job_submit.reports.headline import amount, memory_freed
+from job_submit.reports.headline import Figure, amount, memory_freed
 from job_submit.reports.next_steps import words_for
 from job_submit.reports.sbatch_lines import MARGIN, rounded_memory_mib, sbatch_lines
 from job_submit.reports.summary import OURS, Overview
@@ -74,14 +74,15 @@ def _named(records: Mapping[str, object], names: Mapping[str, str]) -> pd.DataFr
     return _frame({names.get(key, key.replace("_", " ")): each for key, each in records.items()})
 
 
-def details(summary: Overview, settings: Settings) -> dict[str, list[Table]]:
+def details(summary: Overview, settings: Settings, opening: Sequence[Figure]) -> dict[str, list[Table]]:
     """Everything below the opening, by heading."""
     cost, verb = summary.sampling, "changed" if summary.headline.basis == "enforce" else "would change"
     freed = memory_freed(summary.headline)
     groups = {
         "Where the CPUs went": _work_tables(summary.work) if summary.work else [],
         "What was changed": [
-            Table("Reach", note=f"{summary.reach.words(verb)} {freed.label}: {freed.value}. {freed.detail}"),
+            Table("Reach", note=summary.reach.words(verb)),
+            Table(freed.label, note=f"{freed.value}. {freed.detail}" * (freed not in opening)),
             _changes_table(summary, settings),
             energy_table(summary),
         ],
@@ -122,7 +123,7 @@ def _work_tables(work: WorkDone) -> list[Table]:
     listed = [_table("Core-hours", "partition", several, columns, "unknown", note)]
     if trial := work.trial:
         note = (
-            f"So far it has {trial.pairs:,} pairs of periods, and needs {FEWEST_PAIRS}. Each period lasts "
+            f"It has {trial.pairs:,} pairs of periods, and intervals take at least {FEWEST_PAIRS}. Each period lasts "
             f"{format_seconds(trial.period_s)}, of which the first {format_seconds(trial.settling_s)} is left out, "
             "while earlier jobs finish. The intervals hold together with 95% confidence."
         )

@@ -30,9 +30,9 @@ def print_summary(summary: Overview, settings: Settings) -> None:
     if summary.headline.basis == "replay":
         say()
         print_wrapped(answer(summary.bottleneck))
-    for figure in opening_figures(summary, settings):
+    for figure in (opening := opening_figures(summary, settings)):
         say()
         say(f"{figure.label}: {figure.value}")
         print_wrapped(figure.detail, "  ")
     print_tables(answer_tables(summary.bottleneck))
-    print_tables(table for listed in tables.details(summary, settings).values() for table in listed)
+    print_tables(table for listed in tables.details(summary, settings, opening).values() for table in listed)

@@ -27,6 +27,8 @@ class Waits(Struct, frozen=True, kw_only=True):
     # Below 0 where slurmfit shortened waits. The 95% interval is the change, plus or minus the margin.
     change_min: float | None = None
     margin_min: float | None = None
+    # Of the simulated cluster.
+    size_guessed: bool = False
 
 
 def against_control_group(jobs: pd.DataFrame) -> Waits:

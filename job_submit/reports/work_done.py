@@ -8,21 +8,14 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from feature_store.slurm.nodes import Node
-from feature_store.units import HOUR
+from feature_store.units import DAY, HOUR
 from job_submit.config.settings import Reporting
-from job_submit.replay.occupancy import core_hours, means_between, occupancy, plot_edges
+from job_submit.replay.occupancy import PLOT_STEPS, BusyCpus, core_hours, means_between, occupancy
 from job_submit.replay.placement import Rows
 from job_submit.reports.trial import TrialResult, TrialSpan, trial_result
 
-
-class BusyCpus(Struct, frozen=True, kw_only=True):
-    """Means over equal steps, for the plot."""
-
-    start: float
-    end: float
-    cpus: float
-    with_slurmfit: list[float]
-    without: list[float]
+# A span of so many days is plotted by the day, since shorter steps would mostly show the nights.
+PLOT_DAYS = 14
 
 
 class WorkDone(Struct, frozen=True, kw_only=True):
@@ -66,9 +59,6 @@ def work_done(
     gained, price = None if whole["extra"] is None else whole["extra"] - lost, settings.core_hour_price
     in_gaps = runs[_started_in_gaps(runs, found.rows_by_node)]
     backfilled = float((in_gaps.end_time - in_gaps.start_time) @ in_gaps.cpus) / HOUR
-    start, end = cluster.index[0], cluster.index[0] + cluster.seconds.sum()
-    edges, known = plot_edges(start, end), cluster.fillna(0)
-    busy, extra = (means_between(known, column, edges[:-1], edges[1:]) for column in ("busy", "extra"))
     return WorkDone(
         whole=whole,
         by_partition=dict(zip(found.by_partition, parts, strict=True)),
@@ -80,15 +70,18 @@ def work_done(
         currency=settings.currency,
         nodes_guessed=sum(node.guessed for node in found.nodes.values()),
         share_placed=found.share_placed,
-        busy_cpus=BusyCpus(
-            start=float(start),
-            end=float(end),
-            cpus=float(cluster.cpus.max()),
-            with_slurmfit=busy.round(2).tolist(),
-            without=(busy - extra).round(2).tolist(),
-        ),
+        busy_cpus=_for_plot(cluster),
         trial=trial and trial_result(trial, cluster, jobs),
     )
+
+
+def _for_plot(cluster: pd.DataFrame) -> BusyCpus:
+    start, end = float(cluster.index[0]), float(cluster.index[0] + cluster.seconds.sum())
+    days, known = round((end - start) / DAY), cluster.fillna(0)
+    edges = np.linspace(start, end, 1 + (days if days >= PLOT_DAYS else PLOT_STEPS))
+    cpus, busy, extra = (means_between(known, column, edges[:-1], edges[1:]) for column in ("cpus", "busy", "extra"))
+    with_slurmfit, without = ((each / cpus.clip(1)).round(3).tolist() for each in (busy, busy - extra))
+    return BusyCpus(start=start, end=end, with_slurmfit=with_slurmfit, without=without)
 
 
 def _started_in_gaps(runs: pd.DataFrame, by_node: Mapping[str, Rows]) -> NDArray[np.bool_]:

@@ -36,7 +36,7 @@ def command(
     from job_submit.cli.replay_nodes import nodes_of, with_node_size
     from job_submit.replay.scores import job_table
     from job_submit.replay.ways import replay_with_gains
-    from job_submit.reports.summary import summarise_replay
+    from job_submit.reports.summary import limits_of, summarise_replay
     from job_submit.reports.text import print_summary
 
     given = read_nodes(nodes_file) if nodes_file else None
@@ -74,8 +74,8 @@ def command(
             from job_submit.reports.pages import overview_part
 
             parts = [
-                overview_part("Replay", summary, job_table(jobs), config.settings)
-                for summary, jobs in zip(summaries, results, strict=True)
+                overview_part("Replay", each, job_table(jobs), config.settings, limits_of(nodes[each.cluster]))
+                for each, jobs in zip(summaries, results, strict=True)
             ]
             html_file.write(html_of(Document("Replay", parts)))
     for summary in summaries:

@@ -170,7 +170,7 @@ def test_explain_gives_the_evidence(served):
 def test_replay_leads_with_harm_and_repeats_itself(served):
     first, second = (served.run("replay", "history.psv", "--decisions", name).stdout for name in ("1.csv", "2.csv"))
     assert first == second
-    assert first.index("Harm") < first.index("waste cut") < first.index("krr_14_day_max") < first.index("--no-requeue")
+    assert first.index("Harm") < first.index("waste cut") < first.index("(KRR)") < first.index("--no-requeue")
     lines = (served.directory / "1.csv").read_text().splitlines()
     assert lines == (served.directory / "2.csv").read_text().splitlines()
     assert (lines[0], len(lines)) == ("job_id,memory_mib,time_limit_s,reason", 601)

@@ -23,8 +23,8 @@ from tests.support.waiting import needs
 HOSTILE = "a\r\nBcc: x@localhost\n.\n=?utf-8?q?=0ABcc:_y@localhost?= {{ 7*7 }} \x1b[2J é"
 BIG = {"requested_memory_mib": 65536.0, "peak_memory_mib": 4096.0, "elapsed_s": 36000, "time_limit_s": 172800}
 RUNS = [
-    run(1, user="ada", name="train_1", cpus=8, cpu_time_s=36000, **BIG),
-    run(2, user="ada", name="train_2", cpus=8, cpu_time_s=36000, **BIG),
+    run(1, user="ada", name="train_1", cpus=8, requested_cpus=8, cpu_time_s=36000, **BIG),
+    run(2, user="ada", name="train_2", cpus=8, requested_cpus=8, cpu_time_s=36000, **BIG),
     run(3, user="ada", name="mixed", **BIG),
     run(4, user="ada", name="mixed", **BIG | {"killed_at_mib": 65536.0, "timed_out": True, "elapsed_s": 172800}),
     run(5, user="bo", name=HOSTILE, **BIG),
@@ -49,10 +49,11 @@ def test_only_memory_that_a_smaller_request_would_free_counts(site):
         run(2, user="exclusive", cpus=48, **BIG),
         run(3, user="lent", applied_memory_mib=4500.0, **BIG),
         run(4, user="half", **BIG | whole | {"cpus": 32, "requested_cpus": 32}),
+        run(5, user="max_mem_per_cpu", partition="main", cpus=16, **BIG),
     ]
     add_runs(site.pretend_slurm(), runs)
     mailing = Mailing(site.config, Store(site.config.database_url), "demo", START)
-    assert [due.user for due in mailing.due([], print)] == ["half"]
+    assert [due.user for due in mailing.due([], print)] == ["half", "max_mem_per_cpu"]
 
 
 @pytest.fixture

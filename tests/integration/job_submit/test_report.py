@@ -31,7 +31,7 @@ def job(number, decision, wait_s=0, **changes):
     return run(number, **usual | times | changes), decision
 
 
-def stored(store, *jobs):
+def stored(store, *jobs, node_mib=None):
     text = dict.fromkeys(("user", "account", "partition", "qos", "name", "memory_reason", "time_reason"), "")
     usual = text | {"cluster": "demo", "family": 0, "tasks": 1, "marker": "", "rules": "", "mode": "enforce"}
     usual |= {"requested_memory_mib": 8192, "memory_mib": 8192, "requested_time_limit_s": 7200, "time_limit_s": 7200}
@@ -41,7 +41,7 @@ def stored(store, *jobs):
             connection.execute(sa.insert(schema.decisions).values(usual | decision | {"token": token}))
     store_runs(store, [each for each, _ in jobs], "demo", START)
     with store.transaction() as connection:
-        return summarise("demo", read_jobs(connection, []), SETTINGS, None)
+        return summarise("demo", read_jobs(connection, [], node_mib), SETTINGS, None)
 
 
 def mixed_jobs():
@@ -149,8 +149,8 @@ def test_a_job_that_was_sized_late_counts_as_changed_but_not_in_the_waits(store)
 
 def test_a_loan_in_shadow_mode_is_paused_only_if_its_node_would_fill(store):
     loan, borrows = LOAN | {"mode": "shadow"}, {"peak_memory_mib": 6000.0}
-    # The widest job shows that a node has room for two of the others.
-    summary = stored(store, job(1, loan, **borrows), job(2, loan, **borrows), job(3, loan, 9000, cpus=2, **borrows))
+    jobs = job(1, loan, **borrows), job(2, loan, **borrows), job(3, loan, 9000, **borrows)
+    summary = stored(store, *jobs, node_mib=8192)
     assert summary.changes["memory_loan"] == {"jobs": 3, "needed_more": 3, "rerun": 0}
     headline = summary.headline
     assert (headline.basis, headline.jobs_rerun, headline.jobs_paused) == ("shadow", 0, 1)
@@ -176,6 +176,13 @@ def test_unused_time_is_grouped_by_the_reason_for_the_time(store):
     }
 
 
+def test_no_advice_is_given_for_whole_nodes_or_for_a_state_that_is_over(store):
+    spans, paused = {"reason": "memory:spans_nodes time:fits"}, {"reason": "paused"}
+    jobs = [job(1, paused), job(2, spans, cpus=64, requested_cpus=4), job(3, spans), job(4, {"reason": "mode_off"})]
+    advised = {reason: bool(row["advice"]) for reason, row in stored(store, *jobs).by_reason.items()}
+    assert advised == {"paused": False, "whole_nodes": False, "spans_nodes": True, "mode_off": True}
+
+
 def test_waits_count_until_the_last_run_starts(store):
     changed = [job(number, CAP, 600, applied_memory_mib=2048.0) for number in range(30)]
     control = [job(number, {"reason": "control_group"}, 1800) for number in range(30, 60)]
@@ -198,7 +205,9 @@ def test_the_commands_use_the_sites_nodes_and_sampling(site, store, database_url
     assert summary["by_account"][HOSTILE]["idle_gpu_hours"] is None
     text = site.run("report").stdout
     assert text.splitlines()[2] == "Work gained: unknown"
-    assert all(words in text for words in ("Ask the owners to lower --mem", "memory loan", "GiB-hours"))
+    assert all(
+        words in " ".join(text.split()) for words in ("Ask the owners to lower --mem", "memory loan", "GiB-hours")
+    )
     assert "JobAcctGatherFrequency=task=30" in text
     assert "\x1b" not in text
     site.configure(ingest={"sample_interval": "00:01:00"})

@@ -44,7 +44,13 @@ def test_full_memory_strands_cpus_and_each_way_is_worth_so_many_nodes():
         "Memory is what holds this cluster back: it stranded 72 core-hours while jobs waited, and loans would give "
         "100% more work in busy periods, which is worth 2 more nodes."
     )
-    assert answer_tables(result)[1].rows == [("main", *["+100% (+2.0 nodes)"] * 2, "+300% (+6.0 nodes)")]
+    assert (main.busy_cpus.without[0], main.busy_cpus.with_slurmfit[0], main.busy_cpus.with_slurmfit[-1]) == (
+        0.25,
+        0.5,
+        0,
+    )
+    (behind,) = answer_tables(result)
+    assert behind.note.startswith("It has 2 nodes (16 CPUs, 32G). Jobs waited 75% of the time, and then 25% of its")
 
 
 @pytest.mark.parametrize(
@@ -66,6 +72,15 @@ def test_the_answer_names_the_limit_and_claims_no_gain_that_it_would_prevent(run
         assert result.partitions["main"].more_work.get("loan", 0) < 0.05
 
 
+def test_a_partition_whose_jobs_never_waited_has_nothing_stranded():
+    nodes = {name: replace(node, partitions=("main", "quick")) for name, node in NODES.items()}
+    result = found(waves(3) + waves(1, queued=False, partition="quick"), nodes)
+    assert [(each.limit, each.stranded_core_hours) for each in result.partitions.values()] == [
+        ("memory", 72),
+        ("none", 0),
+    ]
+
+
 def test_a_hard_cap_that_kills_loses_work():
     assert found(waves(4, cpus=4), booked=512).partitions["main"].more_work["hard_memory_cap"] < -0.4
 
@@ -82,12 +97,14 @@ def test_partitions_are_judged_apart_and_a_shared_node_is_counted_once():
     }
     assert answer(result).startswith("Memory is what holds partitions long, main back: it stranded 72 core-hours")
     assert answer(result).endswith("worth 2 more nodes.")
+    assert answer_tables(result)[1].rows[0] == ("wide", *["+0% (+0.0 nodes)"] * 3)
 
 
 @pytest.mark.parametrize(("nodes", "settings"), [(NODES, {}), ({}, {"cpus": 32, "memory": "64G", "nodes": 2})])
 def test_without_a_node_list_the_runs_are_placed_on_the_known_nodes(nodes, settings):
     result = found([replace(each, node_list="") for each in waves(4)], nodes, **settings)
     assert (result.stranded_core_hours, result.runs_placed, "guessed" in answer(result)) == (72, 32, False)
+    assert answer(result).endswith("That rests on a guess of where each job ran.")
     assert "has no NodeList" in answer_tables(result)[0].note
 
 
