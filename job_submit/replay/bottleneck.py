@@ -50,7 +50,6 @@ class PartitionFigures(Struct, frozen=True, kw_only=True):
     # Of its commonest node.
     node_cpus: int
     node_mib: int
-    core_hours: float
     stranded_core_hours: float
     # The share of time in which a job waited, and shares of its CPUs during that time.
     share_waiting: float
@@ -141,7 +140,6 @@ def _figures(
         guessed_nodes=guessed,
         node_cpus=commonest.cpus,
         node_mib=commonest.memory_mib,
-        core_hours=float(own.elapsed_s @ own.cpus.astype(float)) / HOUR,
         stranded_core_hours=float(steps.stranded @ waiting_s) / HOUR,
         share_waiting=share(waiting_s.sum(), steps.seconds.sum()),
         share_busy=busy,

@@ -71,8 +71,8 @@ def answered_for(found: Bottleneck) -> dict[str, PartitionFigures]:
     return _held_by_memory(found) or dict(list(found.partitions.items())[:1])
 
 
-def _held_by_memory(found: Bottleneck | None) -> dict[str, PartitionFigures]:
-    return {name: each for name, each in (found.partitions if found else {}).items() if each.limit is Limit.MEMORY}
+def _held_by_memory(found: Bottleneck) -> dict[str, PartitionFigures]:
+    return {name: each for name, each in found.partitions.items() if each.limit is Limit.MEMORY}
 
 
 def _gains(held: Mapping[str, PartitionFigures]) -> dict[str, _Gain]:
@@ -92,17 +92,15 @@ def _gain_words(held: Mapping[str, PartitionFigures]) -> str:
 
 
 def opening_figures(summary: Overview, settings: Settings) -> list[Figure]:
-    """Where memory holds a replayed cluster back, the work to be gained comes first."""
-    shown = figures(summary.headline, summary.work, settings)
-    if LOAN in (gains := _gains(_held_by_memory(summary.bottleneck))):
-        value, others = f"{gains.pop(LOAN).share:+.0%}", _listed(gains)
-        detail = f"That is with loans, in busy periods, where memory is the limit. It would be {others}."
-        shown[0] = Figure("Work that would be gained", value, detail)
+    """In a replay too, the work to be gained comes first, if it is known."""
+    shown, found = figures(summary.headline, summary.work, settings), summary.bottleneck
+    if found and LOAN in (gains := _gains(answered_for(found))):
+        loans, is_limit = gains.pop(LOAN), bool(_held_by_memory(found))
+        when = "in busy periods" if is_limit else "with a full queue, but memory is not known to be the limit"
+        others = ", and ".join(f"{gain} with {_WAYS[way]}" for way, gain in gains.items())
+        detail = f"Loans would give {loans} {when}. It would be {others}."
+        shown[0] = Figure("Work that would be gained", f"{'at most ' * (not is_limit)}{loans.share:+.0%}", detail)
     return shown
-
-
-def _listed(gains: Mapping[str, _Gain]) -> str:
-    return ", and ".join(f"{gain} with {_WAYS[way]}" for way, gain in gains.items())
 
 
 def answer_tables(found: Bottleneck | None) -> list[Table]:
@@ -117,7 +115,7 @@ def answer_tables(found: Bottleneck | None) -> list[Table]:
     if any(each.more_work for each in found.partitions.values()):
         notes.append("More work comes from a simulated full queue, and is real only while jobs wait for the nodes.")
     if len(found.partitions) == 1:
-        return [Table(title, note=" ".join([_in_words(found.partitions), *notes]))]
+        return [Table(title, note=" ".join([*map(_in_words, found.partitions.values()), *notes]))]
     header = ("partition", "limit", "nodes", "usual node", "time with a queue", "then busy", "then stranded")
     states, gains = [], []
     for name, each in found.partitions.items():
@@ -138,13 +136,12 @@ def _node(each: PartitionFigures) -> str:
     return f"{each.node_cpus} CPUs, {format_mib(each.node_mib)}{', guessed' * (each.guessed_nodes > 0)}"
 
 
-def _in_words(only: Mapping[str, PartitionFigures]) -> str:
-    (each,), gains = only.values(), _gains(only)
-    text = (
-        f"It has {each.nodes:,} node{'s' * (each.nodes > 1)} ({_node(each)}). Jobs waited {each.share_waiting:.0%} of "
-        f"the time, and then {each.share_busy:.0%} of its CPUs were busy and {each.share_stranded:.0%} stranded."
+def _in_words(each: PartitionFigures) -> str:
+    nodes = f"It has {each.nodes:,} node{'s' * (each.nodes > 1)} ({_node(each)})."
+    if not each.share_waiting:
+        return f"{nodes} No job waited."
+    return (
+        f"{nodes} Jobs waited {each.share_waiting:.0%} of "
+        f"the time, and then {each.share_busy:.0%} of its CPUs were busy and {each.share_stranded:.0%} stranded, "
+        f"which makes {amount(each.stranded_core_hours)} core-hours."
     )
-    if each.limit is not Limit.MEMORY:
-        text += f" That makes {amount(each.stranded_core_hours)} stranded core-hours."
-        text += f" With a full queue, the work done would be {_listed(gains)}." * bool(gains)
-    return text

@@ -205,7 +205,9 @@ def _unused_memory(run: Run) -> Iterator[Finding]:
     asked_mib, peak_mib = run.requested_memory_mib, run.memory_needed_mib
     if not (asked_mib and peak_mib) or run.out_of_memory or run.state != "COMPLETED":
         return
-    if peak_mib < asked_mib / 2 and asked_mib - peak_mib >= LEAST_UNUSED_MIB:
+    # What slurmfit has freed already, a smaller request would not free again.
+    booked_mib = min(asked_mib, run.applied_memory_mib or asked_mib)
+    if peak_mib < booked_mib / 2 and booked_mib - peak_mib >= LEAST_UNUSED_MIB:
         text = f"The job used at most {format_mib(peak_mib)} of the {format_mib(asked_mib)} a node that it asked for."
         advice = f"If its next run is alike, ask for --mem={format_mib(rounded_memory_mib(MARGIN * peak_mib))}."
         yield Finding(Kind.UNUSED_MEMORY, run.job_id, "Unused memory", text, advice)

@@ -39,7 +39,6 @@ class Headline(Struct, frozen=True, kw_only=True):
     jobs_lowered: int = 0
     # Jobs with a loan that waited for room on a full node.
     jobs_paused: int = 0
-    core_hours_paused: float = 0
     # To reruns and pauses.
     share_of_core_hours_lost: float = 0
 
@@ -79,7 +78,6 @@ def headline_of(
         jobs_failed_twice=int(jobs.failed_twice[counted].sum()),
         jobs_unknown=int((jobs.harm_unknown & ~jobs.lent)[counted].sum()),
         jobs_paused=int((jobs.paused_s > 0)[counted].sum()),
-        core_hours_paused=float(jobs.core_hours_paused[counted].sum()),
         share_of_core_hours_lost=share(jobs.core_hours_lost[counted].sum(), jobs.core_hours.sum()),
     )
 

@@ -12,6 +12,8 @@ from feature_store.units import HOUR
 # The intervals that are suggested, longest first, since sampling takes processor time from jobs.
 INTERVALS_S = (30, 15, 10, 5, 2, 1)
 RECENT_RUNS = 10_000
+# Of the requested memory-time. Most sites have many brief runs, which together ask for next to nothing.
+WORTH_ADVICE = 0.05
 
 
 class SamplingCost(Struct, frozen=True, kw_only=True):
@@ -35,7 +37,7 @@ class SamplingCost(Struct, frozen=True, kw_only=True):
 
     @property
     def fix(self) -> str:
-        if not self.setting:
+        if not self.setting or self.share_of_gib_hours < WORTH_ADVICE:
             return ""
         return (
             f"{self.setting} in slurm.conf would measure {self.runs_reached:,} of them. "

@@ -90,7 +90,7 @@ def details(summary: Overview, settings: Settings, opening: Sequence[Figure]) ->
             _ways_table(summary),
             _by_reason("Memory still unused", summary.by_reason, "GiB-hours", "gib_hours_left"),
             _by_reason("Time still planned and not used", summary.by_time_reason, "core-hours", "core_hours_left"),
-            Table("Runs too brief to measure", note=f"{cost.finding} {cost.fix}" * bool(cost.setting)),
+            Table("Runs too brief to measure", note=f"{cost.finding} {cost.fix}" * bool(cost.fix)),
         ],
         WASTERS: [*_usage_tables("user", summary.by_user), *_usage_tables("account", summary.by_account)],
         "Against simple rules": score_tables(summary) if summary.headline.basis == "replay" else [],

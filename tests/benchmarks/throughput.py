@@ -29,7 +29,7 @@ from tests.support.cluster import Cluster
 from tests.support.exports import read
 from tests.support.waiting import until
 
-NODE_MIB, SHORTEST_S, LONGEST_S, HISTORY_JOBS = 2048, 3, 40, 3000
+NODE_MIB, SHORTEST_S, LONGEST_S, HISTORY_JOBS = 2048, 8, 120, 3000
 # A cluster starts many jobs at first, which would slow the others' first jobs.
 APART_S = 15
 # What a job's shell and programs take besides their data.

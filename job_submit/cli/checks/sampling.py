@@ -10,9 +10,6 @@ from job_submit.cli.checks.findings import OK, WARNING, Finding
 from job_submit.cli.invocation import Invocation
 from job_submit.reports.sampling import recent_sampling_cost
 
-# Of the requested memory-time. Most sites have many brief runs, which together ask for next to nothing.
-WORTH_A_WARNING = 0.05
-
 
 def check_sampling(invocation: Invocation, slurm_settings: dict[str, str]) -> Iterator[Finding]:
     interval_s = invocation.config.settings.ingest.sample_interval or sample_interval_s(slurm_settings)
@@ -21,7 +18,7 @@ def check_sampling(invocation: Invocation, slurm_settings: dict[str, str]) -> It
         cluster = invocation.cluster
         with invocation.store.transaction() as connection:
             cost = recent_sampling_cost(connection, cluster, int(interval_s or DEFAULT_SAMPLE_INTERVAL_S))
-        if cost.setting and cost.share_of_gib_hours >= WORTH_A_WARNING:
+        if cost.fix:
             yield Finding("sampling", WARNING, f"lately, {cost.finding}", cost.fix)
         elif cost.brief_runs:
             yield Finding("sampling", OK, f"lately, {cost.finding}")

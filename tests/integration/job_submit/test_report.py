@@ -154,14 +154,14 @@ def test_a_loan_in_shadow_mode_is_paused_only_if_its_node_would_fill(store):
     assert summary.changes["memory_loan"] == {"jobs": 3, "needed_more": 3, "rerun": 0}
     headline = summary.headline
     assert (headline.basis, headline.jobs_rerun, headline.jobs_paused) == ("shadow", 0, 1)
-    assert headline.core_hours_paused == summary.memory["slurmfit"].core_hours_paused > 0.5
+    assert summary.memory["slurmfit"].core_hours_paused > 0.5
 
 
 def test_an_enforced_loan_loses_the_time_for_which_it_was_really_paused(store):
     paused = {"applied_memory_mib": 2048.0, "end_time": START + 1 + 3600 + 1800, "submit_time": START + 1}
     late = {"reason": "memory:no_model time:no_model", "marker": "slurmfit:a:b:l8192n:lent"}
     summary = stored(store, job(1, LOAN, **paused), job(2, late, **paused), job(3, CAP, **paused))
-    assert (summary.headline.jobs_paused, summary.headline.core_hours_paused) == (2, 1)
+    assert (summary.headline.jobs_paused, summary.memory["slurmfit"].core_hours_paused) == (2, 1)
     assert summary.memory["slurmfit"].core_hours_lost == 1 / 3
 
 

@@ -74,6 +74,12 @@ def test_a_finding_gives_the_number_and_what_to_change(case):
     assert [each for each in words if each not in findings[kind]] == []
 
 
+@pytest.mark.parametrize(("booked_mib", "kinds"), [(1500.0, []), (6000.0, ["unused_memory"])])
+def test_memory_that_slurmfit_has_freed_is_no_finding(booked_mib, kinds):
+    lent = healthy_run(requested_memory_mib=8192.0, peak_memory_mib=1000.0, applied_memory_mib=booked_mib)
+    assert [each.kind for each in findings_of(lent, None, []) if "memory" in each.kind] == kinds
+
+
 def test_a_job_with_whole_nodes_is_not_told_to_ask_for_less_memory():
     small = {"peak_memory_mib": 100.0, "partition": "main", "requested_cpus": 32}
     kinds = [

@@ -4,11 +4,14 @@ import pytest
 from msgspec import to_builtins
 
 from feature_store.resource import MEMORY, TIME
+from feature_store.slurm.nodes import Node
 from job_submit.config.loading import parse_config
 from job_submit.config.text import by_whole_key
 from job_submit.policy.reasons import Reason
 from job_submit.replay.scores import Fitted, job_table
 from job_submit.replay.tuning import budget_points, budget_range
+from job_submit.replay.ways import LOAN, Gains, bookings_of
+from job_submit.reports.answer import opening_figures
 from job_submit.reports.breakdowns import usage_by
 from job_submit.reports.headline import figures
 from job_submit.reports.next_steps import next_step, words_for
@@ -71,6 +74,15 @@ def test_a_replay_opens_with_the_waits_of_its_simulated_queue(count, verdict):
     assert summary.headline.node_days_freed == pytest.approx(count * 0.75 * 120 / 86400)
 
 
+def test_where_memory_is_not_the_limit_the_work_to_be_gained_is_an_upper_bound():
+    loans = [Fitted(run(number, node_list="n1", partition="main"), 4096, 7200, lent=True) for number in range(9)]
+    gains = Gains({}, bookings={LOAN: bookings_of(job_table(loans))})
+    summary = summarise_replay("demo", loans, SETTINGS, None, gains, {"n1": Node(8, 32768, ("main",))})
+    assert opening_figures(summary, SETTINGS)[0][:2] == ("Work that would be gained", "at most +100%")
+    assert (summary.headline.node_mib, summary.headline.waits.size_guessed) == (32768, False)
+    assert summarise_replay("demo", loans, SETTINGS, None).headline.waits.size_guessed
+
+
 def test_without_peaks_the_memory_freed_is_unknown():
     headline = summarise_replay("demo", [Fitted(run(peak_memory_mib=None), 8192, 7200)], SETTINGS, None).headline
     assert headline.gib_hours_freed is headline.node_days_left is None
@@ -96,6 +108,7 @@ def test_sampling_counts_only_runs_that_a_shorter_interval_could_help():
     assert (cost.brief_runs, cost.gib_hours_requested) == (4, pytest.approx(81 / 3600))
     assert cost.share_of_gib_hours == pytest.approx(81 / 7200)
     assert (cost.setting, cost.runs_reached) == ("JobAcctGatherFrequency=task=10", 3)
+    assert not cost.fix
     assert sampling_cost(elapsed_s, trusted, [1024] * 7, 1).setting is None
 
 
