@@ -7,6 +7,7 @@ from typing import BinaryIO, get_args
 
 import msgspec
 import pyarrow
+import pyarrow.compute
 import pyarrow.parquet
 
 from feature_store.errors import SlurmfitError
@@ -26,10 +27,18 @@ _REQUIRED = _SCHEMA.names[: _SCHEMA.names.index("uses_signal")]
 def write_parquet(runs: Iterable[Run], path: Path) -> int:
     remaining, count = iter(runs), 0
     with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
-        while batch := [msgspec.structs.asdict(run) for run in islice(remaining, BATCH_ROWS)]:
-            writer.write_table(pyarrow.Table.from_pylist(batch, _SCHEMA))
+        while batch := [msgspec.structs.astuple(run) for run in islice(remaining, BATCH_ROWS)]:
+            writer.write_table(pyarrow.table(list(zip(*batch, strict=True)), schema=_SCHEMA))
             count += len(batch)
     return count
+
+
+def read_own_parquet(path: Path, users: list[str] | None = None) -> Iterator[Run]:
+    """A file that `write_parquet` has just written needs no checks."""
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(BATCH_ROWS, use_threads=False):
+        if users is not None:
+            batch = batch.filter(pyarrow.compute.is_in(batch["user"], pyarrow.array(users)))
+        yield from map(Run, *(column.to_pylist() for column in batch.columns))
 
 
 def read_parquet(file: BinaryIO, counts: ReadCounts) -> Iterator[Run]:

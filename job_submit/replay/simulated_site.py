@@ -1,17 +1,20 @@
 """Stands in for Slurm and the guardian under one policy: tells the engine of each submission, look and ending."""
 
+import heapq
+import sys
 from bisect import bisect_right, insort
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
+from feature_store.features.windows import WINDOW_RUNS
 from feature_store.records import Run
-from feature_store.resource import MEMORY
+from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
-from job_submit.config.formulas import subject_of
+from job_submit.config.formulas import formulas_in, subject_of
 from job_submit.config.loading import Config, parse_config
 from job_submit.policy.choice import Choice, Decision, Site
 from job_submit.policy.engine import Engine
@@ -22,7 +25,12 @@ from job_submit.policy.size_classes import size_classes_for
 from job_submit.replay.pauses import with_pauses
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
-from trainer.training.held_out import TestedModel
+from trainer.model.model import Model, StoredModel
+from trainer.training.held_out import HeldOut
+from trainer.training.past import Past
+
+# At the same time, a look comes first, so that it sees only runs that ended before it.
+_LOOK, _END = range(2)
 
 
 @dataclass
@@ -35,6 +43,9 @@ class _Family:
     ended: int = 0
     # The submissions that may be sized late, each with the indexes of its tasks that are not sized yet.
     unsized: list[tuple[Request, list[int]]] = field(default_factory=list)
+    is_look_due: bool = False
+    # How many had ended when one last timed out after a raise.
+    raise_failed_at: float = -inf
 
     def waiting(self, now: int) -> Waiting:
         running = bisect_right(self.starts, now) - self.ended
@@ -43,46 +54,65 @@ class _Family:
 
 
 class SimulatedSite:
-    def __init__(self, config: Config, runs: Sequence[Run], summaries_of: Callable[[Sequence[int]], bytes]) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = parse_config(config.values | {"mode": "enforce"}, config.path)
-        # By index in `runs`.
-        self.results: dict[int, Fitted] = {}
-        self._runs, self._summaries_of = runs, summaries_of
+        # By the job's index: those that have not ended, and the other fields of `Fitted` for those that have.
+        self._jobs: dict[int, Fitted] = {}
+        self._limits: dict[int, tuple[Any, ...]] = {}
+        # The time, the kind, and the index of the job or the family to look at.
+        self._events: list[tuple[int, int, int]] = []
         self._engine = Engine(self.config.settings)
-        # For late sizes. It keeps recent forecasts, so one that policies shared would let them affect each other.
-        self._forecaster = Forecaster(None)
+        # Only for late sizes, since the time of a look depends on the policy.
+        self._past, self._forecaster = Past(formulas_in(config)), Forecaster(None)
         self._families: defaultdict[int, _Family] = defaultdict(_Family)
         # By index: the decisions that count the job as in flight.
         self._tokens: dict[int, list[str]] = {}
         # By family and trait: the end of the last run that had it on its command line.
         self._traits_seen_at: dict[int, dict[str, int]] = {}
-        # Indexes in order of ending, and the pauses that the engine has been told of.
-        self._ended: list[int] = []
+        # The jobs that ended last, and the pauses that the engine has been told of.
+        self._ended: deque[tuple[int, Fitted]] = deque(maxlen=WINDOW_JOBS)
         self._paused_s: dict[int, int] = {}
         self._memory_enforced = False
         self._largest_mib = self._longest_s = 0.0
 
-    def use_model(self, tested: TestedModel) -> None:
-        self._forecaster = Forecaster(tested.model)
-        self._engine.update(size_classes_for(tested.held_out, self.config.settings.memory, self._node_mib))
+    def use_model(self, model: StoredModel, held_out: HeldOut | None) -> None:
+        self._forecaster = Forecaster(Model(model))
+        if held_out is not None:
+            self._engine.update(size_classes_for(held_out, self.config.settings.memory, self._node_mib))
+        self._count_pauses()
 
-    def submit(self, indexes: list[int], expected: Forecast) -> None:
+    def catch_up(self, now: float) -> None:
+        while self._events and self._events[0][0] < now:
+            time, kind, subject = heapq.heappop(self._events)
+            (self._end if kind == _END else self._size_waiting)(subject, time)
+
+    def finish(self) -> list[tuple[Any, ...]]:
+        """For each job, the fields of `Fitted` that follow its run."""
+        self.catch_up(inf)
+        return [self._limits[index] for index in range(len(self._limits))]
+
+    def submit(self, tasks: dict[int, Run], expected: Forecast) -> None:
         """One job, or the tasks of an array."""
-        run, token = self._runs[indexes[0]], str(indexes[0])
+        indexes = list(tasks)
+        run, token = tasks[indexes[0]], str(indexes[0])
+        family = self._families[run.family]
+        if family.ended - family.raise_failed_at < WINDOW_RUNS:
+            # The features come from history as it was recorded, which has none of this policy's raises.
+            expected = replace(expected, past=[expected.past[MEMORY], replace(expected.past[TIME], raise_failed=True)])
         traits = traits_of_name(run.name) | ({Reason.HETEROGENEOUS.value} if "+" in run.job_id else set())
         # The run's own command line counts too, since the guardian would have undone the change.
         traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
         request = Request(**asdict(run.submission), per_cpu=False, traits=traits, tasks=len(indexes))
         memory, time = decision = self._decide(run, request, expected, token, run.submit_time)
-        family = self._families[run.family]
-        for index in indexes:
+        for index, task in tasks.items():
             self._tokens[index] = [token]
-            insort(family.starts, self._runs[index].start_time)
-            self.results[index] = Fitted(
-                run=self._runs[index],
+            insort(family.starts, task.start_time)
+            heapq.heappush(self._events, (task.end_time, _END, index))
+            self._jobs[index] = Fitted(
+                run=task,
                 memory_mib=run.requested_memory_mib,
                 time_limit_s=time.limit or run.time_limit_s,
-                reason=decision.reason,
+                reason=sys.intern(decision.reason),
                 planned=time.reason is Reason.PLANNED,
             )
             if memory.limit:
@@ -90,20 +120,21 @@ class SimulatedSite:
         if memory.may_size_late and not memory.limit:
             family.unsized.append((replace(request, traits={AWAITS_LOAN} if memory.awaits_loan else set()), indexes))
 
-    def has_unsized(self, family: int) -> bool:
-        return bool(self._families[family].unsized)
-
-    def size_waiting(self, family_key: int, now: int) -> None:
+    def _size_waiting(self, family_key: int, now: int) -> None:
         """As the guardian does at a look: the oldest submission first, until one gets no size."""
         family = self._families[family_key]
+        family.is_look_due = False
         while family.unsized:
             request, indexes = family.unsized[0]
-            if not (indexes := [index for index in indexes if self._runs[index].start_time > now]):
+            indexes = [index for index in indexes if index in self._jobs and self._jobs[index].run.start_time > now]
+            if not indexes:
                 del family.unsized[0]
                 continue
-            expected = self._forecaster.forecast(request.submission, self._summaries_of, now)
+            if not (self._forecaster.model and MEMORY in self._forecaster.model.classifiers):
+                return
+            expected = self._forecaster.forecast(request.submission, self._past.summaries, now)
             late, token = replace(request, tasks=len(indexes), waiting=family.waiting(now)), f"{indexes[0]} {now}"
-            memory = self._decide(self._runs[indexes[0]], late, expected, token, now).memory
+            memory = self._decide(self._jobs[indexes[0]].run, late, expected, token, now).memory
             for index in indexes[: memory.tasks]:
                 self._tokens[index].append(token)
                 self._give_memory(index, memory, expected)
@@ -111,11 +142,20 @@ class SimulatedSite:
             if memory.tasks < len(indexes):
                 return
 
-    def end(self, index: int) -> None:
-        result = self.results[index]
+    def _end(self, index: int, now: int) -> None:
+        result = self._jobs.pop(index)
         run, (token, *late_tokens) = result.run, self._tokens.pop(index)
-        self._ended.append(index)
-        self._families[run.family].ended += 1
+        self._limits[index], family = astuple(result)[1:], self._families[run.family]
+        self._ended.append((index, result))
+        self._past.add(run)
+        family.ended += 1
+        if run.timed_out and (result.time_limit_s or 0) > (run.time_limit_s or 0):
+            # It is taken to have used up the raise as well, since nothing says otherwise.
+            family.raise_failed_at = family.ended
+        # An ending is what brings a family new evidence, or room for more caps.
+        if family.unsized and not family.is_look_due:
+            family.is_look_due, interval_s = True, self.config.settings.guardian.interval
+            heapq.heappush(self._events, ((now // interval_s + 1) * interval_s, _LOOK, run.family))
         self._largest_mib = max(self._largest_mib, run.requested_memory_mib or 0)
         accounted = run
         if result.lent and not run.out_of_memory:
@@ -132,14 +172,13 @@ class SimulatedSite:
         self._longest_s = max(self._longest_s, run.time_limit_s or 0)
         self._memory_enforced |= run.out_of_memory
 
-    def count_pauses(self) -> None:
+    def _count_pauses(self) -> None:
         """Only jobs that have ended are played, since the others' peaks lie in the future.
 
         A long job can thus turn out to have held up others well before, so the whole window is played each time.
         """
-        indexes = self._ended[-WINDOW_JOBS:]
-        played = with_pauses([self.results[index] for index in indexes], self.config.settings.replay.node_mib)
-        for index, job in zip(indexes, played, strict=True):
+        played = with_pauses([job for _, job in self._ended], self.config.settings.replay.node_mib)
+        for (index, _), job in zip(self._ended, played, strict=True):
             if more_s := job.paused_s - (known_s := self._paused_s.get(index, 0)):
                 self._paused_s[index] = job.paused_s
                 lost = Spending(paused=bool(job.paused_s) - bool(known_s), core_seconds_lost=job.run.cpus * more_s)
@@ -168,12 +207,12 @@ class SimulatedSite:
         )
 
     def _give_memory(self, index: int, memory: Choice, expected: Forecast) -> None:
-        run, curve, kill_chance = self._runs[index], expected.curves[MEMORY], 0.0
+        run, curve, kill_chance = self._jobs[index].run, expected.curves[MEMORY], 0.0
         if memory.reason is not Reason.RAISED:
             insort(self._families[run.family].lowered_starts, run.start_time)
             kill_chance = curve.chance_above((memory.limit or 0) / (run.requested_memory_mib or 1)) if curve else 0
-        self.results[index] = replace(
-            self.results[index], memory_mib=memory.limit, kill_chance=kill_chance, lent=memory.reason is Reason.LENT
+        self._jobs[index] = replace(
+            self._jobs[index], memory_mib=memory.limit, kill_chance=kill_chance, lent=memory.reason is Reason.LENT
         )
 
 

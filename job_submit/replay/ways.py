@@ -1,6 +1,6 @@
 """The three ways to lower a request, and what each would free if the site gave it what it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,6 +12,7 @@ from job_submit.config.loading import Config, parse_config
 from job_submit.config.rules import overlaid
 from job_submit.replay.playback import replay
 from job_submit.replay.scores import Fitted, is_harm_known, job_table, share
+from job_submit.replay.workers import ALONE, Workers
 
 TIME, LOAN, HARD_CAP = "time", "loan", "hard_memory_cap"
 NEEDS = {
@@ -52,10 +53,8 @@ class Way(Struct, frozen=True, kw_only=True):
     estimated_from: int | None
 
 
-def replay_with_gains(
-    runs: Sequence[Run], config: Config, progress: Callable[[int], object] = int
-) -> tuple[list[Fitted], Gains]:
-    """The configuration's own results, which the other policies in the same pass do not affect."""
+def replay_with_gains(runs: Sequence[Run], config: Config, workers: Workers = ALONE) -> tuple[list[Fitted], Gains]:
+    """The configuration's own results, and what each way would gain."""
     configs = [config]
 
     def position(change: dict[str, Any]) -> int:
@@ -74,7 +73,7 @@ def replay_with_gains(
             for rule in config.values.get("rule", [])
         ]
         positions |= {LOAN: position(WITH_LOANS), HARD_CAP: position(WITH_HARD_CAPS | {"rule": rules})}
-    results = replay(runs, configs, progress)
+    results = replay(runs, configs, workers)
     return results[0], Gains({way: gain_of(way, results[at]) for way, at in positions.items()})
 
 

@@ -4,19 +4,20 @@ A stored model names its features, so a function that has been released keeps it
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from math import log1p, nan
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+from numpy.typing import NDArray
 
-from feature_store.features.unfinished import Unfinished
 from feature_store.records import Run, Submission
 from feature_store.units import DAY
 
 USER_RUNS, FAMILY_RUNS, CLUSTER_RUNS, GROUP_RUNS = 64, 32, 32, 8
+# By feature, a value for each job.
+Table = dict[str, NDArray[Any]]
 
 
 class Situation(NamedTuple):
@@ -171,30 +172,25 @@ def features_of(at: Situation) -> dict[str, float]:
     return values
 
 
-def feature_table(situations: Iterable[Situation]) -> pd.DataFrame:
+def feature_table(situations: Iterable[Situation]) -> Table:
     rows, values = [], {}
     for values in map(features_of, situations):
         rows.append(np.array(list(values.values()), np.float32))
-    return pd.DataFrame(np.array(rows), columns=list(values))
+    return dict(zip(values, np.array(rows).T, strict=True))
 
 
-def situations(runs: Iterable[Run], ending_from: int = 0) -> Iterator[Situation]:
-    """One for each run that ended at `ending_from` or later. `runs` come in order of submission."""
-    by_user: defaultdict[str, deque[Run]] = defaultdict(lambda: deque(maxlen=USER_RUNS))
-    by_family: defaultdict[int, deque[Run]] = defaultdict(lambda: deque(maxlen=FAMILY_RUNS))
-    everyone: deque[Run] = deque(maxlen=CLUSTER_RUNS)
-    running: Unfinished[Run] = Unfinished()
-    for run in runs:
-        for ended in running.ended_before(run.submit_time):
-            by_user[ended.user].appendleft(ended)
-            by_family[ended.family].appendleft(ended)
-            everyone.appendleft(ended)
-        if run.end_time >= ending_from:
-            yield Situation(
-                job=run.submission,
-                now=run.submit_time,
-                family=list(by_family[run.family]),
-                user=list(by_user[run.user]),
-                cluster=list(everyone),
-            )
-        running.add(run.end_time, run)
+class LatestRuns:
+    """Is told of runs in the order in which they ended."""
+
+    def __init__(self) -> None:
+        self._by_user: defaultdict[str, deque[Run]] = defaultdict(lambda: deque(maxlen=USER_RUNS))
+        self._by_family: defaultdict[int, deque[Run]] = defaultdict(lambda: deque(maxlen=FAMILY_RUNS))
+        self._all: deque[Run] = deque(maxlen=CLUSTER_RUNS)
+
+    def add(self, run: Run) -> None:
+        for runs in (self._by_user[run.user], self._by_family[run.family], self._all):
+            runs.appendleft(run)
+
+    def situation(self, job: Submission, now: float) -> Situation:
+        family, user = list(self._by_family[job.family]), list(self._by_user[job.user])
+        return Situation(job=job, now=now, family=family, user=user, cluster=list(self._all))

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from feature_store.records import Run
-from trainer.advice.features import cpu_share
+from trainer.advice.features import Table, cpu_share
 from trainer.model.baseline import sigmoid
 from trainer.model.trees import Trees, boost
+from trainer.training.dataset import family_weights
 
 # The trees name their features, so adding a feature needs no new format.
 FORMAT = 2
@@ -33,19 +33,22 @@ _GUESSES = [
 ]
 
 
-def _with_guess(table: pd.DataFrame, sources: list[str]) -> pd.DataFrame:
+def _with_guess(table: Table, sources: list[str]) -> Table:
     """Adds the guess, or else the share that is one CPU, and measures the other shares from it."""
-    one_cpu = 1 / table.cpus
-    guess = table[sources].ffill(axis=1).iloc[:, -1].fillna(one_cpu)
-    shares = table.filter(regex="cpu_share|cpus_busy")
-    others = table.drop(columns=shares.columns)
-    return pd.concat(
-        [others, shares.sub(guess, axis=0), guess.rename("guess"), (one_cpu - guess).rename("one_cpu")], axis=1
-    )
+    guess = one_cpu = 1 / table["cpus"]
+    for source in sources:
+        guess = np.where(np.isnan(table[source]), guess, table[source])
+    shares = {name: values - guess for name, values in table.items() if "cpu_share" in name or "cpus_busy" in name}
+    return table | shares | {"guess": guess, "one_cpu": one_cpu - guess}
 
 
-def _scores(trees: Trees, table: pd.DataFrame) -> NDArray[Any]:
-    return trees.scores(table[list(trees.feature_names)].to_numpy())
+def _scores(trees: Trees, table: Table) -> NDArray[Any]:
+    return trees.scores(np.column_stack([table[name] for name in trees.feature_names]))
+
+
+def _boosted(objective: str, table: Table, targets: NDArray[Any], weights: NDArray[Any]) -> str:
+    rows = np.column_stack(list(table.values()))
+    return boost(_PARAMETERS | {"objective": objective}, TREES, rows, targets, list(table), weight=weights)
 
 
 class Adviser:
@@ -54,27 +57,21 @@ class Adviser:
         self.stored = {"format": format, "cpu_trees": cpu_trees, "failure_trees": failure_trees}
         self._cpu, self._failure = [Trees(text) for text in json.loads(cpu_trees)], Trees(failure_trees)
 
-    def cpu_shares(self, table: pd.DataFrame) -> NDArray[Any] | None:
+    def cpu_shares(self, table: Table) -> NDArray[Any] | None:
         guessed = (_with_guess(table, sources) for sources in _GUESSES)
-        corrected = [each.guess + _scores(trees, each) for trees, each in zip(self._cpu, guessed, strict=False)]
+        corrected = [each["guess"] + _scores(trees, each) for trees, each in zip(self._cpu, guessed, strict=False)]
         return np.median(corrected, axis=0).clip(0.01, 1) if corrected else None
 
-    def failure_chances(self, table: pd.DataFrame) -> NDArray[Any]:
+    def failure_chances(self, table: Table) -> NDArray[Any]:
         return sigmoid(_scores(self._failure, table))
 
 
-def fit_adviser(runs: Sequence[Run], table: pd.DataFrame) -> Adviser:
+def fit_adviser(runs: Sequence[Run], table: Table) -> Adviser:
     """`table` has the features of each run."""
-    outcomes = pd.DataFrame(
-        [(run.family, run.cpus, run.failed, cpu_share(run)) for run in runs],
-        index=table.index,
-        columns=["family", "cpus", "failed", "share"],
-    ).astype({"share": float})
-    outcomes["weight"] = outcomes.groupby("family").family.transform("size") ** -0.25
-    failure = boost(_PARAMETERS | {"objective": "binary"}, TREES, table, outcomes.failed, weight=outcomes.weight)
-    timed, cpu_trees = outcomes.dropna(), []
-    for sources in _GUESSES if len(timed) >= MIN_RUNS else ():
-        rows = _with_guess(table.loc[timed.index], sources)
-        errors, weights = timed.share - rows.guess, timed.weight * timed.cpus
-        cpu_trees.append(boost(_PARAMETERS | {"objective": "l1"}, TREES, rows, errors, weight=weights))
+    failed, cpus, shares = np.array([(run.failed, run.cpus, cpu_share(run)) for run in runs], float).T
+    weights, timed, cpu_trees = family_weights(np.array([run.family for run in runs])), ~np.isnan(shares), []
+    for sources in _GUESSES if timed.sum() >= MIN_RUNS else ():
+        rows = _with_guess({name: values[timed] for name, values in table.items()}, sources)
+        cpu_trees.append(_boosted("l1", rows, shares[timed] - rows["guess"], (weights * cpus)[timed]))
+    failure = _boosted("binary", table, failed, weights)
     return Adviser(format=FORMAT, cpu_trees=json.dumps(cpu_trees), failure_trees=failure)

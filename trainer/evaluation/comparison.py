@@ -11,15 +11,14 @@ import pandas as pd
 from feature_store.errors import SlurmfitError
 from feature_store.records import Run
 from feature_store.resource import MEMORY, TIME, Resource
-from trainer.advice.features import OF_USER, cpu_share, feature_table, situations
+from trainer.advice.features import OF_USER, Table, cpu_share, feature_table
 from trainer.advice.models import fit_adviser
 from trainer.evaluation import rivals
 from trainer.evaluation.rivals import Array, Factories
 from trainer.features.inputs import CURRENT
 from trainer.model.curve import USUAL_USE, Curve
-from trainer.training.dataset import Dataset
+from trainer.training.examples import dataset_of, examples_of
 from trainer.training.fitting import fit_model
-from trainer.training.timeline import MAX_EXAMPLES, examples_of
 
 TRAINING_SHARE = 0.7
 RUNS_WANTED, LEAST_IN_PART = 200, 40
@@ -34,17 +33,14 @@ class _Split:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         examples = examples_of(runs)
-        self.runs, self.data = [example.run for example in examples], Dataset(examples)
-        from_time = examples[0].known_at if len(examples) == MAX_EXAMPLES else 0
-        rows = {run: row for row, run in enumerate(run for run in runs if run.end_time >= from_time)}
-        self.advice = feature_table(situations(runs, from_time)).iloc[[rows[run] for run in self.runs]]
-        self.advice = self.advice.reset_index(drop=True)
+        self.runs, self.data = [example.run for example in examples], dataset_of(examples)
+        self.advice = pd.DataFrame(feature_table(example.situation for example in examples))
         self.jobs = pd.DataFrame(
             [(run.user, run.submit_time, run.end_time, run.cpus, run.failed, cpu_share(run)) for run in self.runs],
             columns=["user", "submitted", "ended", "cpus", "failed", "share"],
         ).astype({"failed": float, "share": float})
         split_time = self.jobs.submitted.quantile(TRAINING_SHARE)
-        self.train = self.data.outcomes.known_at.to_numpy() < split_time
+        self.train = self.data.outcomes["known_at"] < split_time
         self.test = self.jobs.submitted.to_numpy() >= split_time
         if min(self.train.sum(), self.test.sum()) < LEAST_IN_PART:
             raise SlurmfitError(f"compare needs about {RUNS_WANTED} runs, spread over time. Give it a longer history.")
@@ -111,10 +107,10 @@ def _advice(split: _Split, classifiers: Factories) -> Iterator[_Score]:
 
     tables = {OURS: split.advice, OURS + WITHOUT_USER_FEATURES: split.advice.drop(columns=_OF_USER)}
     trained_on = [run for run, used in zip(split.runs, split.train, strict=True) if used]
-    advisers = {name: fit_adviser(trained_on, table[split.train]) for name, table in tables.items()}
+    advisers = {name: fit_adviser(trained_on, _arrays(table[split.train])) for name, table in tables.items()}
     jobs = _with_user_baselines(split.jobs)
 
-    predicted: dict[str, Any] = {name: adviser.cpu_shares(tables[name]) for name, adviser in advisers.items()}
+    predicted: dict[str, Any] = {name: adviser.cpu_shares(_arrays(tables[name])) for name, adviser in advisers.items()}
     predicted["last_job"] = (jobs.last_busy / jobs.cpus).fillna(1)
     predicted |= {"last_job_share": split.advice["last_cpu_share.user"].fillna(1), "as_requested": 1}
     for name, share in predicted.items():
@@ -122,11 +118,17 @@ def _advice(split: _Split, classifiers: Factories) -> Iterator[_Score]:
             yield "cpus", name, "mean absolute error", errors.mean(), len(errors)
 
     if min(jobs.failed[part].nunique() for part in (split.train, split.test)) > 1:
-        chances: dict[str, Any] = {name: adviser.failure_chances(tables[name]) for name, adviser in advisers.items()}
+        chances: dict[str, Any] = {
+            name: adviser.failure_chances(_arrays(tables[name])) for name, adviser in advisers.items()
+        }
         chances["user_failure_rate"] = jobs.failure_rate.fillna(0)
         chances.update(split.rival_predictions(classifiers, split.features(None), jobs.failed.to_numpy()))
         for name, chance in chances.items():
             yield "failure", name, "AUC", roc_auc_score(jobs.failed[split.test], chance[split.test]), split.test.sum()
+
+
+def _arrays(table: pd.DataFrame) -> Table:
+    return {name: table[name].to_numpy() for name in table.columns}
 
 
 def _with_user_baselines(jobs: pd.DataFrame) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from trainer.features.limits import LIMIT_COUNT
 from trainer.model.baseline import fit_baseline, sigmoid, terms_of
 from trainer.model.model import FORMAT, Model, StoredModel
 from trainer.model.trees import boost
-from trainer.training.dataset import Dataset, labels
+from trainer.training.dataset import Dataset, family_weights, labels
 
 MIN_RUNS = 20
 # The rows of one job say much the same, so the more jobs, the fewer limits of each: rows grow as the root of the jobs.
@@ -21,8 +21,6 @@ MOST_WEIGHT = 60_000
 # The trees take this share of the rows, drawn by how far the baseline missed them, plus a little so that any may come.
 TREE_SHARE, LEAST_MISS = 0.25, 0.02
 TREES = 40
-# Large families are weighted down, since their jobs repeat each other.
-FAMILY_DAMPING = 0.25
 # Long runs count for a little more, since they hold the memory-hours.
 DURATION_EMPHASIS = 0.3
 _PARAMETERS = {
@@ -43,7 +41,7 @@ def fit_model(data: Dataset, count: int, total_runs: int) -> Model:
     stored = StoredModel(
         version=0,
         format=FORMAT,
-        trained_through=int(data.outcomes.known_at.iloc[count - 1]),
+        trained_through=int(data.outcomes["known_at"][count - 1]),
         runs=total_runs,
         memory_trees=memory_trees,
         time_trees=time_trees,
@@ -57,18 +55,18 @@ def _fit(data: Dataset, count: int, resource: Resource) -> tuple[str | None, byt
     usable = np.flatnonzero(~np.isnan(data.need(resource)[:count]))
     if len(usable) < MIN_RUNS // 3:
         return None, None
-    inputs, outcomes = data.inputs[usable, resource], data.outcomes.iloc[usable]
+    inputs, outcomes = data.inputs[usable, resource], data.outcomes[usable]
     random, each = np.random.default_rng(0), min(LIMIT_COUNT, ceil(ROWS_BY_ROOT_OF_JOBS / sqrt(len(usable))))
     evenly_spaced = (np.arange(each) * LIMIT_COUNT + random.integers(LIMIT_COUNT, size=(len(usable), 1))) // each
     limits = np.take_along_axis(inputs[:, LIMITS], evenly_spaced, axis=1)
     exceeded, known = labels(data.need(resource)[usable], data.is_bound(resource)[usable], np.exp(limits))
     if known.sum() < MIN_RUNS:
         return None, None
-    by_job = outcomes.groupby("family").family.transform("size") ** -FAMILY_DAMPING
+    by_job = family_weights(outcomes["family"])
     if resource is MEMORY:
-        by_job *= (outcomes.elapsed_s + 60) ** DURATION_EMPHASIS
+        by_job *= (outcomes["elapsed_s"] + 60) ** DURATION_EMPHASIS
     by_job *= min(MOST_WEIGHT, LIMIT_COUNT * len(usable)) / each / by_job.sum()
-    weights = by_job.to_numpy(np.float32).repeat(known.sum(axis=1))
+    weights = by_job.astype(np.float32).repeat(known.sum(axis=1))
     columns, exceeded = CURRENT.columns(inputs, limits)[known], exceeded[known]
     terms = terms_of(CURRENT, columns)
     coefficients = fit_baseline(terms, exceeded, weights)

@@ -8,14 +8,14 @@ from feature_store.db.run_table import read_runs
 from feature_store.db.schema import models, runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
-from trainer.advice.features import feature_table, situations
+from trainer.advice.features import feature_table
 from trainer.advice.models import fit_adviser
 from trainer.advice.storage import save_adviser
+from trainer.training.examples import examples_of
 from trainer.training.family_sizes import FormulasOf, no_formulas
 from trainer.training.held_out import TestedModel, held_out_to_bytes
 from trainer.training.registry import is_version, load_tested_model
 from trainer.training.selection import Selection, is_due, train
-from trainer.training.timeline import MAX_EXAMPLES, examples_of
 
 # Runs before the examples are read too, to give the examples their features.
 HISTORY_RUNS = 300_000
@@ -45,11 +45,11 @@ def train_cluster(
             if not is_due(total, total - newer):
                 return None
         ends = sa.select(runs.c.end_time).where(ours).order_by(runs.c.end_time.desc()).limit(1)
-        history_from, examples_from = (connection.scalar(ends.offset(n)) or 0 for n in (HISTORY_RUNS, MAX_EXAMPLES))
+        history_from = connection.scalar(ends.offset(HISTORY_RUNS)) or 0
         history = list(read_runs(connection, ours, runs.c.end_time >= history_from))
-    selection = train(examples_of(history, examples_from, formulas_of), current, total)
-    advised = [run for run in history if run.end_time >= examples_from]
-    adviser = fit_adviser(advised, feature_table(situations(history, examples_from)))
+    examples = examples_of(history, formulas_of)
+    selection = train(examples, current, total)
+    adviser = fit_adviser([each.run for each in examples], feature_table(each.situation for each in examples))
     with store.transaction() as connection:
         # The lock also makes two trainings take different numbers.
         state = lock_state(connection, cluster)

@@ -4,7 +4,7 @@ They are stored with a model, to compare it with the next one and to learn size 
 """
 
 import io
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,19 +14,14 @@ from feature_store.resource import RESOURCES
 from trainer.features.inputs import CURRENT
 from trainer.features.limits import LIMIT_COUNT
 from trainer.model.model import Model
-
-if TYPE_CHECKING:
-    from trainer.training.dataset import Dataset
+from trainer.training.dataset import OUTCOME, Dataset
 
 MAX_HELD_OUT = 8000
-_OF_JOB = ("peak", "request_mib", "request_s", "elapsed_s", "nodes", "cpus")
-# The stored layout. Fields are as in Dataset.outcomes, and the pairs have a value for each resource.
+_OF_JOB = [field for field in OUTCOME.descr if field[0] != "family"]
+# The stored layout. The pairs have a value for each resource.
 _RECORD = np.dtype(
     [
-        ("known_at", "<i8"),
-        ("need", "<f4", 2),
-        ("is_bound", "?", 2),
-        *((name, "<f4") for name in _OF_JOB),
+        *_OF_JOB,
         ("user_runs", "<f4", 2),
         ("ladder", "<f4", (2, LIMIT_COUNT)),
         ("chances", "<f4", (2, LIMIT_COUNT)),
@@ -40,19 +35,15 @@ class TestedModel(NamedTuple):
     held_out: HeldOut
 
 
-def forecast_held_out(model: Model, data: "Dataset", part: slice) -> HeldOut:
+def forecast_held_out(model: Model, data: Dataset, part: slice) -> HeldOut:
     rows = np.arange(len(data.inputs))[part][-MAX_HELD_OUT:]
     jobs, inputs = np.zeros(len(rows), _RECORD), data.inputs[rows]
-    for name in ("known_at", *_OF_JOB):
-        jobs[name] = data.outcomes[name].iloc[rows]
+    for name, *_ in _OF_JOB:
+        jobs[name] = data.outcomes[name][rows]
     jobs["user_runs"] = CURRENT.value(inputs, "run_count.user")
     for resource in RESOURCES:
         curves = model.curves(model.features.taken_from(CURRENT, inputs[:, resource]), resource)
         jobs["ladder"][:, resource], jobs["chances"][:, resource] = curves.limits, curves.chances
-        jobs["need"][:, resource], jobs["is_bound"][:, resource] = (
-            data.need(resource)[rows],
-            data.is_bound(resource)[rows],
-        )
     return jobs
 
 

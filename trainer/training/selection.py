@@ -7,10 +7,11 @@ import numpy as np
 
 from feature_store.errors import SlurmfitError
 from feature_store.resource import RESOURCES
+from trainer.model.model import Model
 from trainer.training.dataset import Dataset, labels
+from trainer.training.examples import Example, dataset_of
 from trainer.training.fitting import MIN_RUNS, fit_model
 from trainer.training.held_out import MAX_HELD_OUT, HeldOut, TestedModel, forecast_held_out
-from trainer.training.timeline import Example
 
 # The newest jobs are kept from the candidate: this share of the examples, and at most so many.
 TEST_SHARE, MAX_TEST_JOBS = 0.1, 200
@@ -29,12 +30,19 @@ def is_due(runs_now: int, runs_at_last_training: int) -> bool:
     return runs_now - runs_at_last_training >= min(max(100, runs_at_last_training // 10), 10_000)
 
 
+def jobs_to_test(examples: int) -> int:
+    return min(MAX_TEST_JOBS, round(TEST_SHARE * examples))
+
+
 def train(examples: Sequence[Example], current: TestedModel | None, total_runs: int) -> Selection:
     if len(examples) < MIN_RUNS:
         raise SlurmfitError(f"training needs {MIN_RUNS} finished runs and has {len(examples)}. Run `slurmfit ingest`.")
-    data = Dataset(examples)
-    split = len(examples) - min(MAX_TEST_JOBS, round(TEST_SHARE * len(examples)))
-    candidate = fit_model(data, split, total_runs)
+    data, split = dataset_of(examples), len(examples) - jobs_to_test(len(examples))
+    return select(data, split, fit_model(data, split, total_runs), current)
+
+
+def select(data: Dataset, split: int, candidate: Model, current: TestedModel | None) -> Selection:
+    """The candidate has seen no example from `split` on."""
     newest = forecast_held_out(candidate, data, slice(split, None))
     if current is None:
         # A first model has no record yet, so one trained on less stands in for it.

@@ -11,7 +11,7 @@ from job_submit.advice.sbatch import request_of
 from tests.support.hinted import export_of
 from tests.support.runs import START
 from tests.support.waiting import until
-from tests.unit.trainer.test_size_models import RUNS, solver, timeline_of
+from tests.unit.trainer.test_size_models import RUNS, solver, past_of
 from trainer.features.size_model import size_models_key, unpack_models
 from trainer.training.family_sizes import no_formulas
 from trainer.training.registry import refresh_size_models
@@ -40,7 +40,7 @@ def test_the_store_has_the_models_of_a_replay_and_servers_are_told_of_them(store
     assert refresh_size_models(store, no_formulas, "plain") == 1
     with store.transaction() as connection:
         assert read_state(connection, "north").features_revision > followed
-        assert dict(read_summaries(connection, "north", followed, 10)) == {KEY: timeline_of(runs).summaries([KEY])}
+        assert dict(read_summaries(connection, "north", followed, 10)) == {KEY: past_of(runs).summaries([KEY])}
 
 
 def test_a_family_is_fitted_again_only_for_new_runs_or_rules_and_is_forgotten_with_its_user(store):

@@ -15,8 +15,8 @@ from feature_store.resource import MEMORY, RESOURCES
 from tests.support.runs import START, run
 from trainer.features.inputs import CURRENT
 from trainer.model.forecast import Forecaster
-from trainer.training.dataset import Dataset, labels
-from trainer.training.timeline import examples_of
+from trainer.training.dataset import labels
+from trainer.training.examples import dataset_of, examples_of
 
 MARKER = Marker("0" * 18, 7, Change(2048, 100), True, Change(120, 5))
 
@@ -65,7 +65,7 @@ def test_a_job_is_described_only_by_runs_that_had_ended():
 
 
 def test_killed_and_timed_out_runs_are_lower_bounds():
-    data = Dataset(examples_of([run(1, killed_at_mib=8192.0), run(2, timed_out=True, elapsed_s=7230)]))
+    data = dataset_of(examples_of([run(1, killed_at_mib=8192.0), run(2, timed_out=True, elapsed_s=7230)]))
     ladder = np.array([[0.5, 1, 1.5]] * 2, np.float32)
     for resource in RESOURCES:
         exceeded, known = labels(data.need(resource), data.is_bound(resource), ladder)

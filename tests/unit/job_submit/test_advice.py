@@ -13,7 +13,8 @@ from job_submit.cli.filters import parse_moment
 from job_submit.reports.sbatch_lines import sbatch_lines
 from tests.support.runs import run
 from trainer.advice.complexity import log_work, parse_complexity
-from trainer.advice.features import OF_USER, features_of, situations
+from trainer.advice.features import OF_USER, features_of
+from trainer.training.examples import examples_of
 
 SCRIPT = "#!/bin/bash\n#SBATCH -J 'my job' --mem 4G  # plenty\n\n"
 SCRIPT += "#SBATCH -t1-0 -N 2-4\n#SBATCH --ntasks-per-node=3\nrun\n#SBATCH -c 9\n"
@@ -115,7 +116,7 @@ def test_habits_come_from_the_users_finished_jobs():
         run(3, elapsed_s=9000),
         run(4),
     ]
-    features = features_of(list(situations(runs))[-1])
+    features = features_of(next(each.situation for each in examples_of(runs) if each.run == runs[-1]))
     assert [features[each.__name__] for each in OF_USER[:5]] == pytest.approx([0.2, 0.5, 3, 1440, 7200])
 
 

@@ -17,8 +17,8 @@ from job_submit.replay.simulator import Cluster, simulate
 from job_submit.replay.ways import replay_with_gains, ways_of
 from tests.support.exports import read
 from tests.support.runs import START, generated_runs, run
+from trainer.training.examples import examples_of
 from trainer.training.selection import train
-from trainer.training.timeline import examples_of
 
 HARD_CAPS = parse_config({"assume_rerunnable": True, "memory": {"lend": False}, "time": {"soft": False}})
 LARGE_NODES = {"replay": {"max_memory": "256G"}}

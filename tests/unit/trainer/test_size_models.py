@@ -1,6 +1,5 @@
 import random
 import zlib
-from math import inf
 
 import numpy as np
 import pytest
@@ -17,8 +16,8 @@ from trainer.features.sparse_grid import fit_grid, grid_values
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecaster
 from trainer.training.family_sizes import FamilySizes, no_formulas
+from trainer.training.past import Past
 from trainer.training.size_fitting import error_of, fit_sizes, safe_error
-from trainer.training.timeline import Timeline
 
 USUAL = Estimate(likely=1, safe=2, basis=Basis(Method.MODEL, 16))
 ASKED_MIB = 65536.0
@@ -45,16 +44,15 @@ def advice(runs, job, resource=TIME, formula=None, usual=USUAL):
     return estimate_from_hints(resource, formula, job.submission, runs[::-1], usual)
 
 
-def timeline_of(runs):
-    timeline = Timeline()
-    for each in runs:
-        timeline.start(each, None)
-    timeline.advance(inf)
-    return timeline
+def past_of(runs):
+    past = Past()
+    for each in sorted(runs, key=lambda run: run.end_time):
+        past.add(each)
+    return past
 
 
-def forecast(timeline, job):
-    return Forecaster(None).forecast(job.submission, timeline.summaries, START)
+def forecast(past, job):
+    return Forecaster(None).forecast(job.submission, past.summaries, START)
 
 
 RUNS = [solver(number) for number in range(120)]
@@ -173,7 +171,7 @@ def test_a_run_that_was_just_killed_raises_the_safe_figure_and_the_caps_evidence
     job = solver(120, 300, 4)
     runs = [*RUNS, replace(job, state="OUT_OF_MEMORY", killed_at_mib=8000.0)]
     assert advice(RUNS, job, MEMORY).safe < 5000 < 1.5 * 8000 < advice(runs, job, MEMORY).safe
-    assert forecast(timeline_of(runs), job).past[MEMORY].family_max * ASKED_MIB == pytest.approx(8000, rel=0.01)
+    assert forecast(past_of(runs), job).past[MEMORY].family_max * ASKED_MIB == pytest.approx(8000, rel=0.01)
 
 
 def test_the_chance_of_outgrowing_the_request_comes_from_the_errors():
@@ -184,14 +182,14 @@ def test_the_chance_of_outgrowing_the_request_comes_from_the_errors():
 @pytest.mark.parametrize(("n", "cpus", "nodes"), [(20, 16, 1), (20, 1, 1), (800, 2, 1), (800, 8, 2)])
 def test_caps_see_past_runs_restated_by_the_grid(n, cpus, nodes):
     runs, job = [replace(each, nodes=nodes) for each in RUNS], solver(0, n, cpus, noise=0, nodes=nodes)
-    expected = forecast(timeline_of(runs), job)
+    expected = forecast(past_of(runs), job)
     assert 1 < expected.past[MEMORY].family_max * ASKED_MIB / job.peak_memory_mib < 1.25
     assert 1 < expected.past[TIME].family_max * 7200 / job.elapsed_s < 1.25
     assert [basis.method for basis in expected.bases] == [Method.GRID] * 2
 
 
 def test_caps_pass_over_a_model_that_has_not_seen_the_latest_run():
-    old, new, key = timeline_of(RUNS[:-1]), timeline_of(RUNS), size_models_key(RUNS[0].family)
+    old, new, key = past_of(RUNS[:-1]), past_of(RUNS), size_models_key(RUNS[0].family)
     expected = Forecaster(None).forecast(
         RUNS[0].submission, lambda keys: (old if keys == (key,) else new).summaries(keys), START
     )
@@ -218,10 +216,10 @@ def test_a_familys_record_is_bounded_whatever_its_runs_and_names():
 
 
 def test_the_evidence_keeps_each_basis_beside_the_forecast():
-    timeline, curves = timeline_of(RUNS), [Curve(np.ones(24, np.float32), np.zeros(24, np.float32))] * 2
+    past, curves = past_of(RUNS), [Curve(np.ones(24, np.float32), np.zeros(24, np.float32))] * 2
     # The last is laid out as older evidence is.
     for job, bases in ((RUNS[0], [(Method.GRID, 112)] * 2), (run(), [(Method.MODEL, 16)] * 2), (run(), [])):
-        expected = replace(forecast(timeline, job), curves=curves)
+        expected = replace(forecast(past, job), curves=curves)
         expected = expected if bases else replace(expected, bases=[])
         stored = zlib.compress(pack_evidence(expected))
         assert unpack_bases(stored) == bases

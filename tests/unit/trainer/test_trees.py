@@ -11,10 +11,10 @@ from tests.support.runs import generated_runs
 from trainer.features import inputs
 from trainer.features.definitions import FEATURES, Feature, Kind
 from trainer.features.job import Group
+from trainer.model import forecast
 from trainer.model.model import Model
 from trainer.model.trees import Trees, boost
-from trainer.training import timeline
-from trainer.training.dataset import Dataset
+from trainer.training.examples import dataset_of, examples_of
 from trainer.training.fitting import fit_model
 
 
@@ -26,7 +26,7 @@ def trees():
 
 @pytest.fixture(scope="module")
 def data():
-    return Dataset(timeline.examples_of(generated_runs(500)))
+    return dataset_of(examples_of(generated_runs(500)))
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +75,11 @@ def test_a_new_feature_breaks_no_stored_model(data, model, monkeypatch):
         return runs.uses[2] - job.request
 
     monkeypatch.setattr(
-        timeline, "CURRENT", inputs.FeatureSet([Feature(Kind.LEVEL, third_last_use, Group.FAMILY), *FEATURES])
+        forecast, "CURRENT", inputs.FeatureSet([Feature(Kind.LEVEL, third_last_use, Group.FAMILY), *FEATURES])
     )
-    wider = Dataset(timeline.examples_of(generated_runs(500))).inputs
+    wider = dataset_of(examples_of(generated_runs(500))).inputs
     assert wider.shape[2] == data.inputs.shape[2] + 1
-    np.testing.assert_array_equal(Model(model.stored).features.taken_from(timeline.CURRENT, wider), data.inputs)
+    np.testing.assert_array_equal(Model(model.stored).features.taken_from(forecast.CURRENT, wider), data.inputs)
 
 
 def test_a_model_with_a_feature_from_a_later_release_is_refused(model):

@@ -1,0 +1,104 @@
+"""The first stage of a replay: what was known of each job when it was submitted, worked out user by user.
+
+A job's features come only from its owner's runs, as they were recorded, so they hold for every policy.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+from math import ceil
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from feature_store.features.unfinished import as_submitted
+from feature_store.readers.parquet import read_own_parquet, write_parquet
+from feature_store.records import Run
+from feature_store.resource import RESOURCES
+from job_submit.replay.workers import Advance, Workers
+from trainer.features.inputs import CURRENT, Floats
+from trainer.model.forecast import Forecaster, PastRuns
+from trainer.training.dataset import OUTCOME, Dataset, outcome_of
+from trainer.training.family_sizes import FormulasOf
+from trainer.training.past import Past
+
+Records = NDArray[Any]
+
+# Bounds the memory of a task, as far as one user's runs allow.
+JOBS_IN_PART = 250_000
+# The jobs of a burst share one description.
+_DESCRIPTION = np.dtype(
+    [
+        ("inputs", "<f4", (len(RESOURCES), CURRENT.width)),
+        ("past", "<f8", (len(RESOURCES), len(PastRuns.__struct_fields__))),
+        ("name_ended_at", "<f8"),
+    ]
+)
+_JOB = np.dtype([("place", [("part", "<i4"), ("row", "<i4")]), ("name_key", "<i8"), ("outcome", OUTCOME)])
+
+
+class Described(NamedTuple):
+    """Files, which every later task can read. Jobs are numbered in order of submission."""
+
+    runs: Path
+    jobs: Path
+    parts: list[Path]
+
+    def read(self, numbers: slice | NDArray[Any]) -> tuple[Records, Records, NDArray[Any]]:
+        """These jobs, their distinct descriptions, and which of those each job has."""
+        jobs = np.array(np.load(self.jobs, mmap_mode="r")[numbers])
+        places, which = np.unique(jobs["place"], return_inverse=True)
+        descriptions = np.empty(len(places), _DESCRIPTION)
+        for part in np.unique(places["part"]):
+            here = places["part"] == part
+            descriptions[here] = np.memmap(self.parts[part], _DESCRIPTION, "r")[places["row"][here]]
+        return jobs, descriptions, which
+
+    def dataset(self, numbers: NDArray[Any]) -> Dataset:
+        jobs, descriptions, which = self.read(numbers)
+        return Dataset(descriptions["inputs"][which], jobs["outcome"])
+
+
+def describe(runs: Sequence[Run], formulas_of: FormulasOf, workers: Workers, directory: Path) -> Described:
+    described = Described(runs=directory / "runs.parquet", jobs=directory / "jobs.npy", parts=[])
+    write_parquet(runs, described.runs)
+    parts = _even_parts(Counter(run.user for run in runs), max(workers.size, ceil(len(runs) / JOBS_IN_PART)))
+    results = workers.map("Describing jobs", len(runs), partial(_describe, described.runs, formulas_of), parts)
+    part_of_user = {user: part for part, users in enumerate(parts) for user in users}
+    part_of_job, jobs = np.array([part_of_user[run.user] for run in runs]), np.empty(len(runs), _JOB)
+    for part, (path, their_jobs) in enumerate(results):
+        their_jobs["place"]["part"] = part
+        jobs[part_of_job == part] = their_jobs
+        described.parts.append(path)
+    np.save(described.jobs, jobs)
+    return described
+
+
+def _even_parts(jobs_by_user: Counter[str], count: int) -> list[list[str]]:
+    parts: list[list[str]] = [[] for _ in range(min(count, len(jobs_by_user)))]
+    sizes = [0] * len(parts)
+    for user, jobs in jobs_by_user.most_common():
+        parts[smallest := sizes.index(min(sizes))].append(user)
+        sizes[smallest] += jobs
+    return parts
+
+
+def _describe(runs: Path, formulas_of: FormulasOf, users: list[str], advance: Advance) -> tuple[Path, Records]:
+    past, jobs, rows = Past(formulas_of), bytearray(), 0
+    # A forecaster keeps its latest forecasts, so one that users shared would make the parts matter.
+    forecasters: defaultdict[str, Forecaster] = defaultdict(lambda: Forecaster(None))
+    latest: dict[str, tuple[Floats, int]] = {}
+    # Under a new name, since a task that was given up for lost may yet be writing.
+    with NamedTemporaryFile(dir=runs.parent, delete=False) as file:
+        for run in as_submitted(read_own_parquet(runs, users), past.add):
+            known = forecasters[run.user].forecast(run.submission, past.summaries, run.submit_time)
+            if run.user not in latest or latest[run.user][0] is not known.inputs:
+                file.write(np.array((known.inputs, [*map(astuple, known.past)], known.name_ended_at), _DESCRIPTION))
+                latest[run.user], rows = (known.inputs, rows), rows + 1
+            jobs += np.array(((0, latest[run.user][1]), known.name_key, outcome_of(run, run.end_time)), _JOB).tobytes()
+            advance(1)
+    return Path(file.name), np.frombuffer(jobs, _JOB)
