@@ -12,15 +12,13 @@ from job_submit.policy.attempts import Attempts
 from job_submit.policy.budget import terms_for
 from job_submit.policy.choice import Decision, Policy, Site
 from job_submit.policy.decide import decide
-from job_submit.policy.in_flight import CapsInFlight, Queued, QueueListed
+from job_submit.policy.in_flight import CapsInFlight
 from job_submit.policy.outcomes import Ending, Outcomes
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import Request
 from job_submit.policy.size_classes import SizeClasses
+from trainer.energy.plans import FrequencyPlan
 from trainer.model.forecast import Forecast
-
-# Everything that the engine can be told, apart from a submission.
-Update = Ending | Queued | QueueListed | Outcomes | SizeClasses
 
 
 class Engine:
@@ -45,8 +43,9 @@ class Engine:
         site: Site,
         allowance: Allowance | None,
         in_control_group: bool = False,
+        frequency_plan: FrequencyPlan | None = None,
     ) -> Decision:
-        policy = self.policy_for(request, expected, now, settings, site, allowance, in_control_group)
+        policy = self.policy_for(request, expected, now, settings, site, allowance, in_control_group, frequency_plan)
         decision = decide(request, expected, policy)
         if not request.waiting:
             self._attempts.add(request.submission, expected, now)
@@ -62,7 +61,8 @@ class Engine:
         settings: JobSettings,
         site: Site,
         allowance: Allowance | None,
-        in_control_group: bool,
+        in_control_group: bool = False,
+        frequency_plan: FrequencyPlan | None = None,
     ) -> Policy:
         job, outcomes = request.submission, self.outcomes
         backoff_ends = outcomes.harmed_at.get(job.family, -inf) + self._settings.guardian.backoff
@@ -84,21 +84,12 @@ class Engine:
             brief_runs=brief_runs if brief_runs and expected.past[MEMORY].family_runs <= brief_runs.kills else None,
             too_low_mib=outcomes.too_low_mib(job.family),
             in_control_group=in_control_group,
+            frequency_plan=frequency_plan,
         )
 
-    def update(self, news: Update) -> None:
-        match news:
-            case Queued():
-                self.in_flight.observe(news)
-            case QueueListed():
-                self.in_flight.forget_unseen(news.time)
-            case Ending():
-                self.in_flight.end(news.token, news.job_id)
-                self.outcomes.add(news)
-            case Outcomes():
-                # They were summed from the store, which may not have heard of the latest harm.
-                self.outcomes, harmed_at = news, self.outcomes.harmed_at
-                for family, time in harmed_at.items():
-                    news.note_harm(family, time)
-            case SizeClasses():
-                self._size_classes = news
+    def update(self, news: Ending | SizeClasses) -> None:
+        if isinstance(news, Ending):
+            self.in_flight.end(news.token, news.job_id)
+            self.outcomes.add(news)
+        else:
+            self._size_classes = news

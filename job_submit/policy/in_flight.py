@@ -14,28 +14,21 @@ from job_submit.policy.request import Request
 MAX_SUBMISSIONS = 100_000
 
 
-class Queued(Struct, frozen=True, gc=False, kw_only=True, tag=True):
-    """What the guardian saw of one submission in the queue."""
+class Queued(Struct, frozen=True, gc=False, kw_only=True):
+    """What the queue shows of one submission."""
 
     token: str
     family: int
-    time: float
     # Unfinished tasks, and for each resource how many of those still have our cap.
     tasks: int
     caps: tuple[int, int]
 
 
 class QueueListing(Struct, frozen=True, kw_only=True):
-    """One look at the queue, as the guardian publishes it."""
+    """One look at the queue, as the background process publishes it."""
 
     time: float
     submissions: list[Queued]
-
-
-class QueueListed(Struct, frozen=True, tag=True):
-    """Every submission up to this time that is still in the queue has been reported since."""
-
-    time: float
 
 
 class _Submission(Struct, gc=False, kw_only=True):
@@ -72,17 +65,17 @@ class CapsInFlight:
             unproven_for=None if decision.memory.proven else request.user,
             in_shadow=in_shadow,
         )
-        tasks = (decision.memory.tasks, request.tasks)
-        self._set(token, [tasks[each] * (decision[each].reason is Reason.CAPPED) for each in RESOURCES])
+        choices = ((decision.memory, decision.memory.tasks), (decision.time, request.tasks))
+        self._set(token, [tasks if choice.reason is Reason.CAPPED else 0 for choice, tasks in choices])
 
     def end(self, token: str, job_id: str) -> None:
         if (submission := self._by_token.get(token)) and submission.tasks:
             submission.ended.add(job_id)
             self._limit(token, submission.tasks - len(submission.ended))
 
-    def observe(self, queued: Queued) -> None:
+    def observe(self, queued: Queued, time: float) -> None:
         submission = self._by_token.setdefault(queued.token, _Submission(family=queued.family, seen_at=0, caps=[0, 0]))
-        submission.seen_at = queued.time
+        submission.seen_at = time
         if submission.in_shadow:
             self._limit(queued.token, queued.tasks)
         else:

@@ -1,10 +1,9 @@
 """The first stage of a replay: what was known of each job when it was submitted, worked out user by user.
 
-A job's features come only from its owner's runs, as they were recorded, so they hold for every policy.
+A job's features come from its owner's runs and its program's, as they were recorded, so they hold for every policy.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -12,11 +11,14 @@ from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow
 from msgspec.structs import astuple
 from numpy.typing import NDArray
+from pyarrow.compute import field
 
+from feature_store.features.families import NO_KEY
 from feature_store.features.unfinished import as_submitted
-from feature_store.readers.parquet import read_own_parquet, write_parquet
+from feature_store.readers.parquet import PackedRuns
 from feature_store.records import Run
 from feature_store.resource import RESOURCES
 from job_submit.replay.workers import Advance, Workers
@@ -29,7 +31,9 @@ from trainer.training.past import Past
 Records = NDArray[Any]
 
 # Bounds the memory of a task, as far as one user's runs allow.
-JOBS_IN_PART = 250_000
+JOBS_IN_PART = 500_000
+# Users differ in the work that each of their jobs takes, which smaller parts even out.
+PARTS_FOR_WORKER = 3
 # The jobs of a burst share one description.
 _DESCRIPTION = np.dtype(
     [
@@ -44,7 +48,6 @@ _JOB = np.dtype([("place", [("part", "<i4"), ("row", "<i4")]), ("name_key", "<i8
 class Described(NamedTuple):
     """Files, which every later task can read. Jobs are numbered in order of submission."""
 
-    runs: Path
     jobs: Path
     parts: list[Path]
 
@@ -63,16 +66,15 @@ class Described(NamedTuple):
         return Dataset(descriptions["inputs"][which], jobs["outcome"])
 
 
-def describe(runs: Sequence[Run], formulas_of: FormulasOf, workers: Workers, directory: Path) -> Described:
-    described = Described(runs=directory / "runs.parquet", jobs=directory / "jobs.npy", parts=[])
-    write_parquet(runs, described.runs)
-    parts = _even_parts(Counter(run.user for run in runs), max(workers.size, ceil(len(runs) / JOBS_IN_PART)))
-    results = workers.map("Describing jobs", len(runs), partial(_describe, described.runs, formulas_of), parts)
-    part_of_user = {user: part for part, users in enumerate(parts) for user in users}
-    part_of_job, jobs = np.array([part_of_user[run.user] for run in runs]), np.empty(len(runs), _JOB)
+def describe(runs: PackedRuns, formulas_of: FormulasOf, workers: Workers, directory: Path) -> Described:
+    described, jobs = Described(jobs=directory / "jobs.npy", parts=[]), np.empty(len(runs), _JOB)
+    users = runs.columns("user")["user"].to_pandas()
+    count = max(PARTS_FOR_WORKER * (workers.size - 1), ceil(len(runs) / JOBS_IN_PART))
+    parts = _even_parts(Counter(users.value_counts().to_dict()), count)
+    results = workers.map("Describing jobs", len(runs), partial(_describe, runs, formulas_of, directory), parts)
     for part, (path, their_jobs) in enumerate(results):
         their_jobs["place"]["part"] = part
-        jobs[part_of_job == part] = their_jobs
+        jobs[users.isin(parts[part]).to_numpy()] = their_jobs
         described.parts.append(path)
     np.save(described.jobs, jobs)
     return described
@@ -87,14 +89,25 @@ def _even_parts(jobs_by_user: Counter[str], count: int) -> list[list[str]]:
     return parts
 
 
-def _describe(runs: Path, formulas_of: FormulasOf, users: list[str], advance: Advance) -> tuple[Path, Records]:
-    past, jobs, rows = Past(formulas_of), bytearray(), 0
+def _describe(
+    runs: PackedRuns, formulas_of: FormulasOf, directory: Path, users: list[str], advance: Advance
+) -> tuple[Path, Records]:
+    past, jobs, rows, ours = Past(formulas_of), bytearray(), 0, set(users)
+    is_ours = field("user").isin(users)
+    programs = set(runs.columns("user", "program").filter(is_ours)["program"].unique().to_pylist()) - {NO_KEY}
+    is_needed = is_ours | field("program").isin(pyarrow.array(programs, pyarrow.int64()))
+
+    def learn(run: Run) -> None:
+        (past.add if run.user in ours else past.history.add_to_program)(run)
+
     # A forecaster keeps its latest forecasts, so one that users shared would make the parts matter.
     forecasters: defaultdict[str, Forecaster] = defaultdict(lambda: Forecaster(None))
     latest: dict[str, tuple[Floats, int]] = {}
     # Under a new name, since a task that was given up for lost may yet be writing.
-    with NamedTemporaryFile(dir=runs.parent, delete=False) as file:
-        for run in as_submitted(read_own_parquet(runs, users), past.add):
+    with NamedTemporaryFile(dir=directory, delete=False) as file:
+        for run in as_submitted(runs.where(is_needed), learn):
+            if run.user not in ours:
+                continue
             known = forecasters[run.user].forecast(run.submission, past.summaries, run.submit_time)
             if run.user not in latest or latest[run.user][0] is not known.inputs:
                 file.write(np.array((known.inputs, [*map(astuple, known.past)], known.name_ended_at), _DESCRIPTION))

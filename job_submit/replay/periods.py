@@ -1,7 +1,7 @@
 """The second stage of a replay: a model for each period between two trainings, and its forecasts for the period."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from feature_store.records import Run
+from feature_store.readers.parquet import PackedRuns
 from feature_store.resource import RESOURCES
 from job_submit.replay.descriptions import Described
 from job_submit.replay.workers import Advance, Workers
@@ -68,7 +68,7 @@ class _Training(NamedTuple):
         return jobs_to_test(len(self.examples))
 
 
-def periods_of(runs: Sequence[Run], described: Described, workers: Workers, with_held_out: bool) -> list[Period]:
+def periods_of(runs: PackedRuns, described: Described, workers: Workers, with_held_out: bool) -> list[Period]:
     """Only size classes need a model's held-out forecasts, which take as long again as the period's own."""
     trainings = list(_trainings(runs))
     total = sum(len(training.examples) for training in trainings)
@@ -83,9 +83,9 @@ def periods_of(runs: Sequence[Run], described: Described, workers: Workers, with
     return [Period(first), *workers.map("Forecasting", len(runs) - first.stop, partial(_score, described), periods)]
 
 
-def _trainings(runs: Sequence[Run]) -> Iterator[_Training]:
+def _trainings(runs: PackedRuns) -> Iterator[_Training]:
     """At each submission at which `train --if-due` would train, on the runs that had ended before it."""
-    submitted, ended = np.array([run.submit_time for run in runs]), np.array([run.end_time for run in runs])
+    submitted, ended = map(np.array, runs.columns("submit_time", "end_time").columns)
     by_end = ended.argsort(kind="stable")
     finished, last = ended[by_end].searchsorted(submitted), 0
     while (job := bisect_left(finished, True, key=partial(is_due, runs_at_last_training=last))) < len(runs):

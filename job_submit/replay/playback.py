@@ -1,40 +1,46 @@
-"""Plays history through the live features, training and engine, as if the policy had been enforced."""
+"""Plays history through the live features, training and engine, as if the policy had been enforced.
+
+The stages are descriptions by user, models by period, and then one pass of the engine for each policy.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
-from typing import Any
+from math import inf
 
-from feature_store.readers.parquet import read_own_parquet
+from feature_store.readers.parquet import PackedRuns
 from feature_store.records import Run, submission_id
 from job_submit.config.formulas import formulas_in
 from job_submit.config.loading import Config
 from job_submit.replay.descriptions import Described, describe
-from job_submit.replay.pauses import with_pauses
+from job_submit.replay.pauses import paused_seconds
 from job_submit.replay.periods import Period, periods_of
-from job_submit.replay.scores import Fitted
+from job_submit.replay.scores import Fitted, PackedJobs, job_table
 from job_submit.replay.simulated_site import SimulatedSite
 from job_submit.replay.workers import ALONE, Advance, Workers
 from trainer.model.forecast import Forecast
 
 
-def replay(runs: Sequence[Run], configs: Sequence[Config], workers: Workers = ALONE) -> list[list[Fitted]]:
+def replay(runs: Sequence[Run], configs: Sequence[Config], workers: Workers = ALONE) -> list[PackedJobs]:
     """One cluster's runs, in order of submission, under each configuration. All take the first one's formulas."""
+    runs = PackedRuns.of(runs)
     with workers.directory() as directory:
         described = describe(runs, formulas_in(configs[0]), workers, directory)
         periods = periods_of(runs, described, workers, any(each.settings.memory.size_classes for each in configs))
-        played = workers.map("Deciding", len(runs) * len(configs), partial(_play, described, periods), configs)
-    return [
-        with_pauses(
-            [Fitted(run, *limits) for run, limits in zip(runs, played.pop(0), strict=True)],
-            config.settings.replay.node_mib,
-        )
-        for config in configs
-    ]
+        return workers.map("Deciding", len(runs) * len(configs), partial(_play, runs, described, periods), configs)
 
 
-def _play(described: Described, periods: list[Period], config: Config, advance: Advance) -> list[tuple[Any, ...]]:
-    site, numbered = SimulatedSite(config), enumerate(read_own_parquet(described.runs))
+def _play(runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance) -> PackedJobs:
+    jobs = PackedJobs(runs, _decided(runs, described, periods, config, advance))
+    if jobs.limits["lent"].to_numpy().any():
+        jobs.set_pauses(paused_seconds(job_table(jobs), config.settings.replay.node_mib).sort_index())
+    return jobs
+
+
+def _decided(
+    runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance
+) -> Iterator[Fitted]:
+    site, numbered = SimulatedSite(config), enumerate(runs)
     for period in periods:
         jobs = zip(islice(numbered, period.jobs.stop - period.jobs.start), period.forecasts(described), strict=True)
         for position, (tasks, expected) in enumerate(_submissions(jobs)):
@@ -43,7 +49,9 @@ def _play(described: Described, periods: list[Period], config: Config, advance: 
                 site.use_model(period.model, period.held_out)
             site.submit(tasks, expected)
             advance(len(tasks))
-    return site.finish()
+        yield from site.finished()
+    site.catch_up(inf)
+    yield from site.finished()
 
 
 def _submissions(jobs: Iterator[tuple[tuple[int, Run], Forecast]]) -> Iterator[tuple[dict[int, Run], Forecast]]:

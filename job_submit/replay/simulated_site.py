@@ -1,14 +1,13 @@
 """Stands in for Slurm and the guardian under one policy: tells the engine of each submission, look and ending."""
 
 import heapq
-import sys
 from bisect import bisect_right, insort
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any
 
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import asdict, replace
 
 from feature_store.features.windows import WINDOW_RUNS
 from feature_store.records import Run
@@ -22,6 +21,7 @@ from job_submit.policy.outcomes import WINDOW_JOBS, Spending, ending_of
 from job_submit.policy.reasons import Reason
 from job_submit.policy.request import AWAITS_LOAN, TRAIT_LASTS_S, Request, Waiting, traits_of_name
 from job_submit.policy.size_classes import size_classes_for
+from job_submit.replay.nodes import assumed_node_mib
 from job_submit.replay.pauses import with_pauses
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
@@ -56,14 +56,17 @@ class _Family:
 class SimulatedSite:
     def __init__(self, config: Config) -> None:
         self.config = parse_config(config.values | {"mode": "enforce"}, config.path)
-        # By the job's index: those that have not ended, and the other fields of `Fitted` for those that have.
+        # By the job's index: those that have not ended, and those that have but are not handed over yet.
         self._jobs: dict[int, Fitted] = {}
-        self._limits: dict[int, tuple[Any, ...]] = {}
+        self._finished: dict[int, Fitted] = {}
+        self._handed_over = 0
         # The time, the kind, and the index of the job or the family to look at.
         self._events: list[tuple[int, int, int]] = []
         self._engine = Engine(self.config.settings)
         # Only for late sizes, since the time of a look depends on the policy.
-        self._past, self._forecaster = Past(formulas_in(config)), Forecaster(None)
+        self._past = Past(formulas_in(config))
+        self._model: StoredModel | None = None
+        self._forecaster: Forecaster | None = None
         self._families: defaultdict[int, _Family] = defaultdict(_Family)
         # By index: the decisions that count the job as in flight.
         self._tokens: dict[int, list[str]] = {}
@@ -76,7 +79,7 @@ class SimulatedSite:
         self._largest_mib = self._longest_s = 0.0
 
     def use_model(self, model: StoredModel, held_out: HeldOut | None) -> None:
-        self._forecaster = Forecaster(Model(model))
+        self._model, self._forecaster = model, None
         if held_out is not None:
             self._engine.update(size_classes_for(held_out, self.config.settings.memory, self._node_mib))
         self._count_pauses()
@@ -86,10 +89,11 @@ class SimulatedSite:
             time, kind, subject = heapq.heappop(self._events)
             (self._end if kind == _END else self._size_waiting)(subject, time)
 
-    def finish(self) -> list[tuple[Any, ...]]:
-        """For each job, the fields of `Fitted` that follow its run."""
-        self.catch_up(inf)
-        return [self._limits[index] for index in range(len(self._limits))]
+    def finished(self) -> Iterator[Fitted]:
+        """Each job once, in order of submission, as far as they have ended."""
+        while job := self._finished.pop(self._handed_over, None):
+            self._handed_over += 1
+            yield job
 
     def submit(self, tasks: dict[int, Run], expected: Forecast) -> None:
         """One job, or the tasks of an array."""
@@ -103,7 +107,7 @@ class SimulatedSite:
         # The run's own command line counts too, since the guardian would have undone the change.
         traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
         request = Request(**asdict(run.submission), per_cpu=False, traits=traits, tasks=len(indexes))
-        memory, time = decision = self._decide(run, request, expected, token, run.submit_time)
+        memory, time, _ = decision = self._decide(run, request, expected, token, run.submit_time)
         for index, task in tasks.items():
             self._tokens[index] = [token]
             insort(family.starts, task.start_time)
@@ -112,7 +116,7 @@ class SimulatedSite:
                 run=task,
                 memory_mib=run.requested_memory_mib,
                 time_limit_s=time.limit or run.time_limit_s,
-                reason=sys.intern(decision.reason),
+                reason=decision.reason,
                 planned=time.reason is Reason.PLANNED,
             )
             if memory.limit:
@@ -130,8 +134,9 @@ class SimulatedSite:
             if not indexes:
                 del family.unsized[0]
                 continue
-            if not (self._forecaster.model and MEMORY in self._forecaster.model.classifiers):
+            if not (self._model and self._model.memory_trees):
                 return
+            self._forecaster = self._forecaster or Forecaster(Model(self._model))
             expected = self._forecaster.forecast(request.submission, self._past.summaries, now)
             late, token = replace(request, tasks=len(indexes), waiting=family.waiting(now)), f"{indexes[0]} {now}"
             memory = self._decide(self._jobs[indexes[0]].run, late, expected, token, now).memory
@@ -145,7 +150,7 @@ class SimulatedSite:
     def _end(self, index: int, now: int) -> None:
         result = self._jobs.pop(index)
         run, (token, *late_tokens) = result.run, self._tokens.pop(index)
-        self._limits[index], family = astuple(result)[1:], self._families[run.family]
+        self._finished[index], family = result, self._families[run.family]
         self._ended.append((index, result))
         self._past.add(run)
         family.ended += 1
@@ -186,7 +191,7 @@ class SimulatedSite:
 
     @property
     def _node_mib(self) -> float:
-        return self.config.settings.replay.node_mib or self._largest_mib
+        return self.config.settings.replay.node_mib or assumed_node_mib(self._largest_mib)
 
     def _decide(self, run: Run, request: Request, expected: Forecast, token: str, now: int) -> Decision:
         limits, asked_mib = self.config.settings.replay, run.requested_memory_mib or 0

@@ -1,12 +1,14 @@
 """A queue under first-come EASY backfilling, with the cluster's CPUs and memory as two pools.
 
 Given nodes, a job also needs room on them to start; the first job's reservation is still planned on the pools.
-A job that reaches a time cap or its plan gets its own request back. One that a memory cap kills holds its place for its
-whole run, then queues again as its owner asked. A paused borrower holds its place too.
+A job that reaches a time cap gets its own request back. Past a plan it is taken, as in Slurm, to need half of what
+remains of its limit. One that a memory cap kills holds its place for its whole run, then queues again as its owner
+asked. A paused borrower holds its place too.
 """
 
 import heapq
 from collections.abc import Sequence
+from itertools import islice
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -17,8 +19,10 @@ from msgspec import Struct
 from feature_store.units import HOUR, MINUTE
 from job_submit.config.settings import Replay
 from job_submit.replay.nodes import Nodes
+from job_submit.replay.occupancy import plot_edges
 from job_submit.replay.pauses import demand_of
 from job_submit.replay.scores import Fitted
+from job_submit.replay.workers import Advance
 
 # Slowdown counts a shorter run as this long, or the shortest jobs would swamp it.
 SLOWDOWN_BOUND_S = 10
@@ -42,18 +46,21 @@ class QueueScore(Struct, frozen=True):
     cpu_utilisation: float
     memory_allocated: float | None
     mean_wait_min_by_period: list[float]
+    # Over equal steps, from the first submission to the last real end.
+    busy_cpus: list[float]
+
+
+def most_in_use(jobs: pd.DataFrame, amounts: "pd.Series[float]") -> int:
+    changes = pd.concat([amounts.set_axis(jobs.start_time), -amounts.set_axis(jobs.end_time)])
+    return ceil(max(changes.groupby(level=0).sum().cumsum().max(), amounts.max()))
 
 
 def simulated_cluster(jobs: pd.DataFrame, settings: Replay, logged_cpus: int | None) -> Cluster:
-    def most_in_use(amounts: "pd.Series[float]") -> int:
-        changes = pd.concat([amounts.set_axis(jobs.start_time), -amounts.set_axis(jobs.end_time)])
-        return ceil(max(changes.groupby(level=0).sum().cumsum().max(), amounts.max()))
-
     requested_mib = jobs.requested_memory_mib.fillna(0) * jobs.nodes
-    cpus = settings.cpus or logged_cpus or most_in_use(jobs.cpus.astype(float))
+    cpus = settings.cpus or logged_cpus or most_in_use(jobs, jobs.cpus.astype(float))
     return Cluster(
         cpus=cpus,
-        memory_mib=settings.memory or (most_in_use(requested_mib) if jobs.measured.any() else 0),
+        memory_mib=settings.memory or (most_in_use(jobs, requested_mib) if jobs.measured.any() else 0),
         nodes=settings.nodes and min(settings.nodes, cpus),
     )
 
@@ -85,9 +92,13 @@ class _Table:
 
 
 class _Simulation:
-    def __init__(self, jobs: Sequence[Fitted], cluster: Cluster) -> None:
-        self.jobs, self._cluster = jobs, cluster
-        self.ended_at: dict[int, int] = {}
+    def __init__(self, jobs: Sequence[Fitted], cluster: Cluster, advance: Advance) -> None:
+        self._coming = ((index, job) for index, job in enumerate(jobs) if job.run.cpus <= cluster.cpus)
+        self._cluster, self._advance = cluster, advance
+        # By index: the next to be submitted, and those that wait or run.
+        self.jobs: dict[int, Fitted] = {}
+        # For each job: its submission, end, run time, CPUs and real end. All are 0 for one that is left out.
+        self.ended = np.zeros((len(jobs), 5), np.int64)
         self.memory_seconds = 0
         self._free_cpus, self._free_mib, nodes = cluster
         self._nodes = Nodes(cluster.memory_mib // nodes, cluster.cpus // nodes, nodes) if nodes else None
@@ -95,8 +106,14 @@ class _Simulation:
         self._queue, self._running = _Table(), _Table()
         self._started_at: dict[int, int] = {}
         self._reruns: set[int] = set()
-        self._events = [(job.run.submit_time, _SUBMIT, index) for index, job in enumerate(jobs)]
-        heapq.heapify(self._events)
+        self._is_past_plan = np.zeros(len(jobs), bool)
+        self._events: list[tuple[int, int, int]] = []
+        self._expect_next_job()
+
+    def _expect_next_job(self) -> None:
+        for index, job in islice(self._coming, 1):
+            self.jobs[index] = job
+            heapq.heappush(self._events, (job.run.submit_time, _SUBMIT, index))
 
     def run(self) -> None:
         # Until something ends or is extended, jobs that could not be backfilled still cannot.
@@ -106,9 +123,12 @@ class _Simulation:
             job = self.jobs[index]
             if kind == _SUBMIT:
                 self._enqueue(index, job)
+                if index not in self._reruns:
+                    self._expect_next_job()
             else:
                 scan_from = 0
                 _, cpus, mib, _ = self._running.pop(int((self._running.columns[3] == index).argmax()))
+                self._is_past_plan[index] = kind == _EXTEND and job.planned
                 if kind == _EXTEND:
                     self._plan(self._started_at[index] + (job.run.time_limit_s or 0), cpus, mib, index)
                     continue
@@ -142,7 +162,9 @@ class _Simulation:
             self._reruns.add(index)
             heapq.heappush(self._events, (now, _SUBMIT, index))
         else:
-            self.ended_at[index] = now
+            self.ended[index] = job.run.submit_time, now, run_time_s(job), job.run.cpus, job.run.end_time
+            del self.jobs[index]
+            self._advance(1)
 
     def _try_start(self, position: int, now: int) -> bool:
         limit_s, cpus, mib, index = self._queue.columns[:, position].tolist()
@@ -185,7 +207,7 @@ class _Simulation:
             fits = (cpus <= self._free_cpus) & (mibs <= self._free_mib)
             if not fits.any():
                 return
-            start_time, spare_cpus, spare_mib = reservation or self._reserve()
+            start_time, spare_cpus, spare_mib = reservation or self._reserve(now)
             in_time = limits <= start_time - now
             fits &= in_time | ((cpus <= spare_cpus) & (mibs <= spare_mib))
             first = int(fits.argmax())
@@ -198,9 +220,13 @@ class _Simulation:
             else:
                 position += 1
 
-    def _reserve(self) -> tuple[int, int, int]:
+    def _reserve(self, now: int) -> tuple[int, int, int]:
         """When the first job in the queue can start, and the CPUs and memory that it will leave over."""
-        ends, cpus, mibs, _ = self._running.columns
+        ends, cpus, mibs, indexes = self._running.columns
+        if (is_past_plan := self._is_past_plan[indexes]).any():
+            ends = np.where(is_past_plan, (now + ends) // 2, ends)
+            order = ends.argsort()
+            ends, cpus, mibs = ends[order], cpus[order], mibs[order]
         spare_cpus = cpus.cumsum() + (self._free_cpus - self._queue.columns[1, 0])
         spare_mib = mibs.cumsum() + (self._free_mib - self._queue.columns[2, 0])
         start_time = ends[max(spare_cpus.searchsorted(0), spare_mib.searchsorted(0))]
@@ -213,22 +239,25 @@ def run_time_s(job: Fitted) -> int:
     return min(job.run.elapsed_s, max(asked_s, job.time_limit_s or 0)) if asked_s else job.run.elapsed_s
 
 
-def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
-    """A killed job's lost run counts as waiting, and so does a pause. Jobs wider than the cluster are left out."""
-    jobs = [job for job in jobs if job.run.cpus <= cluster.cpus]
-    if not jobs:
-        return None
-    simulation = _Simulation(jobs, cluster)
+def simulate(jobs: Sequence[Fitted], cluster: Cluster, advance: Advance = int) -> QueueScore | None:
+    """`jobs` are in order of submission. Those wider than the cluster are left out.
+
+    A killed job's lost run counts as waiting, and so does a pause.
+    """
+    simulation = _Simulation(jobs, cluster, advance)
     simulation.run()
-    submitted, ended, runs_s, cpus = np.array(
-        [(job.run.submit_time, simulation.ended_at[at], run_time_s(job), job.run.cpus) for at, job in enumerate(jobs)]
-    ).T
+    submitted, ended, runs_s, cpus, real_ends = simulation.ended[simulation.ended.any(axis=1)].T
+    if not len(ended):
+        return None
     waits_s, span_s = ended - submitted - runs_s, max(1, int(ended.max() - submitted.min()))
+    edges = plot_edges(submitted.min(), real_ends.max() + 1)
+    work_so_far = [cpus @ (edge - ended + runs_s).clip(0, runs_s) for edge in edges]
     return QueueScore(
         mean_wait_min=float(waits_s.mean()) / MINUTE,
-        p99_wait_h=int(np.sort(waits_s)[int(0.99 * len(jobs))]) / HOUR,
+        p99_wait_h=int(np.sort(waits_s)[int(0.99 * len(ended))]) / HOUR,
         slowdown=float(((waits_s + runs_s) / runs_s.clip(SLOWDOWN_BOUND_S)).clip(1).mean()),
         cpu_utilisation=int(cpus @ runs_s) / cluster.cpus / span_s,
         memory_allocated=simulation.memory_seconds / cluster.memory_mib / span_s if cluster.memory_mib else None,
         mean_wait_min_by_period=[float(part.mean()) / MINUTE for part in np.array_split(waits_s, PERIODS) if len(part)],
+        busy_cpus=(np.diff(work_so_far) / np.diff(edges)).round(2).tolist(),
     )

@@ -1,5 +1,6 @@
 """Runs a replay's tasks: in this process, on this machine's cores, or as jobs on the site's own cluster."""
 
+import gc
 import signal
 import subprocess
 import time
@@ -21,7 +22,6 @@ Advance = Callable[[int], object]
 ATTEMPTS = 3
 # sbatch's own variables, such as SBATCH_PARTITION and SBATCH_TIMELIMIT, override these.
 _SLURM_JOB = {"job_name": "slurmfit-replay", "mem": "4G", "time": 240, "use_srun": False, "wckey": None}
-_IGNORE_INTERRUPTS = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
 
 
 class Workers(NamedTuple):
@@ -78,7 +78,7 @@ class Workers(NamedTuple):
     def _as_processes(self, calls: Sequence[Callable[[], object]], _: Path) -> Iterator[list[Any]]:
         from loky import get_reusable_executor
 
-        pool = get_reusable_executor(self.size, timeout=60, initializer=_IGNORE_INTERRUPTS)
+        pool = get_reusable_executor(self.size, timeout=60, initializer=_start_worker)
         try:
             yield [pool.submit(call) for call in calls]
         except BaseException:
@@ -87,6 +87,12 @@ class Workers(NamedTuple):
 
 
 ALONE = Workers()
+
+
+def _start_worker() -> None:
+    # Ctrl-C is left to the parent, which ends its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(200_000)
 
 
 @contextmanager

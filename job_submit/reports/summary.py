@@ -1,19 +1,24 @@
 """The figures of a report or a replay. An Overview is what --json prints."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 from msgspec import Struct
+from msgspec.structs import replace
 
 from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
 from feature_store.slurm.limits import SiteLimits
+from feature_store.slurm.nodes import Node
 from job_submit.config.settings import Settings
-from job_submit.replay import simple_rules
-from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
-from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
+from job_submit.replay.bottleneck import Bottleneck, bottleneck_of
+from job_submit.replay.scores import Fitted, MemoryScore, PackedJobs, TimeScore, job_table, memory_score, time_score
+from job_submit.replay.simple_rules import SIMPLE_RULES, jobs_under
+from job_submit.replay.simulator import Cluster, QueueScore, simulate, simulated_cluster
 from job_submit.replay.ways import Gains, Way, ways_of
+from job_submit.replay.workers import ALONE, Advance, Workers
 from job_submit.reports.breakdowns import (
     Breakdown,
     changes_by_kind,
@@ -27,12 +32,12 @@ from job_submit.reports.headline import Headline, headline_of
 from job_submit.reports.reach import Reach
 from job_submit.reports.sampling import SamplingCost, sampling_cost
 from job_submit.reports.waits import Waits, against_control_group, in_simulation
-from job_submit.reports.work_done import WorkDone
+from job_submit.reports.work_done import BusyCpus, WorkDone
 
 OURS, AS_REQUESTED = "slurmfit", "as_requested"
 CAVEAT = (
-    "A replay assumes that every node can lend, and that Slurm has time_min_as_soft_limit. Unless replay.max_memory "
-    "is set, it takes a node to be no larger than the largest request so far, which can understate loans. "
+    "A replay assumes that every node can lend, and that Slurm has time_min_as_soft_limit. Where a node's size "
+    "is not given, it lends as if that were 256G, or the largest request so far if that is more. "
     "Accounting does not show scripts, --no-requeue, --exclusive, reservations or which jobs were "
     "interactive. Live, those jobs and the control group are left alone, and ingest lags by minutes, so savings "
     "will be lower. No job here counts as having --requeue."
@@ -69,6 +74,9 @@ class Overview(Struct, kw_only=True):
     by_user: Breakdown
     sampling: SamplingCost
     energy: EnergySaved | None = None
+    # Only in a replay.
+    bottleneck: Bottleneck | None = None
+    simulated_cpus: BusyCpus | None = None
 
 
 def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
@@ -129,18 +137,48 @@ def summarise(
 
 
 def summarise_replay(
-    cluster: str, ours: Sequence[Fitted], settings: Settings, logged_cpus: int | None, gains: Gains | None = None
+    cluster: str,
+    ours: Sequence[Fitted],
+    settings: Settings,
+    logged_cpus: int | None,
+    gains: Gains | None = None,
+    nodes: Mapping[str, Node] | None = None,
+    workers: Workers = ALONE,
 ) -> Overview:
-    runs, jobs = [job.run for job in ours], job_table(ours)
-    size, requested = simulated_cluster(jobs, settings.replay, logged_cpus), simple_rules.as_requested(runs)
-    queue = {name: score for name, side in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(side, size))}
+    ours = PackedJobs.of(ours)
+    jobs = job_table(ours)
+    site, partitions = settings.replay, set(jobs.partition.unique())
+    if used := [node for node in (nodes or {}).values() if partitions.intersection(node.partitions)]:
+        cpus, mib = sum(node.cpus for node in used), sum(node.memory_mib for node in used)
+        site = replace(site, cpus=site.cpus or cpus, memory=site.memory or mib)
+    size = simulated_cluster(jobs, site, logged_cpus)
+    rules = {AS_REQUESTED: None, **SIMPLE_RULES}
+    played = workers.map(
+        "Playing the other rules", len(rules) * len(ours), partial(jobs_under, ours.runs, settings), [*rules.values()]
+    )
+    scores = workers.map("Playing the queue", 2 * len(ours), partial(_simulate, size), [ours, played[0]])
+    queue = {name: score for name, score in zip((OURS, AS_REQUESTED), scores, strict=True) if score}
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
     summary = summarise(cluster, jobs, settings, None, gains, waits)
     summary.queue, summary.caveat = queue, CAVEAT
-    for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():
-        theirs = job_table(simple_rules.play(rule, runs, settings) if rule else requested)
+    if queue:
+        summary.simulated_cpus = BusyCpus(
+            start=float(jobs.submit_time[jobs.cpus <= size.cpus].min()),
+            end=float(jobs.end_time[jobs.cpus <= size.cpus].max() + 1),
+            cpus=size.cpus,
+            with_slurmfit=queue[OURS].busy_cpus,
+            without=queue[AS_REQUESTED].busy_cpus,
+        )
+    summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay)
+    summary.stranded_core_hours = summary.bottleneck.stranded_core_hours if summary.bottleneck else None
+    for (name, rule), their_jobs in zip(rules.items(), played, strict=True):
+        theirs = job_table(their_jobs, jobs)
         if memory := memory_score(theirs):
             summary.memory[name] = memory
         if (rule is None or rule.sets_time) and (time := time_score(theirs)):
             summary.time[name] = time
     return summary
+
+
+def _simulate(size: Cluster, jobs: PackedJobs, advance: Advance) -> QueueScore | None:
+    return simulate(jobs, size, advance)

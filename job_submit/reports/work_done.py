@@ -10,18 +10,16 @@ from numpy.typing import NDArray
 from feature_store.slurm.nodes import Node
 from feature_store.units import HOUR
 from job_submit.config.settings import Reporting
-from job_submit.replay.occupancy import core_hours, means_between, occupancy
+from job_submit.replay.occupancy import core_hours, means_between, occupancy, plot_edges
 from job_submit.replay.placement import Rows
 from job_submit.reports.trial import TrialResult, TrialSpan, trial_result
-
-POINTS = 120
 
 
 class BusyCpus(Struct, frozen=True, kw_only=True):
     """Means over equal steps, for the plot."""
 
     start: float
-    step_s: float
+    end: float
     cpus: float
     with_slurmfit: list[float]
     without: list[float]
@@ -68,8 +66,9 @@ def work_done(
     gained, price = None if whole["extra"] is None else whole["extra"] - lost, settings.core_hour_price
     in_gaps = runs[_started_in_gaps(runs, found.rows_by_node)]
     backfilled = float((in_gaps.end_time - in_gaps.start_time) @ in_gaps.cpus) / HOUR
-    edges, step_s = np.linspace(cluster.index[0], cluster.index[0] + cluster.seconds.sum(), POINTS + 1, retstep=True)
-    busy, extra = (means_between(cluster.fillna(0), column, edges[:-1], edges[1:]) for column in ("busy", "extra"))
+    start, end = cluster.index[0], cluster.index[0] + cluster.seconds.sum()
+    edges, known = plot_edges(start, end), cluster.fillna(0)
+    busy, extra = (means_between(known, column, edges[:-1], edges[1:]) for column in ("busy", "extra"))
     return WorkDone(
         whole=whole,
         by_partition=dict(zip(found.by_partition, parts, strict=True)),
@@ -82,8 +81,8 @@ def work_done(
         nodes_guessed=sum(node.guessed for node in found.nodes.values()),
         share_placed=found.share_placed,
         busy_cpus=BusyCpus(
-            start=float(edges[0]),
-            step_s=float(step_s),
+            start=float(start),
+            end=float(end),
             cpus=float(cluster.cpus.max()),
             with_slurmfit=busy.round(2).tolist(),
             without=(busy - extra).round(2).tolist(),

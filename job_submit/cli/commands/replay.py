@@ -1,68 +1,76 @@
-from contextlib import ExitStack
+from io import TextIOWrapper
+from itertools import chain
 from pathlib import Path
 
 import click
 import msgspec
 
-from job_submit.cli.history_options import OUTPUT, export_options
+from job_submit.cli.history_options import OUTPUT, export_options, worker_options, workers_for
 from job_submit.cli.invocation import Invocation, pass_invocation
-from job_submit.reports.output import print_json, progress_bar, write_csv
+from job_submit.reports.files import check_writable, replacing, write_report
+from job_submit.reports.output import print_json, write_csv
 
 
 @click.command()
 @export_options(required=True)
+@click.option(
+    "--nodes",
+    "nodes_file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Saved output of `scontrol show nodes`. Without it, this host's Slurm is asked, or the sizes are guessed.",
+)
 @click.option("--decisions", type=OUTPUT, help="Write each job's limits and reason as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON, a line for each cluster.")
 @click.option("--html", type=OUTPUT, help="Write the summary as a page with plots.")
+@worker_options
 @pass_invocation
 def command(
     invocation: Invocation,
     files: tuple[Path, ...],
     columns: str | None,
+    nodes_file: Path | None,
     decisions: Path | None,
     as_json: bool,
     html: Path | None,
+    worker_count: int | None,
+    on_slurm: bool,
 ) -> None:
     """Show what the policy would have done to the jobs in sacct exports or SWF logs. Needs no store."""
+    from feature_store.readers.node_sizes import read_nodes
     from job_submit.cli.history import load_history
+    from job_submit.cli.replay_nodes import nodes_of, with_node_size
     from job_submit.replay.scores import job_table
     from job_submit.replay.ways import replay_with_gains
     from job_submit.reports.summary import summarise_replay
     from job_submit.reports.text import print_summary
 
-    config, histories = invocation.config, load_history(invocation, files, columns)
-    if clash := next(
-        (out for out in (decisions, html) for file in files if out and out.resolve() == file.resolve()), None
-    ):
-        raise click.UsageError(f"{clash} is one of the exports; name another file for the output.")
-    with ExitStack() as stack:
-        # Opened first, so that a bad path shows before the work is done.
-        csv_file, html_file = (
-            path and stack.enter_context(path.open("w", encoding="utf-8")) for path in (decisions, html)
+    inputs = {file.resolve() for file in (*files, nodes_file) if file}
+    for path in filter(None, (decisions, html)):
+        if path.resolve() in inputs:
+            raise click.UsageError(f"{path} is one of the exports; name another file for the output.")
+        check_writable(path)
+    config, given = invocation.config, read_nodes(nodes_file) if nodes_file else None
+    results, summaries = [], []
+    for history in load_history(invocation, files, columns):
+        nodes, workers = nodes_of(history, given), workers_for(worker_count, on_slurm, len(history.runs))
+        jobs, gains = replay_with_gains(history.runs, with_node_size(config, nodes), workers)
+        results.append(jobs)
+        summaries.append(
+            summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus, gains, nodes, workers)
         )
-        with progress_bar("Replaying", sum(len(history.runs) for history in histories)) as advance:
-            results, gains = zip(*(replay_with_gains(each.runs, config, advance) for each in histories), strict=True)
-        if csv_file:
-            rows = (
-                (job.run.job_id, _plain(job.memory_mib), job.time_limit_s, job.reason)
-                for jobs in results
-                for job in jobs
-            )
-            write_csv(csv_file, ("job_id", "memory_mib", "time_limit_s", "reason"), rows)
-        with progress_bar("Playing the other rules and the queue", None):
-            summaries = [
-                summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus, gained)
-                for history, jobs, gained in zip(histories, results, gains, strict=True)
-            ]
-        if html_file:
-            from job_submit.reports.document import Document, html_of
-            from job_submit.reports.pages import overview_part
+    if decisions:
+        rows = ((job.run.job_id, _plain(job.memory_mib), job.time_limit_s, job.reason) for job in chain(*results))
+        with replacing(decisions) as file, TextIOWrapper(file, encoding="utf-8") as text:
+            write_csv(text, ("job_id", "memory_mib", "time_limit_s", "reason"), rows)
+    if html:
+        from job_submit.reports.document import Document, html_of
+        from job_submit.reports.pages import overview_part
 
-            parts = [
-                overview_part("Replay", summary, job_table(jobs), config.settings)
-                for summary, jobs in zip(summaries, results, strict=True)
-            ]
-            html_file.write(html_of(Document("Replay", parts)))
+        parts = [
+            overview_part("Replay", summary, job_table(jobs), config.settings)
+            for summary, jobs in zip(summaries, results, strict=True)
+        ]
+        write_report(html, html_of(Document("Replay", parts)).encode())
     for summary in summaries:
         if as_json:
             print_json(msgspec.to_builtins(summary))

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import click
 
-from job_submit.cli.history_options import OUTPUT, export_options
+from job_submit.cli.history_options import OUTPUT, export_options, worker_options, workers_for
 from job_submit.cli.invocation import Invocation, pass_invocation
-from job_submit.reports.output import print_json, print_table, progress_bar, say
+from job_submit.reports.files import check_writable, write_report
+from job_submit.reports.output import print_json, print_table, say
 
 
 @click.command()
@@ -15,6 +16,7 @@ from job_submit.reports.output import print_json, print_table, progress_bar, say
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
 @click.option("--html", type=OUTPUT, help="Write the plot of savings against harm.")
+@worker_options
 @pass_invocation
 def command(
     invocation: Invocation,
@@ -24,6 +26,8 @@ def command(
     proposed: Path | None,
     as_json: bool,
     html: Path | None,
+    worker_count: int | None,
+    on_slurm: bool,
 ) -> None:
     """Replay exports, or else the store, over a range of budgets, with hard caps and with lending."""
     import msgspec
@@ -37,11 +41,12 @@ def command(
 
     if proposed and (html or choose is not None):
         raise click.UsageError("--compare cannot be used with --html or --choose.")
+    if html:
+        check_writable(html)
     config = invocation.config
     configs = [config, load_config(proposed)] if proposed else tuning.budget_range(config, choose)
     history = load_one_history(invocation, files, columns)
-    with progress_bar("Replaying", len(history.runs)) as advance:
-        results = replay(history.runs, configs, advance)
+    results = replay(history.runs, configs, workers_for(worker_count, on_slurm, len(history.runs)))
 
     if proposed:
         comparison = tuning.compare(results[0], results[1], config.settings, history.logged_cpus)
@@ -64,7 +69,7 @@ def command(
     if html:
         from job_submit.reports.pages import tuning_page
 
-        html.write_text(tuning_page(history.cluster, points, chosen), encoding="utf-8")
+        write_report(html, tuning_page(history.cluster, points, chosen).encode())
     if as_json:
         for point in points:
             print_json(msgspec.to_builtins(point) | {"chosen": point is chosen})

@@ -68,14 +68,13 @@ def test_the_budget_steers_the_harm():
 def test_each_way_shows_what_it_would_free_while_the_decisions_stay_those_of_the_configuration():
     runs, defaults = generated_runs(600, NOISY), parse_config(LARGE_NODES)
     jobs, gains = replay_with_gains(runs, defaults)
-    assert jobs == replay(runs, [defaults])[0]
+    assert list(jobs) == list(replay(runs, [defaults])[0])
     time, loan, cap = ways_of(gains, job_table(jobs)).values()
     assert (time.jobs_now > 400, loan.jobs_now > 400, cap.jobs_now, cap.estimated_from) == (True, True, 0, None)
     assert 0.5 < time.share_freed < 1
     for way, config in ((loan, defaults), (cap, HARD_CAPS)):
         alone = memory_score(job_table(replay(runs, [config])[0]))
-        # Played alone, it trains on a history that holds its own kills.
-        assert way.frees == pytest.approx(alone.gib_hours_saved, rel=0.25)
+        assert way.frees == pytest.approx(alone.gib_hours_saved, rel=0.01)
         assert way.share_freed > 0.3
 
 
@@ -162,7 +161,7 @@ def test_a_killed_job_is_charged_its_capped_run_and_its_rerun():
 )
 def test_each_peer_follows_its_rule(name, mib, seconds):
     runs = [run(2 * n, peak_memory_mib=1000.0 * (n or 6), elapsed_s=600 * (n or 6)) for n in range(7)]
-    last = simple_rules.play(simple_rules.SIMPLE_RULES[name], runs, HARD_CAPS.settings)[-1]
+    *_, last = simple_rules.play(simple_rules.SIMPLE_RULES[name], runs, HARD_CAPS.settings)
     assert (last.memory_mib, last.time_limit_s) == (pytest.approx(mib, rel=0.01), seconds)
 
 
@@ -180,6 +179,13 @@ def test_backfill_takes_only_jobs_that_cannot_delay_the_first():
     assert total_wait_s(running, first, queued(2, 1, 50, 500)) == 99 + 108
     assert total_wait_s(running, first, queued(2, 1, 50, 500, given_s=60)) == 99
     assert total_wait_s(running, first, queued(2, 1, 150, 500, given_s=60)) == 151
+
+
+@pytest.mark.parametrize(("planned", "limit", "wait_s"), [(True, 400, 0), (True, 401, 110), (False, 401, 0)])
+def test_a_job_past_its_plan_is_taken_to_need_half_of_what_remains(planned, limit, wait_s):
+    # At second 200, 800 of its limit remain. The second job is due once it ends, and the third may fit before that.
+    running = replace(queued(0, 3, 300, 1000, given_s=60), planned=planned)
+    assert total_wait_s(running, queued(200, 4, 10, 10), queued(200, 1, 50, limit)) == 100 + wait_s
 
 
 def test_memory_is_a_resource_and_a_kill_costs_a_rerun():
