@@ -30,7 +30,9 @@ def replay(runs: Sequence[Run], configs: Sequence[Config], workers: Workers = AL
         return workers.map("Deciding", len(runs) * len(configs), partial(_play, runs, described, periods), configs)
 
 
-def _play(runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance) -> PackedJobs:
+def _play(
+    runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance
+) -> PackedJobs:
     jobs = PackedJobs(runs, _decided(runs, described, periods, config, advance))
     if jobs.limits["lent"].to_numpy().any():
         jobs.set_pauses(paused_seconds(job_table(jobs), config.settings.replay.node_mib).sort_index())

@@ -58,8 +58,10 @@ class Workers(NamedTuple):
             missing = {at: call for at, call in calls.items() if at not in results}
             try:
                 with (_as_jobs if self.on_slurm else self._as_processes)([*missing.values()], directory) as futures:
-                    while not all(future.done() for future in futures):
+                    is_done = False
+                    while not is_done:
                         time.sleep(1 if self.on_slurm else 0.05)
+                        is_done = all(future.done() for future in futures)
                         advance(more := sum(path.stat().st_size for path in directory.glob("*.done")) - shown)
                         shown += more
                     failed = [future for future in futures if future.exception()]

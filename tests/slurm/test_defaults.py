@@ -1,5 +1,6 @@
 """With `mode = "enforce"` and nothing else set, on a cluster whose SlurmUser is not root."""
 
+import json
 import re
 import signal
 import subprocess
@@ -206,3 +207,17 @@ def test_the_manuals_removal_keeps_the_files_for_as_long_as_slurm_names_them(clu
         cluster.run("sh", "-c", command, check=False)
         assert prolog.exists() == stays
         assert ends(cluster, cluster.sbatch("plain", script="srun true")) == [RAN]
+
+
+def test_a_replay_on_slurm_decides_as_one_process_does_although_a_job_of_it_is_lost(cluster):
+    site = cluster.site
+    command = site.command("replay", "history.psv", "--json", "--decisions", "there.csv", "--on-slurm", "--workers", 1)
+    with subprocess.Popen(command, env=site.environment, cwd=site.directory, stdout=subprocess.PIPE) as process:
+        job_id = until(lambda: cluster.run("squeue", "-h", "-n", "slurmfit-replay", "-t", "R", "-o", "%i").stdout)
+        cluster.run("scancel", "--full", "--signal=KILL", job_id.strip())
+        there = json.load(process.stdout)
+    assert site.json("replay", "history.psv", "--decisions", "here.csv") == [there]
+    assert (site.directory / "here.csv").read_text() == (site.directory / "there.csv").read_text()
+    states = cluster.run("sacct", "-nX", "--name=slurmfit-replay", "-o", "State").stdout.split()
+    assert states[0] != "COMPLETED" == states[1]
+    assert not list(site.directory.glob("slurmfit-replay-*"))

@@ -19,7 +19,7 @@ def command(invocation: Invocation, files: tuple[Path, ...], columns: str | None
 
     history = load_one_history(invocation, files, columns)
     with progress_bar("Training rivals", None) as advance:
-        results = compare(history.runs, advance)
+        results = compare(list(history.runs), advance)
     table = {
         "Target": lambda result: result["target"],
         "Predictor": lambda result: result["predictor"],

@@ -11,7 +11,7 @@ from job_submit.advice.sbatch import request_of
 from tests.support.hinted import export_of
 from tests.support.runs import START
 from tests.support.waiting import until
-from tests.unit.trainer.test_size_models import RUNS, solver, past_of
+from tests.unit.trainer.test_size_models import RUNS, past_of, solver
 from trainer.features.size_model import size_models_key, unpack_models
 from trainer.training.family_sizes import no_formulas
 from trainer.training.registry import refresh_size_models
