@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
@@ -13,7 +14,6 @@ from job_submit.config.loading import parse_config
 from job_submit.replay.playback import replay
 from job_submit.replay.workers import Workers
 from tests.support.runs import START, generated_runs
-from tests.support.waiting import until
 
 
 def test_decisions_do_not_depend_on_the_number_of_workers_although_users_share_a_program():
@@ -49,19 +49,19 @@ def test_a_task_whose_process_dies_is_run_again_but_not_for_ever(tmp_path):
 def test_an_interrupted_replay_has_shown_progress_and_leaves_files_as_they_were(site, tmp_path):
     site.write("history.psv", generated_export(3000, START))
     decisions, (screen, terminal) = site.write("decisions.csv", "earlier"), pty.openpty()
-    os.set_blocking(screen, False)
-    before, shown = set(site.directory.iterdir()), bytearray()
+    before = set(site.directory.iterdir())
     command = site.command("replay", "history.psv", "--workers", 2, "--decisions", decisions, "--html", "page.html")
     environment = site.environment | {"TMPDIR": str(tmp_path), "TERM": "xterm"}
     with subprocess.Popen(command, cwd=site.directory, env=environment, stderr=terminal) as process:
-
-        def has_begun():
-            with suppress(BlockingIOError):
-                shown.extend(os.read(screen, 2**16))
-            return b"Describing jobs" in shown and any(tmp_path.rglob("*.done"))
-
-        until(has_begun)
-        process.terminate()
+        os.close(terminal)
+        shown, is_stopped = b"", False
+        # Reading fails once the command and its workers have ended.
+        with suppress(OSError), open(screen, "rb", buffering=0) as output:
+            while more := output.read(2**16):
+                shown += more
+                if not is_stopped and re.search(rb"Describing jobs[^\r]*\d%", shown) and any(tmp_path.rglob("*.done")):
+                    is_stopped = True
+                    process.terminate()
     assert (process.returncode, decisions.read_text()) == (130, "earlier")
     assert (set(site.directory.iterdir()), list(tmp_path.iterdir())) == (before, [])
 
