@@ -5,9 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from feature_store.db.decided_runs import KILLED_BY_CAP, RUN_PAUSED_S
 from feature_store.db.schema import decisions, events, policies, runs
 from feature_store.journal.records import RERUN_EVENTS, EventKind
-from feature_store.records import CAPPED_BELOW, submission_id
+from feature_store.records import submission_id
 from feature_store.units import HOUR, format_time
 
 CHANGES_JOB = sa.or_(
@@ -19,25 +20,30 @@ CHANGES_JOB = sa.or_(
 # The hook also runs for jobs that Slurm then rejects, so a change counts only once a job is seen with its token.
 _APPLIED = sa.and_(decisions.c.mode == "enforce", decisions.c.job_id.is_not(None), CHANGES_JOB)
 _submissions = decisions.alias("submissions")
+
+
+def _outcome(submissions: sa.FromClause) -> sa.ColumnElement[Any]:
+    """The stored one is that of the task that ended last, which does not make an array COMPLETED."""
+    own, tasks = submissions.c, sa.select().where(runs.c.token == submissions.c.token).correlate(submissions)
+    completed = tasks.add_columns(sa.func.count(runs.c.job_id.distinct())).where(runs.c.state == "COMPLETED")
+    other = tasks.add_columns(sa.func.min(runs.c.state)).where(runs.c.state.not_in(["COMPLETED", "REQUEUED"]))
+    stands = (own.tasks <= 1) | (own.outcome != "COMPLETED") | (completed.scalar_subquery() >= own.tasks)
+    return sa.case((stands, own.outcome), else_=other.scalar_subquery())
+
+
 # A decision that sized waiting tasks has the outcome of their submission, whose token their runs and events bear.
 OUTCOME = sa.case(
-    (decisions.c.follows.is_(None), decisions.c.outcome),
-    else_=sa.select(_submissions.c.outcome).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
+    (decisions.c.follows.is_(None), _outcome(decisions)),
+    else_=sa.select(_outcome(_submissions)).where(_submissions.c.token == decisions.c.follows).scalar_subquery(),
 )
 _RERUNS = sa.select(sa.func.count()).where(events.c.token == decisions.c.token, events.c.kind.in_(RERUN_EVENTS))
-# As Run.paused_s, over all runs of a submission.
-PAUSED_S = sa.cast(
-    sa.func.coalesce(sa.func.sum(runs.c.end_time - runs.c.start_time - runs.c.elapsed_s), 0), sa.BigInteger
-)
+# Over all runs of a submission.
+PAUSED_S = sa.cast(sa.func.coalesce(sa.func.sum(RUN_PAUSED_S), 0), sa.BigInteger)
 # Accounting shows a kill even where neither the epilog nor the guardian saw it, or where only the rerun told.
 HARMED = decisions.c.token.in_(
     sa.union(
         sa.select(events.c.token).where(events.c.kind.in_([EventKind.RESCUED, EventKind.KILLED])),
-        sa.select(runs.c.token).where(
-            runs.c.token.is_not(None),
-            runs.c.killed_at_mib != runs.c.requested_memory_mib,
-            runs.c.applied_memory_mib < CAPPED_BELOW * runs.c.requested_memory_mib,
-        ),
+        sa.select(runs.c.token).where(runs.c.token.is_not(None), KILLED_BY_CAP),
     )
 )
 _LOG_COLUMNS = (

@@ -108,7 +108,7 @@ def _describe(
         for run in as_submitted(runs.where(is_needed), learn):
             if run.user not in ours:
                 continue
-            known = forecasters[run.user].forecast(run.submission, past.summaries, run.submit_time)
+            known = forecasters[run.user].forecast(run.request, past.summaries, run.submit_time)
             if run.user not in latest or latest[run.user][0] is not known.inputs:
                 file.write(np.array((known.inputs, [*map(astuple, known.past)], known.name_ended_at), _DESCRIPTION))
                 latest[run.user], rows = (known.inputs, rows), rows + 1

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import groupby, islice
 from math import inf
 
+from msgspec.structs import replace
+
 from feature_store.readers.parquet import PackedRuns
 from feature_store.records import Run, submission_id
 from job_submit.config.formulas import formulas_in
@@ -61,6 +63,7 @@ def _submissions(jobs: Iterator[tuple[tuple[int, Run], Forecast]]) -> Iterator[t
     for _, at_once in groupby(jobs, lambda job: job[0][1].submit_time):
         submissions: dict[object, tuple[dict[int, Run], Forecast]] = {}
         for (number, run), expected in at_once:
-            key = (submission_id(run.job_id), run.submission) if "_" in run.job_id else number
+            # An array's tasks may run in different partitions.
+            key = (submission_id(run.job_id), replace(run.request, partition="")) if "_" in run.job_id else number
             submissions.setdefault(key, ({}, expected))[0][number] = run
         yield from submissions.values()

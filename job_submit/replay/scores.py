@@ -13,7 +13,7 @@ from msgspec.structs import fields
 
 from feature_store.readers.parquet import BATCH_ROWS, PackedRuns, columns_of, schema_of, tables_of
 from feature_store.records import Run
-from job_submit.policy.outcomes import is_killed
+from job_submit.policy.outcomes import outgrows
 from job_submit.replay.job_table import LIMIT_COLUMNS, RUN_COLUMNS, with_outcomes
 
 
@@ -37,7 +37,7 @@ class Fitted(Struct, frozen=True, gc=False):
 
     @property
     def killed(self) -> bool:
-        return not self.lent and is_killed(self.run, self.memory_mib)
+        return not self.lent and outgrows(self.run, self.memory_mib)
 
 
 _LIMITS = schema_of(fields(Fitted)[1:])

@@ -19,7 +19,6 @@ from msgspec import Struct
 from feature_store.units import HOUR, MINUTE
 from job_submit.config.settings import Replay
 from job_submit.replay.nodes import Nodes
-from job_submit.replay.occupancy import plot_edges
 from job_submit.replay.pauses import demand_of
 from job_submit.replay.scores import Fitted
 from job_submit.replay.workers import Advance
@@ -46,8 +45,6 @@ class QueueScore(Struct, frozen=True):
     cpu_utilisation: float
     memory_allocated: float | None
     mean_wait_min_by_period: list[float]
-    # Over equal steps, from the first submission to the last real end.
-    busy_cpus: list[float]
 
 
 def most_in_use(jobs: pd.DataFrame, amounts: "pd.Series[float]") -> int:
@@ -97,8 +94,8 @@ class _Simulation:
         self._cluster, self._advance = cluster, advance
         # By index: the next to be submitted, and those that wait or run.
         self.jobs: dict[int, Fitted] = {}
-        # For each job: its submission, end, run time, CPUs and real end. All are 0 for one that is left out.
-        self.ended = np.zeros((len(jobs), 5), np.int64)
+        # For each job: its submission, end, run time and CPUs. All are 0 for one that is left out.
+        self.ended = np.zeros((len(jobs), 4), np.int64)
         self.memory_seconds = 0
         self._free_cpus, self._free_mib, nodes = cluster
         self._nodes = Nodes(cluster.memory_mib // nodes, cluster.cpus // nodes, nodes) if nodes else None
@@ -162,7 +159,7 @@ class _Simulation:
             self._reruns.add(index)
             heapq.heappush(self._events, (now, _SUBMIT, index))
         else:
-            self.ended[index] = job.run.submit_time, now, run_time_s(job), job.run.cpus, job.run.end_time
+            self.ended[index] = job.run.submit_time, now, run_time_s(job), job.run.cpus
             del self.jobs[index]
             self._advance(1)
 
@@ -246,12 +243,10 @@ def simulate(jobs: Sequence[Fitted], cluster: Cluster, advance: Advance = int) -
     """
     simulation = _Simulation(jobs, cluster, advance)
     simulation.run()
-    submitted, ended, runs_s, cpus, real_ends = simulation.ended[simulation.ended.any(axis=1)].T
+    submitted, ended, runs_s, cpus = simulation.ended[simulation.ended.any(axis=1)].T
     if not len(ended):
         return None
     waits_s, span_s = ended - submitted - runs_s, max(1, int(ended.max() - submitted.min()))
-    edges = plot_edges(submitted.min(), real_ends.max() + 1)
-    work_so_far = [cpus @ (edge - ended + runs_s).clip(0, runs_s) for edge in edges]
     return QueueScore(
         mean_wait_min=float(waits_s.mean()) / MINUTE,
         p99_wait_h=int(np.sort(waits_s)[int(0.99 * len(ended))]) / HOUR,
@@ -259,5 +254,4 @@ def simulate(jobs: Sequence[Fitted], cluster: Cluster, advance: Advance = int) -
         cpu_utilisation=int(cpus @ runs_s) / cluster.cpus / span_s,
         memory_allocated=simulation.memory_seconds / cluster.memory_mib / span_s if cluster.memory_mib else None,
         mean_wait_min_by_period=[float(part.mean()) / MINUTE for part in np.array_split(waits_s, PERIODS) if len(part)],
-        busy_cpus=(np.diff(work_so_far) / np.diff(edges)).round(2).tolist(),
     )

@@ -32,8 +32,8 @@ def running(postgres, release):
         cluster.run("sacctmgr", "-i", "modify", "user", OPERATOR, "set", "AdminLevel=Operator")
         cluster.server = site.learn(700, KINDS).serve()
         site.state.harm.mkdir()
-        for directory in (site.state.root, site.state.journal, site.state.harm):
-            shutil.chown(directory, OPERATOR)
+        for path in (site.state.root, site.state.journal, site.state.harm, *site.state.root.glob("features.lmdb*")):
+            shutil.chown(path, OPERATOR)
         cluster.guardian = None
         yield cluster
 
@@ -136,7 +136,7 @@ def test_one_kill_gives_the_family_its_requests_back_and_a_rescue_happens_once(c
     until(lambda: cluster.limits(waiting) == cluster.limits(f"{tasks}_2") == AS_ASKED)
     assert cluster.limits(edited) == ("999M", "00:09:00")
     assert cluster.limits(other_family) != AS_ASKED
-    assert cluster.limits(cluster.sbatch("sibling", "-H", mem="1G")) == ("1G", "02:00:00")
+    until(lambda: cluster.limits(cluster.sbatch("sibling", "-H", mem="1G")) == ("1G", "02:00:00"), 10, 1)
     assert cluster.site.json("log")[-1]["reason"] == "backed_off"
     assert rerun(cluster, hopeless)["JobState"] == "OUT_OF_MEMORY"
 

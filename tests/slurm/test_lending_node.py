@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from feature_store.slurm.limits import Shape
+from feature_store.request import Request
 from feature_store.slurm.limits_reader import read_site_limits
 from tests.support.agents import configure_advice, start_agent
 from tests.support.cluster import NEWEST, USER, USUAL
@@ -122,6 +122,12 @@ def test_borrowers_wait_on_a_closed_node_with_their_clocks_stopped_and_can_be_ca
     assert not is_closed(cluster)
 
 
+def test_the_limit_on_rss_shows_the_request_from_the_first_moment(cluster):
+    script = "ulimit -Hm; srun sh -c 'ulimit -Hm'; srun --mem=333 sh -c 'ulimit -Hm'"
+    job_id = cluster.sbatch(marked(":m500n-50:lent"), mem="50M", script=script)
+    assert printed(cluster, job_id) == [500 * 1024, 500 * 1024, 333 * 1024]
+
+
 def test_a_job_and_its_steps_see_what_their_owner_asked_for(cluster):
     script = "echo $SLURM_MEM_PER_CPU; sh limits; srun -n1 --exact sh limits; "
     script += "srun -n2 --exact --mem-per-cpu=130 sh limits"
@@ -172,7 +178,7 @@ def test_a_step_that_fails_to_start_leaves_its_job_limited(cluster):
 
 def test_the_controller_knows_whether_the_slurmd_that_runs_now_lends(cluster, monkeypatch):
     def lends():
-        shape = Shape(user=USER, account="", partition="main", qos="", nodes=1, cpus=1)
+        shape = Request(user=USER, partition="main")
         return read_site_limits(time.time()).allowance(shape).nodes_lend
 
     def doctor():

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feature_store.records import Run, Submission
+from feature_store.records import Run
+from feature_store.request import Request
 from feature_store.units import DAY
 
 USER_RUNS, FAMILY_RUNS, CLUSTER_RUNS, GROUP_RUNS = 64, 32, 32, 8
@@ -21,7 +22,7 @@ Table = dict[str, NDArray[Any]]
 
 
 class Situation(NamedTuple):
-    job: Submission
+    job: Request
     now: float
     # Each newest first.
     family: Sequence[Run]
@@ -191,6 +192,6 @@ class LatestRuns:
         for runs in (self._by_user[run.user], self._by_family[run.family], self._all):
             runs.appendleft(run)
 
-    def situation(self, job: Submission, now: float) -> Situation:
+    def situation(self, job: Request, now: float) -> Situation:
         family, user = list(self._by_family[job.family]), list(self._by_user[job.user])
         return Situation(job=job, now=now, family=family, user=user, cluster=list(self._all))

@@ -31,7 +31,7 @@ def examples_of(runs: Sequence[Run], formulas_of: FormulasOf = no_formulas) -> l
     past, latest, forecaster, described = Past(formulas_of), LatestRuns(), Forecaster(None), []
     for run in as_submitted(runs, past.add, latest.add):
         if run.end_time >= ending_from:
-            job, now = run.submission, run.submit_time
+            job, now = run.request, run.submit_time
             inputs = forecaster.forecast(job, past.summaries, now).inputs
             described.append(
                 Example(inputs=inputs, situation=latest.situation(job, now), run=run, known_at=run.end_time)

@@ -41,7 +41,7 @@ def command(
     from job_submit.cli.replay_nodes import nodes_of, with_node_size
     from job_submit.replay.scores import job_table
     from job_submit.replay.ways import replay_with_gains
-    from job_submit.reports.summary import summarise_replay
+    from job_submit.reports.summary import limits_of, summarise_replay
     from job_submit.reports.text import print_summary
 
     inputs = {file.resolve() for file in (*files, nodes_file) if file}
@@ -50,11 +50,12 @@ def command(
             raise click.UsageError(f"{path} is one of the exports; name another file for the output.")
         check_writable(path)
     config, given = invocation.config, read_nodes(nodes_file) if nodes_file else None
-    results, summaries = [], []
+    results, summaries, limits = [], [], []
     for history in load_history(invocation, files, columns):
         nodes, workers = nodes_of(history, given), workers_for(worker_count, on_slurm, len(history.runs))
         jobs, gains = replay_with_gains(history.runs, with_node_size(config, nodes), workers)
         results.append(jobs)
+        limits.append(limits_of(nodes))
         summaries.append(
             summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus, gains, nodes, workers)
         )
@@ -67,8 +68,8 @@ def command(
         from job_submit.reports.pages import overview_part
 
         parts = [
-            overview_part("Replay", summary, job_table(jobs), config.settings)
-            for summary, jobs in zip(summaries, results, strict=True)
+            overview_part("Replay", summary, job_table(jobs), config.settings, its_limits)
+            for summary, jobs, its_limits in zip(summaries, results, limits, strict=True)
         ]
         write_report(html, html_of(Document("Replay", parts)).encode())
     for summary in summaries:

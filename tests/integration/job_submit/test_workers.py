@@ -56,7 +56,7 @@ def test_an_interrupted_replay_has_shown_progress_and_leaves_files_as_they_were(
         os.close(terminal)
         shown, is_stopped = b"", False
         # Reading fails once the command and its workers have ended.
-        with suppress(OSError), open(screen, "rb", buffering=0) as output:
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as output:
             while more := output.read(2**16):
                 shown += more
                 if not is_stopped and re.search(rb"Describing jobs[^\r]*\d%", shown) and any(tmp_path.rglob("*.done")):

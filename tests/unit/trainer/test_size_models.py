@@ -41,7 +41,7 @@ def timed(seconds_by_hints):
 
 def advice(runs, job, resource=TIME, formula=None, usual=USUAL):
     job = run(size_hints=job) if isinstance(job, str) else job
-    return estimate_from_hints(resource, formula, job.submission, runs[::-1], usual)
+    return estimate_from_hints(resource, formula, job.request, runs[::-1], usual)
 
 
 def past_of(runs):
@@ -52,7 +52,7 @@ def past_of(runs):
 
 
 def forecast(past, job):
-    return Forecaster(None).forecast(job.submission, past.summaries, START)
+    return Forecaster(None).forecast(job.request, past.summaries, START)
 
 
 RUNS = [solver(number) for number in range(120)]
@@ -191,7 +191,7 @@ def test_caps_see_past_runs_restated_by_the_grid(n, cpus, nodes):
 def test_caps_pass_over_a_model_that_has_not_seen_the_latest_run():
     old, new, key = past_of(RUNS[:-1]), past_of(RUNS), size_models_key(RUNS[0].family)
     expected = Forecaster(None).forecast(
-        RUNS[0].submission, lambda keys: (old if keys == (key,) else new).summaries(keys), START
+        RUNS[0].request, lambda keys: (old if keys == (key,) else new).summaries(keys), START
     )
     assert expected.bases == [(Method.MODEL, 16)] * 2
 
