@@ -1,19 +1,16 @@
 """Reads a long text export on several processors, with the result that one would give."""
 
-import gc
-import multiprocessing
 import os
-import signal
-import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
 from feature_store.errors import SlurmfitError
+from feature_store.processes import process_pool
 from feature_store.readers.accounting import to_runs
 from feature_store.readers.counts import ReadCounts
 from feature_store.readers.layout import Layout, Line
@@ -63,10 +60,8 @@ def read_in_chunks(layout: Layout, lines: Iterator[Line], counts: ReadCounts, sa
     # Read but not yet yielded. A short export is not worth starting workers for.
     unread = deque(islice(chunks, CHUNKS_AHEAD))
     if len(unread) == CHUNKS_AHEAD and workers > 1:
-        # Not forked, since a worker would share the store's connections and their locks.
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
         # If a worker is killed, this process reads the rest.
-        with suppress(BrokenExecutor), pool:
+        with suppress(BrokenExecutor), process_pool(workers) as pool:
             read = partial(_read_chunk, layout, sample_interval_s)
             reading = deque(pool.submit(read, chunk) for chunk in unread)
             while reading and (result := reading.popleft().result()):
@@ -87,16 +82,3 @@ def _read_chunk(layout: Layout, sample_interval_s: int, chunk: _Chunk) -> tuple[
         runs = list(to_runs(read_jobs(layout, read_rows(layout, chunk.lines()), counts), counts, sample_interval_s))
         return None if counts.new_headers else (runs, counts)
     return None
-
-
-def _follow_parent() -> None:
-    """End with the parent, even if it is killed, and leave Ctrl-C to it."""
-
-    def wait() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=wait, daemon=True).start()
-    gc.set_threshold(200_000)

@@ -110,7 +110,8 @@ def _describe(
                 continue
             known = forecasters[run.user].forecast(run.request, past.summaries, run.submit_time)
             if run.user not in latest or latest[run.user][0] is not known.inputs:
-                file.write(np.array((known.inputs, [*map(astuple, known.past)], known.name_ended_at), _DESCRIPTION))
+                description = known.inputs, [*map(astuple, known.past)], known.name_ended_at
+                file.write(np.array(description, _DESCRIPTION).tobytes())
                 latest[run.user], rows = (known.inputs, rows), rows + 1
             jobs += np.array(((0, latest[run.user][1]), known.name_key, outcome_of(run, run.end_time)), _JOB).tobytes()
             advance(1)

@@ -1,22 +1,25 @@
 """Runs a replay's tasks: in this process, on this machine's cores, or as jobs on the site's own cluster."""
 
-import gc
-import signal
+import multiprocessing
+import pickle
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from math import inf
+from functools import lru_cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any, NamedTuple, TypeVar
 
+import cloudpickle
+
 from feature_store.errors import SlurmfitError
+from feature_store.processes import process_pool
 from feature_store.records import submission_id
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 Advance = Callable[[int], object]
 
 ATTEMPTS = 3
@@ -45,32 +48,32 @@ class Workers(NamedTuple):
             # Each of Slurm's jobs waits in the queue and starts Python afresh, so it takes a share of the tasks.
             count = min(self.size, len(tasks)) if self.on_slurm else len(tasks)
             with self.directory() as directory:
-                calls = {at: partial(_run, work, tasks[at::count], directory / f"{at}.done") for at in range(count)}
-                results = self._completed(calls, directory, advance)
+                files = [directory / str(at) for at in range(count)]
+                for at, file in enumerate(files):
+                    file.write_bytes(cloudpickle.dumps((work, tasks[at::count])))
+                self._complete(files, directory, advance)
+                results = [pickle.loads(_result_of(file).read_bytes()) for file in files]
             return [results[at % count][at // count] for at in range(len(tasks))]
 
-    def _completed(self, calls: dict[int, "partial[R]"], directory: Path, advance: Advance) -> dict[int, R]:
+    def _complete(self, files: list[Path], directory: Path, advance: Advance) -> None:
         from submitit.core.utils import UncompletedJobError
 
-        results: dict[int, R] = {}
         shown, cause = 0, ""
         for _ in range(ATTEMPTS):
-            missing = {at: call for at, call in calls.items() if at not in results}
+            calls = [partial(_run, file) for file in files if not _result_of(file).exists()]
+            if not calls:
+                return
             try:
-                with (_as_jobs if self.on_slurm else self._as_processes)([*missing.values()], directory) as futures:
-                    is_done = False
-                    while not is_done:
+                with (_as_jobs if self.on_slurm else self._as_processes)(calls, directory) as submitted:
+                    running = submitted
+                    while running:
                         time.sleep(1 if self.on_slurm else 0.05)
-                        is_done = all(future.done() for future in futures)
+                        running = [future for future in running if not future.done()]
                         advance(more := sum(path.stat().st_size for path in directory.glob("*.done")) - shown)
                         shown += more
-                    failed = [future for future in futures if future.exception()]
-                    results |= {
-                        at: each.result() for at, each in zip(missing, futures, strict=True) if each not in failed
-                    }
-                    if not failed:
-                        return results
-                    raise failed[0].exception()
+                    for future in submitted:
+                        future.result()
+                    return
             except (BrokenExecutor, UncompletedJobError) as error:
                 cause = " ".join(str(error).split())
         fix = "Check that the nodes see this directory and this slurmfit" if self.on_slurm else "Try fewer --workers"
@@ -78,23 +81,19 @@ class Workers(NamedTuple):
 
     @contextmanager
     def _as_processes(self, calls: Sequence[Callable[[], object]], _: Path) -> Iterator[list[Any]]:
-        from loky import get_reusable_executor
-
-        pool = get_reusable_executor(self.size, timeout=60, initializer=_start_worker)
         try:
-            yield [pool.submit(call) for call in calls]
+            yield [_kept_pool(self.size).submit(call) for call in calls]
         except BaseException:
-            pool.shutdown(kill_workers=True)
+            _kept_pool.cache_clear()
+            for process in multiprocessing.active_children():
+                process.kill()
+                process.join()
             raise
 
 
 ALONE = Workers()
-
-
-def _start_worker() -> None:
-    # Ctrl-C is left to the parent, which ends its workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gc.set_threshold(200_000)
+# Starting a worker takes seconds, so stages share them.
+_kept_pool = lru_cache(maxsize=1)(process_pool)
 
 
 @contextmanager
@@ -103,7 +102,7 @@ def _as_jobs(calls: Sequence[Callable[[], object]], directory: Path) -> Iterator
 
     if not SlurmExecutor.affinity() > 0:
         raise SlurmfitError("--on-slurm needs Slurm's commands. Run it on a login node.")
-    executor = SlurmExecutor(directory, max_pickle_size_gb=inf)
+    executor = SlurmExecutor(directory)
     executor.update_parameters(**_SLURM_JOB)
     jobs = executor.submit_array(list(calls))
     try:
@@ -114,7 +113,16 @@ def _as_jobs(calls: Sequence[Callable[[], object]], directory: Path) -> Iterator
         raise
 
 
-def _run(work: Callable[[T, Advance], R], tasks: Sequence[T], progress: Path) -> list[R]:
-    """The file's size shows how far the work has come, from any machine."""
-    with progress.open("wb", buffering=256) as file:
-        return [work(task, lambda amount: file.write(bytes(amount))) for task in tasks]
+def _run(file: Path) -> None:
+    """Tasks and results pass as files, since a process that is killed amid a long message would hang its pipe."""
+    work, tasks = pickle.loads(file.read_bytes())
+    # Its size shows how far the work has come, from any machine.
+    with file.with_suffix(".done").open("wb", buffering=256) as progress:
+        results = [work(task, lambda amount: progress.write(bytes(amount))) for task in tasks]
+    with NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+        pickle.dump(results, draft)
+    Path(draft.name).replace(_result_of(file))
+
+
+def _result_of(file: Path) -> Path:
+    return file.with_suffix(".result")

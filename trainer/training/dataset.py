@@ -50,7 +50,7 @@ class Dataset(NamedTuple):
         return int(self.outcomes["known_at"].searchsorted(time, side="right"))
 
 
-def family_weights(families: NDArray[Any]) -> NDArray[np.float64]:
+def family_weights(families: NDArray[Any]) -> NDArray[Any]:
     """Large families are weighted down, since their jobs repeat each other."""
     _, which, sizes = np.unique(families, return_inverse=True, return_counts=True)
     return sizes[which] ** -0.25
