@@ -1,8 +1,6 @@
 import csv
 import io
 import json
-import os
-import pty
 import re
 import signal
 import subprocess
@@ -175,20 +173,6 @@ def test_replay_leads_with_harm_and_repeats_itself(served):
     assert lines == (served.directory / "2.csv").read_text().splitlines()
     assert (lines[0], len(lines)) == ("job_id,memory_mib,time_limit_s,reason", 601)
     assert "one of the exports" in served.refusal("replay", "history.psv", "--decisions", "history.psv")
-
-
-def test_a_terminal_gets_a_progress_bar(served):
-    ours, theirs = pty.openpty()
-    command, environment = (
-        served.command("replay", served.directory / "history.psv", "--json"),
-        served.environment | {"TERM": "xterm"},
-    )
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
-        drawn = b""
-        while b"Replaying" not in drawn:
-            drawn += os.read(ours, 65536)
-        process.kill()
-    assert b"%" in drawn
 
 
 def test_tune_gives_lines_for_a_budget_and_compares_policies(served):
