@@ -124,7 +124,8 @@ static void find_job(spank_t spank)
 	if (!open_ledger())
 		return;
 	if (!(place = join_ledger(&unlisted))) {
-		usleep((useconds_t)(1000 * random_below(LEAST((nodes - 1) * SPREAD_PER_NODE, LONGEST_SPREAD))));
+		/* A batch step counts no nodes. */
+		usleep((useconds_t)(1000 * random_below(LEAST((MOST(nodes, 1) - 1) * SPREAD_PER_NODE, LONGEST_SPREAD))));
 		read_job(&unlisted, settings);
 		if (!can_lend(settings) || !(place = join_ledger(&unlisted)))
 			return;
