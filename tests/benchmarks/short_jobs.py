@@ -12,10 +12,12 @@ KNOBS = {"LAB_SLURM_USER": SLURM_USER, "LAB_FREQ": "30"}
 # Memory is plentiful, so that smaller requests gain nothing and only the cost shows.
 PARTITION = "PartitionName=some Nodes=ALL MaxTime=2-0 MaxCPUsPerNode=32\n"
 SOFT = "SchedulerParameters=bf_interval=5,batch_sched_delay=0,time_min_as_soft_limit\n"
+# As `setup` adds it to a site that has none.
+NODE_EPILOG = "Epilog=/bin/true\n"
 CAPPING = {"mode": "enforce", "assume_rerunnable": False, "burst": JOBS}
 SIDES = {
     "without": {"with_slurmfit": False},
-    "empty-epilog": {"with_slurmfit": False, "extra": "EpilogSlurmctld=/bin/true\n"},
+    "own-epilog": {"with_slurmfit": False, "extra": NODE_EPILOG},
     "time-caps": {},
     "hard-caps": {"options": ["--requeue"]},
     "loans": {"extra": SOFT, "lending": True},
@@ -32,10 +34,10 @@ def jobs_per_s(cluster, options):
     return JOBS / (time.monotonic() - started), limits
 
 
-def measure(site_settings, with_slurmfit=True, extra="", options=(), lending=False):
+def measure(with_slurmfit=True, extra="", options=(), lending=False):
     """On a new cluster each time, so that nothing else runs."""
     knobs = KNOBS if with_slurmfit else KNOBS | {"LAB_HOOK": ""}
-    settings = PARTITION + site_settings + extra
+    settings = PARTITION + extra + NODE_EPILOG * with_slurmfit
     with Cluster(settings, epilog=with_slurmfit, knobs=knobs, lending=lending, **CAPPING) as cluster:
         if with_slurmfit:
             cluster.site.learn(300, (kind("brief", asked_mib=2048),)).start("guard").wait_for("guarding")
@@ -47,13 +49,11 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("sides", nargs="*", default=list(SIDES), help="the first is what the others are compared with")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--node-epilog", default="/bin/true", help="the site's own Epilog, or '' for none")
     arguments = parser.parse_args()
-    site_settings = f"Epilog={arguments.node_epilog}\n" if arguments.node_epilog else ""
     rates = {name: [] for name in arguments.sides}
     for _ in range(arguments.rounds):
         for name, values in rates.items():
-            rate, limits = measure(site_settings, **SIDES[name])
+            rate, limits = measure(**SIDES[name])
             values.append(rate)
             print(f"{name}: {rate:.2f} jobs/s, with {' and '.join(limits)}", flush=True)
     for name, values in rates.items():
