@@ -1,13 +1,17 @@
 """Job runs in Parquet, one column for each field of Run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, get_args
+from typing import Any, BinaryIO, get_args
 
 import msgspec
+import numpy as np
 import pyarrow
+import pyarrow.compute
 import pyarrow.parquet
+from numpy.typing import NDArray
 
 from feature_store.errors import SlurmfitError
 from feature_store.readers.accounting import in_range
@@ -15,21 +19,83 @@ from feature_store.readers.counts import ReadCounts
 from feature_store.records import Run
 
 BATCH_ROWS = 20_000
+# Bounds the memory that reordering takes, unless the rows are scattered.
+_REORDERED_ROWS = 25 * BATCH_ROWS
 _TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
-_SCHEMA = pyarrow.schema(
-    [(field.name, _TYPES[(*get_args(field.type), field.type)[0]]) for field in msgspec.structs.fields(Run)]
-)
+
+
+def schema_of(fields: Iterable[msgspec.structs.FieldInfo]) -> pyarrow.Schema:
+    return pyarrow.schema([(field.name, _TYPES[(*get_args(field.type), field.type)[0]]) for field in fields])
+
+
+_SCHEMA = schema_of(msgspec.structs.fields(Run))
 # Fields that came after the first release have defaults.
 _REQUIRED = _SCHEMA.names[: _SCHEMA.names.index("uses_signal")]
 
 
+def tables_of(rows: Iterable[Sequence[object]], schema: pyarrow.Schema) -> Iterator[pyarrow.Table]:
+    remaining = iter(rows)
+    while batch := list(islice(remaining, BATCH_ROWS)):
+        yield pyarrow.table(list(zip(*batch, strict=True)), schema=schema)
+
+
+def columns_of(table: pyarrow.RecordBatch) -> list[list[Any]]:
+    return [column.to_pylist() for column in table.columns]
+
+
 def write_parquet(runs: Iterable[Run], path: Path) -> int:
-    remaining, count = iter(runs), 0
-    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
-        while batch := [msgspec.structs.asdict(run) for run in islice(remaining, BATCH_ROWS)]:
-            writer.write_table(pyarrow.Table.from_pylist(batch, _SCHEMA))
-            count += len(batch)
+    with path.open("wb") as file:
+        return _write(tables_of(map(msgspec.structs.astuple, runs), _SCHEMA), file)
+
+
+def _write(tables: Iterable[pyarrow.Table], file: BinaryIO) -> int:
+    count = 0
+    with pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+        for table in tables:
+            writer.write_table(table, BATCH_ROWS)
+            count += len(table)
     return count
+
+
+class PackedRuns(Sequence[Run]):
+    """Parquet in memory, so that millions of runs fit and can be sent to another process. Indexing is slow."""
+
+    def __init__(self, tables: Iterable[pyarrow.Table]) -> None:
+        file = BytesIO()
+        self._count = _write(tables, file)
+        self._content = file.getvalue()
+
+    @classmethod
+    def of(cls, runs: Iterable[Run]) -> "PackedRuns":
+        return runs if isinstance(runs, cls) else cls(tables_of(map(msgspec.structs.astuple, runs), _SCHEMA))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Run]:
+        return self.where(pyarrow.compute.scalar(True))
+
+    def __getitem__(self, at: int | slice) -> Any:
+        rows = range(len(self))[at]
+        return list(self.taken(np.array(rows))) if isinstance(rows, range) else self[rows : rows + 1][0]
+
+    def where(self, condition: pyarrow.compute.Expression) -> Iterator[Run]:
+        for batch in self._file.iter_batches(BATCH_ROWS, use_threads=False):
+            yield from map(Run, *columns_of(batch.filter(condition)))
+
+    def columns(self, *names: str) -> pyarrow.Table:
+        return self._file.read(list(names), use_threads=False)
+
+    def taken(self, rows: NDArray[np.intp]) -> "PackedRuns":
+        def table(some: NDArray[np.intp]) -> pyarrow.Table:
+            groups, which = np.unique(some // BATCH_ROWS, return_inverse=True)
+            return self._file.read_row_groups(groups.tolist()).take(which * BATCH_ROWS + some % BATCH_ROWS)
+
+        return PackedRuns(table(rows[at : at + _REORDERED_ROWS]) for at in range(0, len(rows), _REORDERED_ROWS))
+
+    @property
+    def _file(self) -> pyarrow.parquet.ParquetFile:
+        return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self._content))
 
 
 def read_parquet(file: BinaryIO, counts: ReadCounts) -> Iterator[Run]:

@@ -1,7 +1,7 @@
 """The simple rules that other tools use, played on the same jobs for comparison."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from math import ceil, log
 from statistics import fmean
 from typing import NamedTuple, Protocol
@@ -10,7 +10,8 @@ from feature_store.features.unfinished import Unfinished
 from feature_store.records import Run
 from feature_store.units import DAY, MINUTE
 from job_submit.config.settings import JobSettings
-from job_submit.replay.scores import Fitted
+from job_submit.replay.scores import Fitted, PackedJobs
+from job_submit.replay.workers import Advance
 
 
 class Estimator(Protocol):
@@ -97,16 +98,19 @@ SIMPLE_RULES = {
 }
 
 
-def as_requested(runs: Sequence[Run]) -> list[Fitted]:
-    return [Fitted(run, run.requested_memory_mib, run.time_limit_s) for run in runs]
+def jobs_under(runs: Sequence[Run], settings: JobSettings, rule: SimpleRule | None, advance: Advance) -> PackedJobs:
+    """With no rule, as requested."""
+    as_requested = (Fitted(run, run.requested_memory_mib, run.time_limit_s) for run in runs)
+    jobs = PackedJobs(runs, play(rule, runs, settings) if rule else as_requested)
+    advance(len(runs))
+    return jobs
 
 
-def play(rule: SimpleRule, runs: Sequence[Run], settings: JobSettings) -> list[Fitted]:
+def play(rule: SimpleRule, runs: Iterable[Run], settings: JobSettings) -> Iterator[Fitted]:
     """Like slurmfit, a rule sees only runs that have ended, and keeps to the floors. It never raises."""
     memory: defaultdict[Hashable, Estimator] = defaultdict(rule.estimator)
     time: defaultdict[Hashable, Estimator] = defaultdict(rule.estimator)
     running: Unfinished[Fitted] = Unfinished()
-    results: list[Fitted] = []
     for run in runs:
         for done in running.ended_before(run.submit_time):
             group, end_time = rule.group(done.run), done.run.end_time
@@ -119,6 +123,5 @@ def play(rule: SimpleRule, runs: Sequence[Run], settings: JobSettings) -> list[F
             memory_mib = min(memory_mib, max(settings.memory.floor, estimate))
         if time_limit_s and group in time and (estimate := time[group].estimate(run.submit_time)):
             time_limit_s = min(time_limit_s, max(settings.time.floor, ceil(estimate / MINUTE) * MINUTE))
-        results.append(Fitted(run, memory_mib, time_limit_s))
-        running.add(run.end_time, results[-1])
-    return results
+        running.add(run.end_time, job := Fitted(run, memory_mib, time_limit_s))
+        yield job

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -12,12 +13,13 @@ from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
 from feature_store.slurm.limits import Bounds, NodeKind, Partition, SiteLimits
 from feature_store.slurm.nodes import Node
 from job_submit.config.settings import Settings
-from job_submit.replay import simple_rules
 from job_submit.replay.bottleneck import Bottleneck, bottleneck_of
 from job_submit.replay.busy_periods import AS_REQUESTED
-from job_submit.replay.scores import Fitted, MemoryScore, TimeScore, job_table, memory_score, time_score
-from job_submit.replay.simulator import QueueScore, simulate, simulated_cluster
+from job_submit.replay.scores import Fitted, MemoryScore, PackedJobs, TimeScore, job_table, memory_score, time_score
+from job_submit.replay.simple_rules import SIMPLE_RULES, jobs_under
+from job_submit.replay.simulator import Cluster, QueueScore, simulate, simulated_cluster
 from job_submit.replay.ways import Gains, Way, ways_of
+from job_submit.replay.workers import ALONE, Advance, Workers
 from job_submit.reports.breakdowns import (
     Breakdown,
     changes_by_kind,
@@ -150,24 +152,35 @@ def summarise_replay(
     logged_cpus: int | None,
     gains: Gains | None = None,
     nodes: Mapping[str, Node] | None = None,
+    workers: Workers = ALONE,
 ) -> Overview:
-    runs, jobs = [job.run for job in ours], job_table(ours)
+    ours = PackedJobs.of(ours)
+    jobs = job_table(ours)
     site, partitions = settings.replay, set(jobs.partition.unique())
     if used := [node for node in (nodes or {}).values() if partitions.intersection(node.partitions)]:
         cpus, mib = sum(node.cpus for node in used), sum(node.memory_mib for node in used)
         site = replace(site, cpus=site.cpus or cpus, memory=site.memory or mib)
-    size, requested = simulated_cluster(jobs, site, logged_cpus), simple_rules.as_requested(runs)
-    queue = {name: score for name, side in ((OURS, ours), (AS_REQUESTED, requested)) if (score := simulate(side, size))}
+    size = simulated_cluster(jobs, site, logged_cpus)
+    rules = {AS_REQUESTED: None, **SIMPLE_RULES}
+    played = workers.map(
+        "Playing the other rules", len(rules) * len(ours), partial(jobs_under, ours.runs, settings), [*rules.values()]
+    )
+    scores = workers.map("Playing the queue", 2 * len(ours), partial(_simulate, size), [ours, played[0]])
+    queue = {name: score for name, score in zip((OURS, AS_REQUESTED), scores, strict=True) if score}
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
     waits = replace(waits, size_guessed=not (site.cpus or logged_cpus) or (size.memory_mib > 0 and not site.memory))
     summary = summarise(cluster, jobs, settings, limits_of(nodes or {}), gains, waits)
     summary.queue, summary.caveat = queue, CAVEAT
     summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay)
     summary.stranded_core_hours = summary.bottleneck.stranded_core_hours if summary.bottleneck else None
-    for name, rule in {AS_REQUESTED: None, **simple_rules.SIMPLE_RULES}.items():
-        theirs = job_table(simple_rules.play(rule, runs, settings) if rule else requested)
+    for (name, rule), their_jobs in zip(rules.items(), played, strict=True):
+        theirs = job_table(their_jobs, jobs)
         if memory := memory_score(theirs):
             summary.memory[name] = memory
         if (rule is None or rule.sets_time) and (time := time_score(theirs)):
             summary.time[name] = time
     return summary
+
+
+def _simulate(size: Cluster, jobs: PackedJobs, advance: Advance) -> QueueScore | None:
+    return simulate(jobs, size, advance)

@@ -1,12 +1,14 @@
-from contextlib import ExitStack
+from io import TextIOWrapper
+from itertools import chain
 from pathlib import Path
 
 import click
 import msgspec
 
-from job_submit.cli.history_options import OUTPUT, export_options
+from job_submit.cli.history_options import OUTPUT, export_options, worker_options, workers_for
 from job_submit.cli.invocation import Invocation, pass_invocation
-from job_submit.reports.output import print_json, progress_bar, write_csv
+from job_submit.reports.files import check_writable, replacing, write_report
+from job_submit.reports.output import print_json, write_csv
 
 
 @click.command()
@@ -20,6 +22,7 @@ from job_submit.reports.output import print_json, progress_bar, write_csv
 @click.option("--decisions", type=OUTPUT, help="Write each job's limits and reason as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON, a line for each cluster.")
 @click.option("--html", type=OUTPUT, help="Write the summary as a page with plots.")
+@worker_options
 @pass_invocation
 def command(
     invocation: Invocation,
@@ -29,6 +32,8 @@ def command(
     decisions: Path | None,
     as_json: bool,
     html: Path | None,
+    worker_count: int | None,
+    on_slurm: bool,
 ) -> None:
     """Show what the policy would have done to the jobs in sacct exports or SWF logs. Needs no store."""
     from feature_store.readers.node_sizes import read_nodes
@@ -39,45 +44,34 @@ def command(
     from job_submit.reports.summary import limits_of, summarise_replay
     from job_submit.reports.text import print_summary
 
-    given = read_nodes(nodes_file) if nodes_file else None
-    config, histories = invocation.config, load_history(invocation, files, columns)
-    nodes = {history.cluster: nodes_of(history, given) for history in histories}
     inputs = {file.resolve() for file in (*files, nodes_file) if file}
-    if clash := next((out for out in (decisions, html) if out and out.resolve() in inputs), None):
-        raise click.UsageError(f"{clash} is one of the exports; name another file for the output.")
-    with ExitStack() as stack:
-        # Opened first, so that a bad path shows before the work is done.
-        csv_file, html_file = (
-            path and stack.enter_context(path.open("w", encoding="utf-8")) for path in (decisions, html)
+    for path in filter(None, (decisions, html)):
+        if path.resolve() in inputs:
+            raise click.UsageError(f"{path} is one of the exports; name another file for the output.")
+        check_writable(path)
+    config, given = invocation.config, read_nodes(nodes_file) if nodes_file else None
+    results, summaries, limits = [], [], []
+    for history in load_history(invocation, files, columns):
+        nodes, workers = nodes_of(history, given), workers_for(worker_count, on_slurm, len(history.runs))
+        jobs, gains = replay_with_gains(history.runs, with_node_size(config, nodes), workers)
+        results.append(jobs)
+        limits.append(limits_of(nodes))
+        summaries.append(
+            summarise_replay(history.cluster, jobs, config.settings, history.logged_cpus, gains, nodes, workers)
         )
-        with progress_bar("Replaying", sum(len(history.runs) for history in histories)) as advance:
-            played = [
-                replay_with_gains(each.runs, with_node_size(config, nodes[each.cluster]), advance) for each in histories
-            ]
-            results, gains = zip(*played, strict=True)
-        if csv_file:
-            rows = (
-                (job.run.job_id, _plain(job.memory_mib), job.time_limit_s, job.reason)
-                for jobs in results
-                for job in jobs
-            )
-            write_csv(csv_file, ("job_id", "memory_mib", "time_limit_s", "reason"), rows)
-        with progress_bar("Playing the other rules and the queue", None):
-            summaries = [
-                summarise_replay(
-                    history.cluster, jobs, config.settings, history.logged_cpus, gained, nodes[history.cluster]
-                )
-                for history, jobs, gained in zip(histories, results, gains, strict=True)
-            ]
-        if html_file:
-            from job_submit.reports.document import Document, html_of
-            from job_submit.reports.pages import overview_part
+    if decisions:
+        rows = ((job.run.job_id, _plain(job.memory_mib), job.time_limit_s, job.reason) for job in chain(*results))
+        with replacing(decisions) as file, TextIOWrapper(file, encoding="utf-8") as text:
+            write_csv(text, ("job_id", "memory_mib", "time_limit_s", "reason"), rows)
+    if html:
+        from job_submit.reports.document import Document, html_of
+        from job_submit.reports.pages import overview_part
 
-            parts = [
-                overview_part("Replay", each, job_table(jobs), config.settings, limits_of(nodes[each.cluster]))
-                for each, jobs in zip(summaries, results, strict=True)
-            ]
-            html_file.write(html_of(Document("Replay", parts)))
+        parts = [
+            overview_part("Replay", summary, job_table(jobs), config.settings, its_limits)
+            for summary, jobs, its_limits in zip(summaries, results, limits, strict=True)
+        ]
+        write_report(html, html_of(Document("Replay", parts)).encode())
     for summary in summaries:
         if as_json:
             print_json(msgspec.to_builtins(summary))

@@ -17,8 +17,8 @@ from job_submit.replay.simulator import Cluster, simulate
 from job_submit.replay.ways import replay_with_gains, ways_of
 from tests.support.exports import read
 from tests.support.runs import START, generated_runs, run
+from trainer.training.examples import examples_of
 from trainer.training.selection import train
-from trainer.training.timeline import examples_of
 
 HARD_CAPS = parse_config({"assume_rerunnable": True, "memory": {"lend": False}, "time": {"soft": False}})
 LARGE_NODES = {"replay": {"max_memory": "256G"}}
@@ -68,14 +68,13 @@ def test_the_budget_steers_the_harm():
 def test_each_way_shows_what_it_would_free_while_the_decisions_stay_those_of_the_configuration():
     runs, defaults = generated_runs(600, NOISY), parse_config(LARGE_NODES)
     jobs, gains = replay_with_gains(runs, defaults)
-    assert jobs == replay(runs, [defaults])[0]
+    assert list(jobs) == list(replay(runs, [defaults])[0])
     time, loan, cap = ways_of(gains, job_table(jobs)).values()
     assert (time.jobs_now > 400, loan.jobs_now > 400, cap.jobs_now, cap.estimated_from) == (True, True, 0, None)
     assert 0.5 < time.share_freed < 1
     for way, config in ((loan, defaults), (cap, HARD_CAPS)):
         alone = memory_score(job_table(replay(runs, [config])[0]))
-        # Played alone, it trains on a history that holds its own kills.
-        assert way.frees == pytest.approx(alone.gib_hours_saved, rel=0.25)
+        assert way.frees == pytest.approx(alone.gib_hours_saved, rel=0.01)
         assert way.share_freed > 0.3
 
 
@@ -162,7 +161,7 @@ def test_a_killed_job_is_charged_its_capped_run_and_its_rerun():
 )
 def test_each_peer_follows_its_rule(name, mib, seconds):
     runs = [run(2 * n, peak_memory_mib=1000.0 * (n or 6), elapsed_s=600 * (n or 6)) for n in range(7)]
-    last = simple_rules.play(simple_rules.SIMPLE_RULES[name], runs, HARD_CAPS.settings)[-1]
+    *_, last = simple_rules.play(simple_rules.SIMPLE_RULES[name], runs, HARD_CAPS.settings)
     assert (last.memory_mib, last.time_limit_s) == (pytest.approx(mib, rel=0.01), seconds)
 
 
