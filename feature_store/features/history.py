@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from feature_store.features.entries import entry_of
 from feature_store.features.summaries import NO_SUMMARY
 from feature_store.features.updates import keyed_entries, updated
 from feature_store.records import Run
@@ -17,6 +18,10 @@ class History:
     def add(self, run: Run) -> None:
         for key, entry in keyed_entries(run):
             self._unmerged.setdefault(key, []).append(entry)
+
+    def add_to_program(self, run: Run) -> None:
+        """All that other users' jobs see of it."""
+        self._unmerged.setdefault(run.program, []).append(entry_of(run))
 
     def summaries(self, keys: Sequence[int]) -> bytes:
         """Joined, in the order of the keys."""

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections import defaultdict
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -85,31 +85,35 @@ def warn_of_gaps(name: str, counts: ReadCounts, expect_peaks: bool = True) -> No
 class ClusterHistory(NamedTuple):
     cluster: str
     # In order of submission.
-    runs: list[Run]
+    runs: Sequence[Run]
     logged_cpus: int | None
 
 
 def load_history(invocation: Invocation, paths: Sequence[Path], columns: str | None) -> list[ClusterHistory]:
     """With no paths, the local cluster's runs in the store."""
-    settings = invocation.config.settings
+    from feature_store.readers.parquet import PackedRuns
+
     if not paths:
         return [ClusterHistory(invocation.cluster, _stored_runs(invocation), None)]
-    by_cluster: defaultdict[str, dict[tuple[str, int], Run]] = defaultdict(dict)
-    logged_cpus = None
-    for path in paths:
-        file = ExportFile(path, columns, settings.ingest.sample_interval)
-        for run in file.runs():
-            run = run if run.cluster else replace(run, cluster=settings.cluster or UNNAMED_CLUSTER)
-            known, key = by_cluster[run.cluster], (run.job_id, run.submit_time)
-            if key not in known or detail_of(run) > detail_of(known[key]):
-                known[key] = run
-        warn_of_gaps(str(path), file.counts, expect_peaks=not file.swf_header)
-        logged_cpus = file.swf_header.get("MaxProcs", logged_cpus)
-    if not by_cluster:
+    settings, details = invocation.config.settings, array("q")
+    files = [ExportFile(path, columns, settings.ingest.sample_interval) for path in paths]
+
+    def read() -> Iterator[Run]:
+        for file in files:
+            for run in file.runs():
+                details.append(detail_of(run))
+                yield run if run.cluster else replace(run, cluster=settings.cluster or UNNAMED_CLUSTER)
+            warn_of_gaps(str(file.path), file.counts, expect_peaks=not file.swf_header)
+
+    if not (runs := PackedRuns.of(read())):
         raise SlurmfitError(f"there is no finished job in {paths[0]}. Export history with: {EXPORT_COMMAND}")
+    logged_cpus = {name: value for file in files for name, value in file.swf_header.items()}.get("MaxProcs")
+    key = ["cluster", "job_id", "submit_time"]
+    copies = runs.columns(*key).to_pandas().assign(detail=details)
+    best = copies.loc[copies.groupby(key, sort=False).detail.idxmax()].sort_values("submit_time", kind="stable")
     return [
-        ClusterHistory(cluster, sorted(runs.values(), key=lambda run: run.submit_time), logged_cpus)
-        for cluster, runs in sorted(by_cluster.items())
+        ClusterHistory(cluster, runs.taken(rows.index.to_numpy()), logged_cpus)
+        for cluster, rows in best.groupby("cluster")
     ]
 
 
@@ -120,13 +124,14 @@ def load_one_history(invocation: Invocation, paths: Sequence[Path], columns: str
     return history
 
 
-def _stored_runs(invocation: Invocation) -> list[Run]:
+def _stored_runs(invocation: Invocation) -> Sequence[Run]:
     from feature_store.db.run_table import read_runs
     from feature_store.db.schema import runs
+    from feature_store.readers.parquet import PackedRuns
 
     cluster = invocation.cluster
     with invocation.store.transaction() as connection:
-        found = list(read_runs(connection, runs.c.cluster == cluster))
+        found = PackedRuns.of(read_runs(connection, runs.c.cluster == cluster))
     if not found:
         raise SlurmfitError("the store has no job runs. Run `slurmfit ingest`, or name an export.")
     return found

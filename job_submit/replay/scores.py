@@ -1,15 +1,20 @@
 """The harm done and the savings made by a set of limits. docs/replay.md defines the figures."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 from msgspec import Struct
+from msgspec.structs import fields
 
+from feature_store.readers.parquet import BATCH_ROWS, PackedRuns, columns_of, schema_of, tables_of
 from feature_store.records import Run
 from job_submit.policy.outcomes import outgrows
-from job_submit.replay.job_table import RUN_COLUMNS, table_of, with_outcomes
+from job_submit.replay.job_table import LIMIT_COLUMNS, RUN_COLUMNS, with_outcomes
 
 
 class Fitted(Struct, frozen=True, gc=False):
@@ -35,10 +40,50 @@ class Fitted(Struct, frozen=True, gc=False):
         return not self.lent and outgrows(self.run, self.memory_mib)
 
 
-def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:
-    limits = ("memory_mib", "time_limit_s", "lent", "paused_s", "killed", "reason", "kill_chance", "planned")
-    rows = map(attrgetter(*(f"run.{name}" for name in RUN_COLUMNS), *limits), jobs)
-    table = with_outcomes(table_of(rows, {"kill_chance": "float64", "planned": "bool"}), untried=True)
+_LIMITS = schema_of(fields(Fitted)[1:])
+
+
+class PackedJobs(Sequence[Fitted]):
+    """Many jobs in columns, so that millions fit. Indexing is slow."""
+
+    def __init__(self, runs: Sequence[Run], jobs: Iterable[Fitted]) -> None:
+        self.runs = PackedRuns.of(runs)
+        tables = tables_of(map(attrgetter(*_LIMITS.names), jobs), _LIMITS)
+        self.limits = pyarrow.concat_tables([_LIMITS.empty_table(), *tables])
+
+    @classmethod
+    def of(cls, jobs: Iterable[Fitted]) -> "PackedJobs":
+        if isinstance(jobs, cls):
+            return jobs
+        jobs = list(jobs)
+        return cls([job.run for job in jobs], jobs)
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __iter__(self) -> Iterator[Fitted]:
+        runs = iter(self.runs)
+        for batch in self.limits.to_batches(BATCH_ROWS):
+            yield from map(Fitted, islice(runs, len(batch)), *columns_of(batch))
+
+    def __getitem__(self, at: int | slice) -> Any:
+        return list(self)[at]
+
+    def set_pauses(self, seconds: "pd.Series[int]") -> None:
+        self.limits = self.limits.set_column(_LIMITS.names.index("paused_s"), "paused_s", [seconds.to_numpy(int)])
+
+
+def job_table(jobs: Iterable[Fitted], of_same_runs: pd.DataFrame | None = None) -> pd.DataFrame:
+    """Given another table of the same runs, it shares their columns."""
+    packed = PackedJobs.of(jobs)
+    table = packed.limits.to_pandas().rename(columns={"memory_mib": "given_mib", "time_limit_s": "given_s"})
+    table = table.assign(killed=False).astype(LIMIT_COLUMNS)
+    for name, kind in RUN_COLUMNS.items():
+        if of_same_runs is not None and name in of_same_runs:
+            table[name] = of_same_runs[name]
+        else:
+            table[name] = packed.runs.columns(name)[name].to_pandas().astype(kind)
+    table = with_outcomes(table, untried=True)
     return table.assign(rerun=table.killed, enforced=False, in_shadow=False, changed=False, in_control_group=False)
 
 

@@ -8,6 +8,7 @@ asked. A paused borrower holds its place too.
 
 import heapq
 from collections.abc import Sequence
+from itertools import islice
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from job_submit.config.settings import Replay
 from job_submit.replay.nodes import Nodes
 from job_submit.replay.pauses import demand_of
 from job_submit.replay.scores import Fitted
+from job_submit.replay.workers import Advance
 
 # Slowdown counts a shorter run as this long, or the shortest jobs would swamp it.
 SLOWDOWN_BOUND_S = 10
@@ -87,9 +89,13 @@ class _Table:
 
 
 class _Simulation:
-    def __init__(self, jobs: Sequence[Fitted], cluster: Cluster) -> None:
-        self.jobs, self._cluster = jobs, cluster
-        self.ended_at: dict[int, int] = {}
+    def __init__(self, jobs: Sequence[Fitted], cluster: Cluster, advance: Advance) -> None:
+        self._coming = ((index, job) for index, job in enumerate(jobs) if job.run.cpus <= cluster.cpus)
+        self._cluster, self._advance = cluster, advance
+        # By index: the next to be submitted, and those that wait or run.
+        self.jobs: dict[int, Fitted] = {}
+        # For each job: its submission, end, run time and CPUs. All are 0 for one that is left out.
+        self.ended = np.zeros((len(jobs), 4), np.int64)
         self.memory_seconds = 0
         self._free_cpus, self._free_mib, nodes = cluster
         self._nodes = Nodes(cluster.memory_mib // nodes, cluster.cpus // nodes, nodes) if nodes else None
@@ -98,8 +104,13 @@ class _Simulation:
         self._started_at: dict[int, int] = {}
         self._reruns: set[int] = set()
         self._is_past_plan = np.zeros(len(jobs), bool)
-        self._events = [(job.run.submit_time, _SUBMIT, index) for index, job in enumerate(jobs)]
-        heapq.heapify(self._events)
+        self._events: list[tuple[int, int, int]] = []
+        self._expect_next_job()
+
+    def _expect_next_job(self) -> None:
+        for index, job in islice(self._coming, 1):
+            self.jobs[index] = job
+            heapq.heappush(self._events, (job.run.submit_time, _SUBMIT, index))
 
     def run(self) -> None:
         # Until something ends or is extended, jobs that could not be backfilled still cannot.
@@ -109,6 +120,8 @@ class _Simulation:
             job = self.jobs[index]
             if kind == _SUBMIT:
                 self._enqueue(index, job)
+                if index not in self._reruns:
+                    self._expect_next_job()
             else:
                 scan_from = 0
                 _, cpus, mib, _ = self._running.pop(int((self._running.columns[3] == index).argmax()))
@@ -146,7 +159,9 @@ class _Simulation:
             self._reruns.add(index)
             heapq.heappush(self._events, (now, _SUBMIT, index))
         else:
-            self.ended_at[index] = now
+            self.ended[index] = job.run.submit_time, now, run_time_s(job), job.run.cpus
+            del self.jobs[index]
+            self._advance(1)
 
     def _try_start(self, position: int, now: int) -> bool:
         limit_s, cpus, mib, index = self._queue.columns[:, position].tolist()
@@ -221,20 +236,20 @@ def run_time_s(job: Fitted) -> int:
     return min(job.run.elapsed_s, max(asked_s, job.time_limit_s or 0)) if asked_s else job.run.elapsed_s
 
 
-def simulate(jobs: Sequence[Fitted], cluster: Cluster) -> QueueScore | None:
-    """A killed job's lost run counts as waiting, and so does a pause. Jobs wider than the cluster are left out."""
-    jobs = [job for job in jobs if job.run.cpus <= cluster.cpus]
-    if not jobs:
-        return None
-    simulation = _Simulation(jobs, cluster)
+def simulate(jobs: Sequence[Fitted], cluster: Cluster, advance: Advance = int) -> QueueScore | None:
+    """`jobs` are in order of submission. Those wider than the cluster are left out.
+
+    A killed job's lost run counts as waiting, and so does a pause.
+    """
+    simulation = _Simulation(jobs, cluster, advance)
     simulation.run()
-    submitted, ended, runs_s, cpus = np.array(
-        [(job.run.submit_time, simulation.ended_at[at], run_time_s(job), job.run.cpus) for at, job in enumerate(jobs)]
-    ).T
+    submitted, ended, runs_s, cpus = simulation.ended[simulation.ended.any(axis=1)].T
+    if not len(ended):
+        return None
     waits_s, span_s = ended - submitted - runs_s, max(1, int(ended.max() - submitted.min()))
     return QueueScore(
         mean_wait_min=float(waits_s.mean()) / MINUTE,
-        p99_wait_h=int(np.sort(waits_s)[int(0.99 * len(jobs))]) / HOUR,
+        p99_wait_h=int(np.sort(waits_s)[int(0.99 * len(ended))]) / HOUR,
         slowdown=float(((waits_s + runs_s) / runs_s.clip(SLOWDOWN_BOUND_S)).clip(1).mean()),
         cpu_utilisation=int(cpus @ runs_s) / cluster.cpus / span_s,
         memory_allocated=simulation.memory_seconds / cluster.memory_mib / span_s if cluster.memory_mib else None,
