@@ -9,8 +9,11 @@ import tempfile
 from pathlib import Path
 
 from feature_store.errors import SlurmfitError
+from feature_store.slurm import commands as slurm
 
 PLUGIN_NAME, PLUGSTACK_NAME = "slurmfit_lend.so", "slurmfit-plugstack.conf"
+# For plugstack.conf. The node package builds into this directory each time that slurmd starts.
+PACKAGED_LINE = "include /var/lib/slurmfit-plugin/*.conf"
 SOURCES = Path(__file__).with_name("plugin")
 OLDEST_SLURM = (22, 5)
 _FLAGS = "-std=gnu11 -O2 -shared -fPIC -pthread -D_GNU_SOURCE -DSLURM_BACKWARD_COMPAT".split()
@@ -37,14 +40,23 @@ def release_of(prefix: Path) -> tuple[int, int]:
 def install(directory: Path, prefix: Path, min_ram_space_mib: int) -> None:
     if re.search(r"[\s#*?[]", str(directory)):
         raise SlurmfitError(f"plugstack.conf cannot name {directory}. Choose a path with no spaces and none of #*?[.")
-    if release_of(prefix) < OLDEST_SLURM:
+    plugstack, daemon = directory / PLUGSTACK_NAME, prefix / "sbin/slurmd"
+    running = re.findall(r"\d+\.\d+", slurm.run(str(daemon), "-V"))[0] if daemon.exists() else None
+    # Should the build fail, Slurm would skip the old plugin, but with an error from every srun.
+    if running and plugstack.exists() and re.match(rf".* # Slurm (?!{running})", plugstack.read_text()):
+        plugstack.unlink()
+    release = release_of(prefix)
+    name = f"{release[0]}.{release[1]:02}"
+    if running not in (None, name):
+        raise SlurmfitError(f"slurmd is of Slurm {running}, but the headers in {prefix} are of {name}. Upgrade them.")
+    if release < OLDEST_SLURM:
         raise SlurmfitError(f"the Slurm in {prefix} is older than 22.05, which lending needs. Keep to hard caps.")
     with tempfile.TemporaryDirectory() as scratch:
         plugin = _build(prefix, Path(scratch))
     _make_readable(directory)
     _write(directory / PLUGIN_NAME, plugin)
-    line = f"required {directory / PLUGIN_NAME} min_ram_space={min_ram_space_mib}\n"
-    _write(directory / PLUGSTACK_NAME, os.fsencode(line))
+    line = f"optional {directory / PLUGIN_NAME} min_ram_space={min_ram_space_mib} # Slurm {name}\n"
+    _write(plugstack, os.fsencode(line))
 
 
 def _build(prefix: Path, scratch: Path) -> bytes:

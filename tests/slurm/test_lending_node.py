@@ -8,7 +8,7 @@ import pytest
 from feature_store.request import Request
 from feature_store.slurm.limits_reader import read_site_limits
 from tests.support.agents import configure_advice, start_agent
-from tests.support.cluster import NEWEST, USER, USUAL
+from tests.support.cluster import NEWEST, USER, USUAL, prefix_of
 from tests.support.loans import (
     NODE_MIB,
     PAUSE_NOTE,
@@ -209,16 +209,17 @@ def test_the_controller_knows_whether_the_slurmd_that_runs_now_lends(cluster, mo
     word = re.search(r"slurmfit_node=\S+", node())[0]
     (cluster.etc / "plugstack.conf").write_text("")
     until(lambda: not lends(), interval=1)
+    assert printed(cluster, cluster.sbatch("plain", mem="50M", script="sh limits")) == [50, 50, 50]
     restart()
     cluster.run("scontrol", "update", "NodeName=n1", f"Comment={word}")
     assert not lends()
     assert doctor() == [
-        f"problem lending plugin: MinRAMSpace is {NODE_MIB} MiB, so with no plugin jobs have no memory limit on n1",
+        "warning lending plugin: not on n1",
         "problem lending: not in main, since no loan is known to work on n1",
     ]
 
 
-def test_after_the_printed_steps_a_node_lends_and_other_jobs_have_the_limits_that_slurm_gave(tmp_path):
+def test_a_plugin_of_another_release_leaves_slurms_limits_and_once_rebuilt_it_lends_and_gives_the_same(tmp_path):
     def limits():
         jobs = [
             cluster.sbatch("plain", mem="100M", script="sh limits; srun --mem=40 sh limits"),
@@ -236,20 +237,51 @@ def test_after_the_printed_steps_a_node_lends_and_other_jobs_have_the_limits_tha
         cluster.restart_slurmd()
         until(lambda: state in cluster.run("scontrol", "show", "node").stdout, interval=0.5)
 
-    knobs = {"LAB_CGROUP": "AllowedRAMSpace=110 AllowedSwapSpace=50 MaxRAMPercent=95", "LAB_GATHER": "linux"}
+    knobs = {
+        "LAB_CGROUP": "AllowedRAMSpace=110 AllowedSwapSpace=50 MaxRAMPercent=95 MinRAMSpace=20",
+        "LAB_GATHER": "linux",
+    }
     with marking_cluster(tmp_path, USUAL, lending=False, **knobs) as cluster:
         (cluster.work / "limits").write_text(LIMITS)
         from_slurm = limits()
-        output = cluster.site.run("node", "install", cluster.site.directory / "new/plugin").stdout
-        include, *settings = [line.strip() for line in output.splitlines() if line.startswith("  ")]
-        follow([include], "plugstack.conf", ",loaded")
-        assert "set ConstrainRAMSpace=yes, MinRAMSpace=" in doctor()
-        follow(settings, "cgroup.conf", ",no_agent")
+        directory = cluster.site.directory / "new/plugin"
+        output = cluster.site.run("node", "install", directory, "--slurm-prefix", prefix_of(NEWEST)).stdout
+        (include,) = [line.strip() for line in output.splitlines() if line.startswith("  ")]
+        follow([include], "plugstack.conf", "State=IDLE ")
+        job_id = cluster.sbatch("plain", mem="100M", script="sh limits")
+        assert printed(cluster, job_id) == from_slurm[0][:3]
+        script = f"{waiting_for('lends')}; srun sh limits"
+        earlier = cluster.sbatch("plain", mem="100M", script=script)
+        cluster.wait(earlier, {"RUNNING"})
+        cluster.site.run("node", "install", directory)
+        follow([], "plugstack.conf", ",no_agent")
         assert "Start slurmfit-agent" in doctor()
         configure_advice(cluster)
         start_agent(cluster.site)
         until(lambda: ",lends" in cluster.run("scontrol", "show", "node").stdout, interval=0.5)
         assert "lending: in every partition" in doctor()
-        assert limits() == from_slurm
+        (cluster.work / "lends").touch()
+        assert printed(cluster, earlier) == from_slurm[0][:3]
         borrower = cluster.sbatch(marked(":m400n-100:lent"), mem="100M", script="sh limits")
         assert printed(cluster, borrower) == [440, 640, 440]
+
+        # As an earlier release had it set up. Every limit is then the plugin's own.
+        cluster.site.run("node", "install", directory, "--min-ram-space=20")
+        follow([f"MinRAMSpace={NODE_MIB}"], "cgroup.conf", ",lends")
+        assert limits() == from_slurm
+
+
+def test_slurm_is_upgraded_under_a_job_that_borrows(tmp_path):
+    with marking_cluster(tmp_path, USUAL) as cluster:
+        newer, script = prefix_of(NEWEST), f"{holding(200, 'held')}; {waiting_for('upgraded')}"
+        script += f"; {newer}/bin/srun --mem=400M ./eat 100 0 && kill $!"
+        running = cluster.sbatch(marked(":m400n-100:lent"), mem="100M", script=script)
+        queued = cluster.sbatch(marked(":m400n-100:lent"), "-H", mem="100M", script="./eat 300 0")
+        until((cluster.work / "held").exists)
+        # As the node package does before slurmd starts.
+        cluster.site.run("node", "install", cluster.site.directory, "--slurm-prefix", newer)
+        cluster.upgrade(NEWEST)
+        until(lambda: "Version=26.05" in cluster.run("scontrol", "show", "node").stdout, interval=0.5)
+        (cluster.work / "upgraded").touch()
+        cluster.run("scontrol", "release", queued)
+        assert [outcome(cluster, job_id) for job_id in (running, queued)] == [("COMPLETED", ":m400n-100:lent")] * 2

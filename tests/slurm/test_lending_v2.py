@@ -55,9 +55,10 @@ def output():
             "LAB_HOOK": directory / "hook.lua",
             "LAB_EXTRA": directory / "extra.conf",
             "LAB_MEMORY": NODE_MIB,
+            "LAB_CGROUP": "MinRAMSpace=1",
             "LAB_NO_ACCOUNTING": 1,
         }
-        variables = lending_knobs(directory, prefix, knobs, min_ram_space_mib=1) | {"TOKEN": TOKEN}
+        variables = lending_knobs(directory, prefix, knobs) | {"TOKEN": TOKEN}
         script = SCRIPT.format(
             variables=shlex.join(f"{key}={value}" for key, value in variables.items()),
             programs=directory,

@@ -36,14 +36,10 @@ def kind(name, asked_mib=8192, asked_s=7200, uses_mib=200, uses_s=55, user=USER)
     return Kind(user, name, 1, asked_mib, asked_s, uses_mib, uses_s, 0.02)
 
 
-def lending_knobs(directory, prefix, knobs, min_ram_space_mib=MIN_RAM_SPACE):
+def lending_knobs(directory, prefix, knobs):
     """Builds the plugin in a directory, and adds to the knobs of cluster.sh what makes its nodes lend."""
-    plugin.install(directory, prefix, min_ram_space_mib)
-    node_mib = knobs.get("LAB_MEMORY", "256000")
-    return knobs | {
-        "LAB_PLUGSTACK": f"include {directory / plugin.PLUGSTACK_NAME}",
-        "LAB_CGROUP": f"{knobs.get('LAB_CGROUP', '')} MinRAMSpace={node_mib}",
-    }
+    plugin.install(directory, prefix, MIN_RAM_SPACE)
+    return knobs | {"LAB_PLUGSTACK": f"include {directory / plugin.PLUGSTACK_NAME}"}
 
 
 def build_programs(directory):
@@ -77,9 +73,8 @@ class Cluster:
         epilog += f"PrologSlurmctld={self.site.directory}/slurmfit-prolog\n" if self._epilog and self._lending else ""
         knobs = {"LAB_EXTRA": self.site.write("extra.conf", epilog + self._extra + "\n")}
         knobs |= {"LAB_HOOK": self.site.directory / "job_submit.lua", "SLURM_PREFIX": self.prefix}
-        knobs |= {"LAB_USERS": f"{USER} {OTHER_USER}", **self._knobs}
-        if slurm_user := knobs.get("LAB_SLURM_USER"):
-            self._share_state_with(slurm_user)
+        knobs |= {"LAB_USERS": f"{USER} {OTHER_USER}", "LAB_SLURM_USER": SLURM_USER, **self._knobs}
+        self._share_state_with(knobs["LAB_SLURM_USER"])
         if self._lending:
             knobs = lending_knobs(self.site.directory, self.prefix, knobs)
         subprocess.run(["bash", HERE / "cluster.sh", "start", self.directory], env=os.environ | knobs, check=True)
@@ -141,6 +136,12 @@ class Cluster:
 
     def restart_slurmd(self):
         subprocess.run(["bash", HERE / "cluster.sh", "restart-slurmd", self.directory], check=True)
+
+    def upgrade(self, release):
+        self.release, self.prefix = release, prefix_of(release)
+        self.environment["PATH"] = f"{self.prefix}/bin:{self.prefix}/sbin:{self.environment['PATH']}"
+        command = ["bash", HERE / "cluster.sh", "upgrade", self.directory]
+        subprocess.run(command, env=os.environ | {"SLURM_PREFIX": str(self.prefix)}, check=True)
 
     def clear(self):
         self.run("scancel", "-u", USER)

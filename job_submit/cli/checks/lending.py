@@ -15,16 +15,14 @@ from feature_store.slurm.lending import (
 from feature_store.slurm.limits_reader import PROLOG_NAME, has_prolog
 from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
 from job_submit.config.loading import Config
-from job_submit.node import cgroup_conf
 
 _NAMES_SHOWN = 5
-_INSTALL = "Run `slurmfit node install`, add its line to plugstack.conf and restart slurmd there"
+_INSTALL = "Install slurmfit-agent there, or read `journalctl -u slurmfit-plugin`, and check plugstack.conf."
 
 
 def check_lending(settings: dict[str, str], config: Config) -> Iterator[Finding]:
     """Says nothing at a site that has not begun to lend."""
     nodes = [node for node in slurm.show("node") if node.get("Partitions")]
-    settings = cgroup_conf.as_on_disk(settings)
     yield from _check_limits(settings, nodes)
     in_rules = any(
         isinstance(memory := rule.overrides.get("memory"), dict) and memory.get("lend")
@@ -39,18 +37,12 @@ def _check_limits(settings: dict[str, str], nodes: list[dict[str, str]]) -> Iter
     running = [node for node in nodes if plugin_on(node) != Plugin.UNKNOWN]
     bare = [node for node in running if plugin_on(node) == Plugin.ABSENT]
     # A floor of half a node is no site's own setting, and hardly a limit.
-    if unlimited := [node for node in bare if 2 * min_ram_mib >= int(node["RealMemory"])]:
-        found = (
-            f"MinRAMSpace is {min_ram_mib:.0f} MiB, so with no plugin jobs have no memory limit on {_names(unlimited)}"
-        )
-        yield Finding("lending plugin", PROBLEM, found, f"{_INSTALL}, or take MinRAMSpace out of cgroup.conf.")
-    elif any(word_of(node) for node in running):
-        fix = f"{_INSTALL}. Until then, see that MinRAMSpace is not raised in those nodes' own cgroup.conf."
-        yield finding("lending plugin", not bare, f"on {_names(running)}", f"not on {_names(bare)}", fix, WARNING)
-    smallest_mib = min((int(node["RealMemory"]) for node in nodes), default=0)
-    if nodes and (percent := cgroup_conf.swap_percent_needed(settings, min_ram_mib, smallest_mib)):
-        found = f"lower than MinRAMSpace on nodes of {smallest_mib} MiB, where Slurm may fail to start jobs"
-        yield Finding("swap limit", PROBLEM, found, f"Set MaxSwapPercent={percent} in cgroup.conf, and restart slurmd.")
+    if unlimited := [node for node in running if 2 * min_ram_mib >= int(node["RealMemory"])]:
+        found = f"is {min_ram_mib:.0f} MiB, so without the plugin jobs have no memory limit on {_names(unlimited)}"
+        status = PROBLEM if Plugin.ABSENT in map(plugin_on, unlimited) else WARNING
+        yield Finding("MinRAMSpace", status, found, "Take it out, once every node has this release's plugin or none.")
+    if any(map(word_of, running)):
+        yield finding("lending plugin", not bare, f"on {_names(running)}", f"not on {_names(bare)}", _INSTALL, WARNING)
 
 
 def _check_nodes_lend(settings: dict[str, str], nodes: list[dict[str, str]]) -> Finding:
@@ -63,10 +55,9 @@ def _check_nodes_lend(settings: dict[str, str], nodes: list[dict[str, str]]) -> 
     closed = {name for node in others for name in node["Partitions"].split(",")} - lending
     states = {plugin_on(node) for node in others}
     if Plugin.ABSENT in states:
-        fix = f"{_INSTALL}. Then add its settings to cgroup.conf."
+        fix = _INSTALL
     elif Plugin.LOADED in states:
-        lines = cgroup_conf.lines_for(settings, [int(node["RealMemory"]) for node in nodes])
-        fix = f"Use task/cgroup and proctrack/cgroup, set {', '.join(lines)} in cgroup.conf, and restart slurmd."
+        fix = "Use task/cgroup and proctrack/cgroup, set ConstrainRAMSpace=yes in cgroup.conf, and restart slurmd."
     elif Plugin.NO_AGENT in states:
         fix = "Start slurmfit-agent there."
     else:

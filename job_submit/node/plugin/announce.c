@@ -94,24 +94,28 @@ static bool names_plugin(const char *path, int depth)
 static const char *ability(void)
 {
 	if (!names_plugin(plugstack, 0))
-		return "removed";
+		return "";
 	if (!can_lend(read_settings()))
 		return "loaded";
 	return ledger->agent_at && since(ledger->agent_at) < AGENT_GONE_AFTER ? "lends" : "no_agent";
 }
 
-/* Replaces our word, or else adds it to the admin's text. */
+/* Replaces our word, or else adds it to the admin's text. With no state, takes it out. */
 static bool set_word(const node_info_t *node, const char *state)
 {
 	const char *comment = node->comment ? node->comment : "", *old = strstr(comment, WORD);
+	int kept = (int)(old ? (size_t)(old - comment) : strlen(comment));
 	update_node_msg_t update;
+	char word[80] = "";
 	bool done;
 
 	slurm_init_update_node_msg(&update);
 	update.node_names = node_name;
-	if (asprintf(&update.comment, "%.*s%s" WORD "%lld,%s%s", (int)(old ? (size_t)(old - comment) : strlen(comment)),
-		     comment, old || !*comment ? "" : " ", (long long)node->slurmd_start_time, state,
-		     old ? strchrnul(old, ' ') : "") < 0)
+	if (*state)
+		snprintf(word, sizeof(word), "%s" WORD "%lld,%s", old || !*comment ? "" : " ", (long long)node->slurmd_start_time, state);
+	else if (old && kept)
+		kept--;
+	if (asprintf(&update.comment, "%.*s%s%s", kept, comment, word, old ? strchrnul(old, ' ') : "") < 0)
 		return false;
 	done = !strcmp(update.comment, comment) || !slurm_update_node(&update);
 	free(update.comment);
@@ -210,6 +214,7 @@ void start_announcing(void)
 	node_name = find_node_name();
 	plugstack = slurm_conf.plugstack ? strdup(slurm_conf.plugstack) : get_extra_conf_path("plugstack.conf");
 	make_ledger();
+	write_lifted_limits();
 	start_thread(&ticker, each_second);
 #if SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(24, 11, 0)
 	pthread_atfork(NULL, NULL, follow_daemon);

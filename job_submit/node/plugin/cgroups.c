@@ -183,15 +183,21 @@ size_t refresh_statistics(void)
 
 static bool is_in_ledger(const char *directory)
 {
+	unsigned long long job_id = 0;
 	struct stat status;
 
-	for (uint64_t place = stat(directory, &status) ? 0 : ledger->places_used; place--;)
-		if (ledger->jobs[place].job_id && ledger->jobs[place].cgroup_inode == status.st_ino)
+	/* A job that is starting has yet to note its cgroup. If that has no id in its name, it counts twice meanwhile. */
+	sscanf(strrchr(directory, '/'), "/job_%llu", &job_id);
+	for (uint64_t place = stat(directory, &status) ? 0 : ledger->places_used; place--;) {
+		const struct job *job = ledger->jobs + place;
+
+		if (job->job_id && (job->cgroup_inode ? job->cgroup_inode == status.st_ino : job->job_id == job_id))
 			return true;
+	}
 	return false;
 }
 
-/* The limit of a job that began before the plugin did. One that is starting now has MinRAMSpace, and a place. */
+/* The limit of a job that began before the plugin did. */
 static uint64_t earlier_jobs_limit(const char *directory)
 {
 	uint64_t bytes = read_number(directory, hard_limit_name(ledger->v1), "\n");

@@ -50,11 +50,22 @@ struct settings read_settings(void)
 	return settings;
 }
 
-/* Each step's start writes MinRAMSpace as the job's limit, which fails if the job holds more than that. */
 bool can_lend(struct settings settings)
 {
-	return settings.constrains_ram && settings.can_freeze && ledger && ledger->real_mib &&
-	       settings.min_ram_mib >= ledger->real_mib;
+	return settings.constrains_ram && settings.can_freeze && ledger && ledger->real_mib && can_lift();
+}
+
+static double total_bytes(void)
+{
+	double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+
+	return ledger && ledger->real_mib ? (double)ledger->real_mib * MIB : installed;
+}
+
+/* A MinRAMSpace of half the node is no site's own floor. An earlier release had it raised, for lending. */
+bool has_no_limits(struct settings settings)
+{
+	return 2 * (double)settings.min_ram_mib * MIB >= total_bytes();
 }
 
 static uint64_t within(double bytes, double least, double most)
@@ -65,8 +76,7 @@ static uint64_t within(double bytes, double least, double most)
 /* 0 MiB is the whole node. */
 struct limits limits_for(uint64_t mib, struct settings settings)
 {
-	double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-	double total = ledger && ledger->real_mib ? (double)ledger->real_mib * MIB : installed;
+	double total = total_bytes();
 	double bytes = mib ? (double)mib * MIB : total, least = (double)settings.min_ram_mib * MIB;
 	struct limits limits = {0};
 

@@ -45,7 +45,13 @@ struct limits {
 };
 struct settings read_settings(void);
 bool can_lend(struct settings settings);
+bool has_no_limits(struct settings settings);
 struct limits limits_for(uint64_t mib, struct settings settings);
+
+/* lift.c */
+void write_lifted_limits(void);
+bool can_lift(void);
+bool lift_slurms_limits(void);
 
 /* files.c */
 bool write_text(const char *directory, const char *name, const char *text);

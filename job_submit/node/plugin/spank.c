@@ -1,15 +1,15 @@
 /*
  * Lends memory: Slurm books slurmfit's figure, and the node lets the job use what its owner asked for.
  *
- * The site raises MinRAMSpace to the node's size, so Slurm's own limits hold nobody. This plugin then sets each
- * job's true limits as its steps start. See docs/lending.md.
+ * As each step of a job with a loan starts, this plugin lifts Slurm's own limits (lift.c) and sets those of the
+ * owner's request. See docs/lending.md.
  *
  *   in slurmstepd   enters the job in the node's ledger (ledger.c), holds it at its grant (grants.c, hold.c,
  *                   brake.c, launchers.c) and stops its clock meanwhile (pause.c)
  *   in slurmd       says that the node lends (announce.c), and closes it while a job waits (closing.c)
  *   in srun         fits a step's memory into the booking (steps.c)
  *
- * plugstack.conf:  required DIR/slurmfit_lend.so [min_ram_space=MIB]
+ * plugstack.conf:  optional DIR/slurmfit_lend.so [min_ram_space=MIB]
  */
 #include <errno.h>
 #include <signal.h>
@@ -28,7 +28,8 @@ SPANK_PLUGIN(slurmfit_lend, 1)
 #define SPREAD_PER_NODE 2
 #define LONGEST_SPREAD (2 * SECOND)
 
-static bool active;
+/* `lifted` says that Slurm's limits hold nobody, so that this step's are ours to set. */
+static bool active, lifted, unwatched;
 static atomic_bool launched;
 static struct thread ticker;
 /* `job` is the job's place in the ledger, or else `unlisted`. */
@@ -69,7 +70,8 @@ static void follow_shrink(void)
 	if (spank_get_item((spank_t)&handle, S_JOB_ALLOC_MEM, &mib) || !mib || mib == job_mib)
 		return;
 	set_limits_from(job_mib = mib, step_mib ? LEAST(step_mib, mib) : mib);
-	limit_step(step_limits);
+	if (lifted)
+		limit_step(step_limits);
 	shrink_to(mib);
 }
 #endif
@@ -92,7 +94,7 @@ static uint64_t each_second(void)
 	follow_shrink();
 #endif
 	/* A step that fails or hangs as it starts has had Slurm raise the job's limit, and never reaches our hook. */
-	refusals = job_limit_is_above(job_limits) && !limit_job(job_limits) && errno == EBUSY ? refusals + 1 : 0;
+	refusals = lifted && job_limit_is_above(job_limits) && !limit_job(job_limits) && errno == EBUSY ? refusals + 1 : 0;
 	/* v2 kills a job that has grown past its limit meanwhile. v1 only refuses the limit. */
 	if (refusals == SECONDS_PAST_LIMIT && first_task > 0) {
 		slurm_error("slurmfit: job %s holds more than its memory limit, so this step is killed", job->name);
@@ -150,7 +152,7 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 	for (int index = 0; index < count; index++)
 		sscanf(arguments[index], "min_ram_space=%llu", &min_ram_mib);
 	settings = read_settings();
-	if (!(active = settings.constrains_ram && settings.min_ram_mib > min_ram_mib))
+	if (!settings.constrains_ram)
 		return ESPANK_SUCCESS;
 
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
@@ -160,11 +162,16 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 	spank_get_item(spank, S_STEP_ALLOC_MEM, &booked_step_mib);
 	spank_get_item(spank, S_JOB_STEPID, &step_id);
 	find_job(spank);
-	settings.min_ram_mib = min_ram_mib;
+	if ((lifted = has_no_limits(settings)))
+		settings.min_ram_mib = min_ram_mib;
+	if (job->booked_mib)
+		lifted |= lift_slurms_limits();
+	if (!(active = lifted || job != &unlisted))
+		return ESPANK_SUCCESS;
 	set_limits_from(as_requested(job, job_mib), requested_for_step(spank, job, booked_step_mib));
 	if (step_id != SLURM_EXTERN_CONT)
 		spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks);
-	if (job != &unlisted && !prepare_hold(job, tasks)) {
+	if ((unwatched = job != &unlisted && !prepare_hold(job, tasks))) {
 		slurm_error("slurmfit: cannot watch the memory of job %s: %m", job->name);
 		return ESPANK_ERROR;
 	}
@@ -195,6 +202,14 @@ int slurm_spank_task_init(spank_t spank, int count, char **arguments)
 	return ESPANK_SUCCESS;
 }
 
+/* Slurm ignores an error from an optional plugin, and the task would run with no limit. */
+static int refuse_task(void)
+{
+	if (first_task > 0)
+		kill(first_task, SIGKILL);
+	return ESPANK_ERROR;
+}
+
 /* After Slurm has written its limits, and before any task runs. */
 int slurm_spank_task_post_fork(spank_t spank, int count, char **arguments)
 {
@@ -203,15 +218,17 @@ int slurm_spank_task_post_fork(spank_t spank, int count, char **arguments)
 	if (!active || launched)
 		return ESPANK_SUCCESS;
 	spank_get_item(spank, S_TASK_PID, &first_task);
+	if (unwatched)
+		return refuse_task();
 	if (!find_cgroups() || stat(cgroups.job, &cgroup)) {
 		slurm_error("slurmfit: cannot find the cgroups of job %s: %m", job->name);
-		return ESPANK_ERROR;
+		return refuse_task();
 	}
 	/* First, since a job that has a limit of its own and is not in the ledger is taken to be older than the plugin. */
 	job->cgroup_inode = cgroup.st_ino;
-	if (!limit_step(step_limits) || (!limit_job(job_limits) && errno != EBUSY)) {
+	if (lifted && (!limit_step(step_limits) || (!limit_job(job_limits) && errno != EBUSY))) {
 		slurm_error("slurmfit: cannot set the memory limits of job %s: %m", job->name);
-		return ESPANK_ERROR;
+		return refuse_task();
 	}
 	if (job != &unlisted)
 		start_hold(&step_limits);
