@@ -1,5 +1,5 @@
 #!/bin/sh
-# Creates the user and the directories. Nothing is started, and Slurm is not touched.
+# Creates the user and the directories. Nothing is started, and Slurm is not touched: `slurmfit setup` does that.
 set -e
 systemd-sysusers slurmfit.conf
 # A login node may have no group slurm, and needs no directories.

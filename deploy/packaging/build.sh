@@ -1,5 +1,6 @@
 #!/bin/bash
-# Builds slurmfit and slurmfit-agent for this distribution and processor. Building needs a package index.
+# Builds slurmfit and slurmfit-agent for this distribution and processor. Building needs a package index,
+# a C compiler, and the headers of Python and libpq.
 #   build.sh OUTPUT_DIRECTORY deb|rpm...        PYTHON is the target hosts' interpreter (default /usr/bin/python3).
 set -euo pipefail
 here=$(realpath "$(dirname "$0")")
@@ -33,7 +34,7 @@ Depends: python$python_version, $deb_needs
 Suggests: $deb_suggests
 Description: $summary
 END
-    dpkg-deb --root-owner-group -Zzstd -z3 --build "$root" "$output"
+    dpkg-deb --root-owner-group -Zzstd -z9 --build "$root" "$output"
     rm -r "$root/DEBIAN"
 }
 
@@ -51,6 +52,6 @@ package() {
 }
 
 name=slurmfit scripts=$here summary="Fits Slurm jobs' memory and time requests to what they will really use" \
-    deb_needs="libgomp1, lua-socket, systemd" rpm_needs="libgomp, lua-socket, systemd" deb_suggests=postgresql package
-name=slurmfit-agent scripts=$project/deploy/agent summary="Measures the Slurm jobs on a compute node for slurmfit" \
-    deb_needs="munge, systemd" rpm_needs="munge, systemd" deb_suggests=slurm-client package
+    deb_needs="libgomp1, libpq5, lua-socket, systemd" rpm_needs="libgomp, libpq, lua-socket, systemd" deb_suggests=postgresql package
+name=slurmfit-agent scripts=$project/deploy/agent summary="Lends memory to the Slurm jobs on a compute node, and measures them" \
+    deb_needs="gcc, libc6-dev, systemd" rpm_needs="gcc, glibc-devel, systemd" deb_suggests="libslurm-dev, munge" package

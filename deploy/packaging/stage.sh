@@ -6,7 +6,7 @@ root=$(realpath -m "$1")
 project=$(realpath "$(dirname "$0")/../..")
 environment=$root/opt/slurmfit
 
-bash "$project/deploy/packaging/environment.sh" "$root" /opt/slurmfit "$2"
+bash "$project/deploy/packaging/environment.sh" "$root" slurmfit "$2"
 install -d "$root"/usr/{bin,lib/slurmfit,lib/systemd/system,share/doc/slurmfit,share/slurmfit} "$root/etc/slurmfit"
 printf '#!/opt/slurmfit/bin/python -P\nfrom job_submit.cli.main import main\n\nif __name__ == "__main__":\n    main()\n' >"$root/usr/bin/slurmfit"
 chmod 755 "$root/usr/bin/slurmfit"

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.exports import SACCT
 from tests.support.waiting import needs
 
 ROOT = Path(__file__).parents[2]
 UNITS = sorted((ROOT / "deploy").rglob("*.service"))
-(ENFORCE,) = re.findall(r"^sed .*enforce.*$", (ROOT / "docs/install.md").read_text(), re.MULTILINE)
 # A throw-away view of this system, with no network, in which a package can really be installed.
 INSTALL = """
 set -e -o pipefail
@@ -32,18 +32,24 @@ kill $!
 wait $!
 dpkg -i slurmfit_*.deb
 slurmfit config check
-@ENFORCE@
+slurmfit mode enforce >/dev/null
 grep '^mode' /etc/slurmfit/slurmfit.toml | tr '\\n' ';'
-runuser -u slurmfit -- slurmfit demo --runs=300
+runuser -u slurmfit -- slurmfit demo --runs=300 --html /var/lib/slurmfit/demo.html
+sed -i /^database/d /etc/slurmfit/slurmfit.toml
+slurmfit ingest $EXPORT
+slurmfit jobs --parquet layers/jobs.parquet
+slurmfit ingest layers/jobs.parquet
+/opt/slurmfit/bin/python -c 'import psycopg; print("libpq through", psycopg.pq.__impl__)'
+grep '^==== ' /usr/share/doc/slurmfit/NOTICES
 stat -c '%U %G %a' /run/slurmfit
 COMP_WORDS='slurmfit rep' COMP_CWORD=1 _SLURMFIT_COMPLETE=bash_complete slurmfit
 systemd-analyze verify /usr/lib/systemd/system/slurmfit-*.service /usr/lib/systemd/system/slurmfit-*.timer
 for unit in /usr/lib/systemd/system/slurmfit-*.service; do
-    # Out of 100. The digest runs sendmail, which is setuid, and the agent is root and reads others' processes.
-    case $unit in *-digest.service) most=85 ;; *-agent.service) most=40 ;; *) most=25 ;; esac
+    # Out of 100. The digest runs sendmail, which is setuid, and the node's two units are root.
+    case $unit in *-digest.*) most=85 ;; *-plugin.* | *-agent.*) most=40 ;; *) most=25 ;; esac
     systemd-analyze security --offline=true --threshold=$most $unit | tail -n 1
 done
-find layers/etc -path '*/slurm/*' -o -name 'slurmfit-*' | sed 's/^/switched on: /'
+find layers/etc -path '*/slurm/*' -o -name 'slurmfit-*' ! -name slurmfit-agent.service | sed 's/^/switched on: /'
 dpkg --purge slurmfit slurmfit-agent
 test ! -e /opt/slurmfit -a ! -e /opt/slurmfit-agent
 """
@@ -57,7 +63,7 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def packages(tmp_path_factory):
-    needs("bash", "cc", "dpkg", "dpkg-deb", "rpmbuild", "/usr/bin/python3.11", root=True)
+    needs("bash", "cc", "dpkg", "dpkg-deb", "rpmbuild", "pg_config", "/usr/bin/python3.11", root=True)
     directory = tmp_path_factory.mktemp("packages")
     environment = os.environ | {"BUILD_PYTHON": sys.executable, "PYTHON": "/usr/bin/python3.11"}
     run(ROOT / "deploy/packaging/build.sh", directory, "deb", "rpm", env=environment)
@@ -66,10 +72,12 @@ def packages(tmp_path_factory):
 
 
 @pytest.mark.root
-def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(packages):
+def test_the_deb_installs_without_a_network_runs_and_switches_on_only_the_agent(packages):
     needs("unshare", "mount", "runuser", "systemd-analyze", "systemd-sysusers", "systemd-tmpfiles")
     (packages / "layers").mkdir()
-    output = run("unshare", "--mount", "--net", "bash", "-c", INSTALL.replace("@ENFORCE@", ENFORCE), cwd=packages)
+    environment = os.environ | {"EXPORT": str(SACCT / "cases/001-reqmem-per-cpu.txt")}
+    output = run("unshare", "--mount", "--net", "bash", "-c", INSTALL, cwd=packages, env=environment)
+    assert "libpq through c\n" in output and "==== numpy " in output
     assert '\nmode = "enforce";This history' in output
     assert "/etc/slurmfit/slurmfit.toml: valid; shadow mode" in output
     assert "slurmfit: memory 8G ->" in output
@@ -78,14 +86,6 @@ def test_the_deb_installs_without_a_network_runs_and_switches_nothing_on(package
     assert "plain,replay" in output
     assert output.count("Overall exposure level") == len(UNITS)
     assert "switched on" not in output
-
-
-def test_the_manuals_command_for_enforcing_changes_that_key_alone(tmp_path):
-    needs("sh", "sed")
-    rest = '[energy]\nmode = "off"\n[[rule]]\nmode = "shadow"\n'
-    (path := tmp_path / "slurmfit.toml").write_text(f'mode = "shadow"\n{rest}')
-    run("sh", "-c", ENFORCE.replace("/etc/slurmfit", str(tmp_path)))
-    assert path.read_text() == f'mode = "enforce"\n{rest}'
 
 
 @pytest.mark.root
