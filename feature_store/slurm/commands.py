@@ -119,6 +119,12 @@ def slurm_user(slurm_settings: dict[str, str]) -> str:
     return slurm_settings.get("SlurmUser", "root").partition("(")[0]
 
 
+def controller(slurm_settings: dict[str, str]) -> tuple[str, str]:
+    """The primary controller's name and address."""
+    name, _, address = slurm_settings["SlurmctldHost[0]"].rstrip(")").partition("(")
+    return name, address or name
+
+
 def sample_interval_s(slurm_settings: dict[str, str]) -> int | None:
     match = re.search(r"(?:^|task=)(\d+)", slurm_settings.get("JobAcctGatherFrequency", ""), re.IGNORECASE)
     return int(match[1]) or None if match else None

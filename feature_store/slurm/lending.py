@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from enum import StrEnum
 
-_WORD = "slurmfit_node"
+WORD = "slurmfit_node"
 # Before the node's name, in the name of the reservation that closes it while a job waits there.
 CLOSING_PREFIX = "slurmfit_"
 
@@ -25,7 +25,7 @@ _ANNOUNCED = (Plugin.LENDS, Plugin.NO_AGENT, Plugin.LOADED)
 
 def word_of(node: dict[str, str]) -> str:
     """What the plugin last wrote, or nothing. As the comment's first word, it is not a key of its own."""
-    return node.get(_WORD) or node.get("Comment", "").partition(f"{_WORD}=")[2]
+    return node.get(WORD) or node.get("Comment", "").partition(f"{WORD}=")[2]
 
 
 def plugin_on(node: dict[str, str]) -> Plugin:

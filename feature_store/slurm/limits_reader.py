@@ -91,11 +91,9 @@ def _site_limits(settings: dict[str, str], now: float, dump: AssociationDump) ->
         slurm_user=slurm.slurm_user(settings),
         rate_limit=_rate_limit(settings),
         time_min_is_soft=time_min_is_soft(settings),
-        epilog_installed=any(
-            _calls(EPILOG_NAME, path) for key, path in settings.items() if key.startswith("EpilogSlurmctld")
-        ),
+        epilog_installed=runs_script(settings, "EpilogSlurmctld", EPILOG_NAME),
         # The file itself may be only on the nodes.
-        task_prolog_installed=task_prolog.endswith(TASK_PROLOG_NAME) or _calls(TASK_PROLOG_NAME, task_prolog),
+        task_prolog_installed=task_prolog.endswith(TASK_PROLOG_NAME) or calls_script(TASK_PROLOG_NAME, task_prolog),
         federated=has_accounting
         and any(row["Federation"] for row in slurm.accounting_table("cluster", ["Federation"], f"name={cluster}")),
         takes_frequency="userspace" in settings.get("CpuFreqGovernors", "").lower(),
@@ -104,17 +102,21 @@ def _site_limits(settings: dict[str, str], now: float, dump: AssociationDump) ->
 
 
 def has_prolog(settings: dict[str, str]) -> bool:
-    return any(_calls(PROLOG_NAME, path) for key, path in settings.items() if key.startswith("PrologSlurmctld"))
+    return runs_script(settings, "PrologSlurmctld", PROLOG_NAME)
+
+
+def runs_script(settings: dict[str, str], setting: str, script: str) -> bool:
+    return any(calls_script(script, path) for key, path in settings.items() if key.startswith(setting))
 
 
 def time_min_is_soft(settings: dict[str, str]) -> bool:
     # Older releases show the option, as they show any word, and ignore it.
     return (
-        _release(settings) >= (23, 11) and "time_min_as_soft_limit" in settings.get("SchedulerParameters", "").lower()
+        release_of(settings) >= (23, 11) and "time_min_as_soft_limit" in settings.get("SchedulerParameters", "").lower()
     )
 
 
-def _release(settings: dict[str, str]) -> tuple[int, ...]:
+def release_of(settings: dict[str, str]) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", settings["SLURM_VERSION"])[:2]))
 
 
@@ -124,7 +126,7 @@ def _rate_limit(settings: dict[str, str]) -> RateLimit | None:
     return RateLimit(**{name: int(value) for name, value in given}) if "rl_enable" in parameters else None
 
 
-def _calls(script: str, pattern: str) -> bool:
+def calls_script(script: str, pattern: str) -> bool:
     """Whether a setting names this script of ours, or a site's script that calls it."""
     for path in map(Path, glob(pattern)):  # noqa: PTH207
         with suppress(OSError), path.open("rb") as file:
@@ -248,7 +250,7 @@ def _qos(
     settings: dict[str, str], partitions: list[dict[str, str]], nodes: list[dict[str, str]], quotas_hold_jobs: bool
 ) -> dict[str, Bounds]:
     fields = f"Name Flags UsageFactor MaxTRESPU MaxTRESPA MinTRES {_SHARED_FIELDS}".split()
-    fields += [field for field, since in _NEWER_FIELDS.items() if _release(settings) >= since]
+    fields += [field for field, since in _NEWER_FIELDS.items() if release_of(settings) >= since]
     found = {}
     for record in slurm.accounting_table("qos", fields):
         flags = set(record["Flags"].lower().split(",")) - {""}

@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _RELATIVE = re.compile(r"now(?:([+-]\d{1,9})(second|minute|hour|day|week)?s?)?")
 _JOB_ID = re.compile(r"[1-9]\d{0,9}([_+]\d{1,9})?(\.\w+)?", re.ASCII)
 _NAMED_HOURS = {"today": 0, "midnight": 0, "yesterday": -24, "tomorrow": 24, "noon": 12, "fika": 15, "teatime": 16}
+_WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday".split()
 _DATES = ("%m/%d/%y", "%m.%d.%y", "%m/%d", "%m.%d", "%m%d", "%m%d%y")
 _CLOCKS = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p", "%I:%M %p")
 _LISTS = {
@@ -56,11 +57,21 @@ def parse_moment(text: str, now: datetime) -> datetime:
 class Moment(click.ParamType[float]):
     name = "time"
 
+    def __init__(self, future: bool = False) -> None:
+        self._future = future
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        now, word = datetime.now(), value.strip().lower()
+        if self._future and word in _WEEKDAYS:
+            value = f"{now + timedelta(days=(_WEEKDAYS.index(word) - now.weekday() - 1) % 7 + 1):%Y-%m-%d}"
         try:
-            return parse_moment(value, datetime.now()).timestamp()
+            moment = parse_moment(value, now).timestamp()
         except (ValueError, OverflowError):
-            self.fail(f"{value!r} is not a time such as 2026-03-01, 2026-03-01T08:00 or now-7days.", param, ctx)
+            relative = "or now+7days" if self._future else "or now-7days"
+            self.fail(f"{value!r} is not a time such as 2026-03-01, 2026-03-01T08:00 {relative}.", param, ctx)
+        if self._future and moment <= now.timestamp():
+            self.fail(f"{value!r} has passed. Give a later time.", param, ctx)
+        return moment
 
 
 def _list_option(column: str, **options: Any) -> Callable[[F], F]:

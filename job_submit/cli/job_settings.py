@@ -36,7 +36,7 @@ def settings_lines(config: Config, limits: SiteLimits | None, given: dict[str, s
         yield "no rule matches, so the site's settings apply"
     for switch in known_pauses(config.state).in_force:
         if switch.selection.selects(job_ids=(), user=job.user, account=job.account, partition=job.partition):
-            yield f"it would not be changed now, because of the pause for {switch.selection}"
+            yield f"it would not be changed now, because of the pause for {switch}"
     yield ""
     values = by_whole_key(as_written(settings))
     # What the rules set comes first.

@@ -15,15 +15,25 @@ from job_submit.cli.invocation import Invocation
 from job_submit.reports.output import printable
 
 # Each is the name of a module in commands/, which has a function `command`.
-COMMANDS = (
-    "demo ingest jobs forget train model serve guard hook node agent pause resume restore log explain report replay "
-    "tune config policy doctor digest predict advise compare energy"
-).split()
+GROUPS = {
+    "Every day, for admins": "doctor report log explain pause resume restore mode",
+    "For users, who can also run explain and report on their own jobs": "predict",
+    "Trying it and setting it up": "demo replay tune setup config uninstall",
+    "Now and then": "jobs policy model forget compare energy hook node",
+    "Run by systemd": "serve guard advise agent ingest train digest",
+}
+COMMANDS = " ".join(GROUPS.values()).split()
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in GROUPS.items():
+            commands = {name.ljust(max(map(len, COMMANDS))): self.get_command(ctx, name) for name in names.split()}
+            with formatter.section(title):
+                formatter.write_dl([(name, each.get_short_help_str(200)) for name, each in commands.items() if each])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from feature_store.db.clusters import lock_state
 from feature_store.errors import SlurmfitError
@@ -16,7 +17,9 @@ from job_submit.state.directory import StateDir, publish, read_published
 from job_submit.state.pauses import Pause, Selection, known_pauses
 
 
-def set_paused(invocation: Invocation, selections: list[Selection], paused: bool) -> tuple[Pause, Pause]:
+def set_paused(
+    invocation: Invocation, selections: list[Selection], paused: bool, until: float | None = None, note: str = ""
+) -> tuple[Pause, Pause]:
     """Returns the pauses before and after.
 
     The file acts on this controller's next submission. Other controllers learn of it through the store.
@@ -24,13 +27,14 @@ def set_paused(invocation: Invocation, selections: list[Selection], paused: bool
     state, now = invocation.config.state, time.time()
     state.create()
     before = known_pauses(state)
-    after = _update_file(state, lambda known: known.switched(selections, paused, now))
+    switched = partial(Pause.switched, selections=selections, paused=paused, now=now, until=until, note=note)
+    after = _update_file(state, switched)
     try:
         cluster = invocation.cluster
         with invocation.store.transaction() as connection:
             stored = stored_pause(lock_state(connection, cluster))
             before = before.merged(stored)
-            after = _update_file(state, lambda known: known.merged(stored).switched(selections, paused, now))
+            after = _update_file(state, lambda known: switched(known.merged(stored)))
             store_pause(connection, cluster, after)
     except SlurmfitError as error:
         warn(f"done on this controller only; repeat it on any other, because {error}")

@@ -1,5 +1,6 @@
 """Gives selected jobs their requests back. Needs only Slurm."""
 
+import time
 from pathlib import Path
 
 from feature_store.errors import SlurmfitError
@@ -7,13 +8,17 @@ from job_submit.cli.invocation import Invocation
 from job_submit.config.settings import Settings
 from job_submit.guardian.actions import restore_all
 from job_submit.guardian.queue import QueuedJob, read_queue
+from job_submit.guardian.remedies import has_our_memory_limit
 from job_submit.reports.output import say, warn
 from job_submit.state.directory import StateDir
 from job_submit.state.pauses import Selection, whole_job_id
 from job_submit.state.problem_log import log_to_stderr
 
+LOOK_EVERY_S = 5
+IDS_SHOWN = 10
 
-def restore(invocation: Invocation, selections: list[Selection], why: str) -> None:
+
+def restore(invocation: Invocation, selections: list[Selection], why: str, wait: bool = False) -> None:
     log_to_stderr()
     try:
         state = invocation.config.state
@@ -30,6 +35,19 @@ def restore(invocation: Invocation, selections: list[Selection], why: str) -> No
         raise SlurmfitError(
             f"Slurm refused {len(refusals):,}. Run it again as an Operator. The first was {refusals[0]}"
         )
+    shown: list[str] = []
+    while wait and (jobs := [job for job in read_queue() if _is_selected(job, selections) and _depends_on_us(job)]):
+        # One that was preempted or requeued meanwhile is waiting again.
+        restore_all(state, why, jobs)
+        if (ids := [job.job_id for job in jobs]) != shown:
+            say(f"waiting for {len(ids):,} jobs with less memory to end: {' '.join(ids[:IDS_SHOWN])}. Ctrl-C is safe.")
+        shown = ids
+        time.sleep(LOOK_EVERY_S)
+
+
+def _depends_on_us(job: QueuedJob) -> bool:
+    """A job that is completing has yet to pass the epilog."""
+    return has_our_memory_limit(job) and (job.waiting or job.active or job.state == "COMPLETING")
 
 
 def _is_selected(job: QueuedJob, selections: list[Selection]) -> bool:

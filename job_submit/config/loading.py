@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tomllib
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,11 +93,19 @@ def load_config(path: Path | None) -> Config:
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(
-            f'{path} is not valid TOML: {error}. Put text in straight quotes, as in mode = "shadow".'
-        ) from None
+        raise ConfigError(f"{path} is not valid TOML: {error}. {_toml_fix(content, error)}") from None
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def _toml_fix(content: bytes, error: Exception) -> str:
+    """Text that was pasted from a page can hold characters that no editor shows."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = content.decode("utf-8-sig").split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isprintable() or found in "\t\r":
+        return 'Put text in straight quotes, as in mode = "shadow".'
+    name = unicodedata.name(found, "control character").lower()
+    return f"It has an invisible character there, U+{ord(found):04X} ({name}). Delete it, or type a plain space."
 
 
 def parse_config(values: dict[str, Any], path: Path | None = None) -> Config:

@@ -162,7 +162,9 @@ class Replay(Section, frozen=True):
 
 
 class Advice(Section, frozen=True):
-    host: Annotated[str, _doc("Address on which `slurmfit advise` listens, and at which users reach it.")] = "127.0.0.1"
+    host: Annotated[
+        str, _doc("Where `slurmfit advise` listens, and users reach it. Unset, an agent tries SlurmctldHost.")
+    ] = "127.0.0.1"
     port: Annotated[Port, _doc("Its port.")] = 9818
     munge_socket: Annotated[str | None, _doc("MUNGE's socket, if not the default.")] = None
     requests_per_minute: Annotated[int, _doc("Most requests from one user.", ge=1)] = 60
@@ -226,7 +228,7 @@ class Settings(JobSettings, frozen=True, kw_only=True):
         None
     )
     metrics_port: Annotated[Port | None, _doc("Serve Prometheus metrics on this port of 127.0.0.1.")] = None
-    hook: Annotated[Hook, _doc("The Lua module. Run `slurmfit hook install` again after a change.")] = Hook()
+    hook: Annotated[Hook, _doc("The Lua module. Run `slurmfit setup` again after a change.")] = Hook()
     guardian: Annotated[Guardian, _doc("The guardian.")] = Guardian()
     ingest: Annotated[Ingest, _doc("Reading accounting.")] = Ingest()
     replay: Annotated[Replay, _doc("The site, as a replay sees it.")] = Replay()

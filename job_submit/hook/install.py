@@ -10,17 +10,8 @@ from pathlib import Path
 from feature_store.marker import FREQUENCY_NOTE, RERUN_NOTE
 from feature_store.slurm.limits_reader import EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME
 from job_submit.config.loading import Config
-from job_submit.hook.site_script import MODULE_NAME, SITE_HOOK_NAME, last_lines, lua_text, names_module
-
-_NEW_SITE_HOOK = """function slurm_job_submit(job_desc, part_list, submit_uid)
-  return slurm.SUCCESS
-end
-
-function slurm_job_modify(job_desc, job_rec, part_list, modify_uid)
-  return slurm.SUCCESS
-end
-
-"""
+from job_submit.hook.site_script import MODULE_NAME, NEW_SITE_HOOK, SITE_HOOK_NAME, last_lines, lua_text, with_slurmfit
+from job_submit.hook.writes import Write
 
 
 def module_text(config: Config) -> str:
@@ -50,25 +41,15 @@ def _script_text(script: str, config: Config) -> str:
     return text
 
 
-def write_files(config: Config, directory: Path) -> None:
-    """A site's own job_submit.lua is left as it is."""
-    directory.mkdir(parents=True, exist_ok=True)
-    _write(directory / MODULE_NAME, module_text(config), 0o644)
-    _write(directory / EPILOG_NAME, epilog_text(config), 0o755)
-    _write(directory / PROLOG_NAME, _script_text(PROLOG_NAME, config), 0o755)
-    _write(directory / TASK_PROLOG_NAME, _script_text(TASK_PROLOG_NAME, config), 0o755)
-    site_hook = directory / SITE_HOOK_NAME
+def hook_writes(config: Config, directory: Path, edit: bool) -> list[Write]:
+    """A site's own job_submit.lua is left as it is, unless `edit` is set. It comes last, as it loads the module."""
+    writes = [Write(directory / MODULE_NAME, module_text(config).encode(), generated=True)]
+    for name in (EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME):
+        writes.append(Write(directory / name, os.fsencode(_script_text(name, config)), 0o755, generated=True))
+    path = directory / SITE_HOOK_NAME
     # With `>> job_submit.lua`, the shell has just made an empty one.
-    if not site_hook.exists() or not site_hook.stat().st_size:
-        _write(site_hook, _NEW_SITE_HOOK + last_lines(directory), 0o644)
-    elif names_module(site_hook.read_bytes()):
-        # slurmctld loads the module again only when job_submit.lua is newer.
-        site_hook.touch()
-
-
-def _write(path: Path, text: str, mode: int) -> None:
-    # slurmctld may read the file at any moment, and newer Slurm dies on one that does not load.
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text, encoding="utf-8")
-    draft.chmod(mode)
-    draft.replace(path)
+    if not path.exists() or not path.stat().st_size:
+        writes.append(Write(path, NEW_SITE_HOOK + last_lines(directory).encode()))
+    elif edit and (edited := with_slurmfit(path)):
+        writes.append(Write(path, edited))
+    return writes

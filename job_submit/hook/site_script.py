@@ -2,8 +2,6 @@
 
 import os
 import re
-import shutil
-import time
 from importlib import import_module
 from pathlib import Path
 
@@ -11,6 +9,15 @@ from feature_store.errors import SlurmfitError
 
 MODULE_NAME, SITE_HOOK_NAME = "slurmfit.lua", "job_submit.lua"
 LUA_VERSIONS = ("5.4", "5.3", "5.2", "5.1")
+NEW_SITE_HOOK = b"""function slurm_job_submit(job_desc, part_list, submit_uid)
+  return slurm.SUCCESS
+end
+
+function slurm_job_modify(job_desc, job_rec, part_list, modify_uid)
+  return slurm.SUCCESS
+end
+
+"""
 # What Lua skips at the start of a file: a byte order mark, and a line such as #!/usr/bin/lua.
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?(?:#.*\n?)?")
 # Inside a function, because a script may already have as many local variables as Lua allows.
@@ -33,6 +40,9 @@ if not package.loaded.slurmfit_loading then
   return result
 end
 """
+_PREPENDED = re.compile(
+    rb"-- Keep these lines first\. They run the rest .*\n.*slurmfit_loading.*\n(?:  .*\n){8}end\r?\n"
+)
 # Last lines that we printed, in this release or the first.
 _APPENDED = re.compile(
     rb"-- Keep these lines last, so that slurmfit .*\n"
@@ -74,23 +84,19 @@ def still_compiles(script: bytes, changed: bytes) -> bool:
     return bool(versions) and versions <= compiled(changed).keys()
 
 
-def edit(directory: Path) -> Path | None:
-    """Puts our lines first in the site's script, unless it loads the module itself. Returns the backup, if any."""
-    path = (directory / SITE_HOOK_NAME).resolve()
+def with_slurmfit(path: Path) -> bytes | None:
+    """The site's script with our lines first. None if it already loads the module, or is one that we wrote."""
     script = path.read_bytes()
     # With both sets of lines, each job would be changed twice.
     own = _APPENDED.sub(b"", script)
-    if names_module(own):
+    if names_module(own) or script == NEW_SITE_HOOK + last_lines(path.parent).encode():
         return None
-    lines = _FIRST_LINES.format(module=lua_text(str(directory / MODULE_NAME))).encode()
+    lines = _FIRST_LINES.format(module=lua_text(str(path.with_name(MODULE_NAME)))).encode()
     edited = _HEADER.sub(lambda header: header[0] + lines, own, count=1)
     if not still_compiles(script, edited):
         raise SlurmfitError(f"{path} is not valid Lua, so it was left as it is. Find the fault with `luac -p {path}`.")
-    backup, draft = path.with_name(f"{path.name}.{time.time():.0f}.bak"), path.with_name(f".{path.name}.new")
-    status = path.stat()
-    for copy in (backup, draft):
-        shutil.copy2(path, copy)
-        os.chown(copy, status.st_uid, status.st_gid)
-    draft.write_bytes(edited)
-    draft.replace(path)
-    return backup
+    return edited
+
+
+def without_slurmfit(script: bytes) -> bytes:
+    return _PREPENDED.sub(b"", _APPENDED.sub(b"", script))

@@ -1,8 +1,9 @@
 -- For `slurmfit doctor`: loads a job_submit.lua as slurmctld does, gives it one job, and prints what happened.
--- With a uid, it gives it that user's updates instead.
+-- Asked for `updates`, it gives it those of one uid instead, and for `floors` the least job in each partition.
 -- Writing, running programs and C modules get a stand-in, so that the trial changes nothing.
 -- luacheck: globals slurm io os package
-local path, version, c_path, modify_uid = ...
+local path, version, c_path, question = ...
+local subjects = { select(5, ...) }
 local stdout, open = io.stdout, io.open
 local module, calls, guessed = "", 0, false
 
@@ -79,7 +80,7 @@ local function try_updates()
       pn_min_memory = field == "min_mem_per_node" and value or slurm.NO_VAL64,
     }
     update[field] = value
-    local ran, answer = pcall(slurm_job_modify, update, job, {}, tonumber(modify_uid))
+    local ran, answer = pcall(slurm_job_modify, update, job, {}, tonumber(subjects[1]))
     if not ran or (guessed and (answer or 0) ~= 0) then
       return "unknown", "it depends on what a trial cannot give it"
     elseif (answer or 0) ~= 0 then
@@ -88,6 +89,21 @@ local function try_updates()
   end
   table.sort(refused)
   return #refused > 0 and "refuses" or "accepts", table.concat(refused, ", ")
+end
+
+-- The MiB and the minutes to which a job of 1 MiB and 1 minute is raised.
+local function try_floors()
+  local floors = {}
+  for index, name in ipairs(subjects) do
+    local least = { partition = name, min_mem_per_node = 1, pn_min_memory = 1, time_limit = 1 }
+    pcall(slurm_job_submit, setmetatable(least, { __index = job }), { [name] = { name = name } }, job.user_id)
+    local function figure(field)
+      return type(least[field]) == "number" and least[field] < NO_VAL and least[field] or 1
+    end
+    local mib = math.max(figure("min_mem_per_node"), figure("pn_min_memory"))
+    floors[index] = ("%.0f %.0f"):format(mib, figure("time_limit"))
+  end
+  return "floors", table.concat(floors, ",")
 end
 
 local function trial()
@@ -106,8 +122,8 @@ local function trial()
       return guessed and "unknown" or "broken", "it does not define " .. name
     end
   end
-  if modify_uid ~= "" then
-    return try_updates()
+  if question ~= "" then
+    return ({ updates = try_updates, floors = try_floors })[question]()
   end
   local attached = module_at(slurm_job_submit)
   local ran, answer = pcall(slurm_job_submit, job, {}, job.user_id)

@@ -18,7 +18,7 @@ from job_submit.server.feature_copy import FeatureCopy
 from job_submit.server.protocol import HookRequest
 from job_submit.server.snapshot import Snapshot, SnapshotFiles
 from job_submit.state.directory import StateDir, Watched
-from job_submit.state.pauses import Pause, Selection, whole_job_id
+from job_submit.state.pauses import ALL_JOBS, Pause, Selection, whole_job_id
 from job_submit.state.problem_log import ProblemLog, log
 from job_submit.state.status import LIMITS_VALID_S, Heartbeat
 from trainer.model.forecast import Forecaster
@@ -115,9 +115,9 @@ class SiteState:
         self._heartbeat.refresh()
         summary, limits, heartbeat = self.snapshot.store_summary, self.snapshot.limits, self._heartbeat.value
         pause = summary.pause.merged(self._pause.value)
-        self._paused = [each.selection for each in pause.switches if each.paused]
+        self._paused = [each.selection for each in pause.in_force]
         return Site(
-            paused=pause.paused,
+            paused=ALL_JOBS in self._paused,
             guardian_alive=heartbeat is not None and now < heartbeat.fresh_until,
             epilog_installed=limits is not None and limits.epilog_installed,
             ingest_stale=now - summary.ingested_at > settings.ingest.stale_after,

@@ -1,10 +1,12 @@
 """The pauses that admins have set: one for the whole site, and any number for some of its jobs."""
 
 import re
+import time
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from feature_store.units import format_time
 from job_submit.state.directory import StateDir, read_published
 
 # Where two controllers' clocks differ, a command still wins over all that it has seen.
@@ -44,16 +46,22 @@ def whole_job_id(job_id: str) -> str:
     return re.split(r"[_+]", job_id)[0]
 
 
-class Switch(Struct, frozen=True, kw_only=True):
+class Switch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The last `pause` or `resume` of one selection. A resume is kept, so that it overrides older copies."""
 
     selection: Selection
     paused: bool
     at: float
+    until: float | None = None
+    note: str = ""
+
+    def __str__(self) -> str:
+        until = f", until {format_time(self.until)[:19]}" if self.until else ""
+        return f"{self.selection}{until}" + (f" ({self.note})" if self.note else "")
 
 
 class Pause(Struct, frozen=True):
-    # For the whole site.
+    # For the whole site. Its switch is also among the others if it has an end or a note.
     paused: bool = False
     at: float = 0
     switches: tuple[Switch, ...] = ()
@@ -65,24 +73,30 @@ class Pause(Struct, frozen=True):
     @staticmethod
     def _of(latest: dict[Selection, Switch]) -> "Pause":
         whole_site, *others = (latest[selection] for selection in sorted(latest))
-        return Pause(paused=whole_site.paused, at=whole_site.at, switches=tuple(others))
+        own = [whole_site] if whole_site.until or whole_site.note else []
+        return Pause(paused=whole_site.paused, at=whole_site.at, switches=(*own, *others))
 
     @property
     def in_force(self) -> list[Switch]:
-        return [each for each in self._latest().values() if each.paused]
+        now = time.time()
+        return [each for each in self._latest().values() if each.paused and (each.until is None or now < each.until)]
 
     def merged(self, other: "Pause | None") -> "Pause":
         """For each selection, the later of the two."""
         both = [*self._latest().values(), *(other._latest().values() if other else ())]
         return self._of({each.selection: each for each in sorted(both, key=lambda each: each.at)})
 
-    def switched(self, selections: list[Selection], paused: bool, now: float) -> "Pause":
+    def switched(
+        self, selections: list[Selection], paused: bool, now: float, until: float | None = None, note: str = ""
+    ) -> "Pause":
         """A resume also ends every narrower pause."""
         latest = self._latest()
         narrower = [] if paused else [each for each in latest if any(given.includes(each) for given in selections)]
         for selection in (*selections, *narrower):
             before = latest.get(selection, Switch(selection=selection, paused=False, at=0))
-            latest[selection] = replace(before, paused=paused, at=max(now, before.at + _LATER_S))
+            latest[selection] = replace(
+                before, paused=paused, at=max(now, before.at + _LATER_S), until=until, note=note
+            )
         return self._of(latest)
 
 

@@ -4,11 +4,11 @@ import argparse
 import statistics
 import time
 
-from tests.support.cluster import SLURM_USER, Cluster, kind
+from tests.support.cluster import Cluster, kind
 from tests.support.waiting import until
 
 JOBS = 1000
-KNOBS = {"LAB_SLURM_USER": SLURM_USER, "LAB_FREQ": "30"}
+KNOBS = {"LAB_FREQ": "30"}
 # Memory is plentiful, so that smaller requests gain nothing and only the cost shows.
 PARTITION = "PartitionName=some Nodes=ALL MaxTime=2-0 MaxCPUsPerNode=32\n"
 SOFT = "SchedulerParameters=bf_interval=5,batch_sched_delay=0,time_min_as_soft_limit\n"

@@ -1,10 +1,9 @@
-"""With `mode = "enforce"` and nothing else set, on a cluster whose SlurmUser is not root."""
+"""With `mode = "enforce"` and nothing else set."""
 
 import json
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,6 @@ from tests.slurm.test_rescues import AS_ASKED, RAN, RERAN, after, ends
 from tests.support.cluster import OTHER_USER, SLURM_USER, USER, Cluster, kind
 from tests.support.waiting import needs, until
 
-MANUAL = (Path(__file__).parents[2] / "docs/install.md").read_text()
 NAMES = "steady jvm refused counted".split()
 HEAP = "class Heap { public static void main(String[] none) { System.out.println(new byte[400 << 20].length); } }"
 # As sites write it.
@@ -26,8 +24,7 @@ end
 
 @pytest.fixture(scope="module")
 def running():
-    knobs = {"LAB_SLURM_USER": SLURM_USER}
-    with Cluster(knobs=knobs, mode="enforce", assume_rerunnable=False) as cluster:
+    with Cluster(mode="enforce", assume_rerunnable=False) as cluster:
         cluster.site.learn(400, [kind(name) for name in NAMES])
         cluster.guardian = cluster.site.start("guard").wait_for("guarding")
         cluster.server = cluster.site.serve()
@@ -193,20 +190,6 @@ def test_settings_under_which_a_cap_would_not_kill_rule_it_out(cluster, file, ol
     finally:
         path.write_text(original)
         cluster.run("scontrol", "reconfigure")
-
-
-def test_the_manuals_removal_keeps_the_files_for_as_long_as_slurm_names_them(cluster):
-    """Last, because it takes slurmfit out."""
-    (command,) = re.findall(r"^scontrol show config.*$", MANUAL, re.MULTILINE)
-    command, conf = command.replace("/etc/slurm", str(cluster.site.directory)), cluster.etc / "slurm.conf"
-    prolog = cluster.site.directory / "slurmfit-task-prolog"
-    without_ours = re.sub("EpilogSlurmctld.*", "", conf.read_text())
-    for text, stays in ((f"{without_ours}TaskProlog={prolog}\n", True), (without_ours, False)):
-        conf.write_text(text)
-        cluster.run("scontrol", "reconfigure")
-        cluster.run("sh", "-c", command, check=False)
-        assert prolog.exists() == stays
-        assert ends(cluster, cluster.sbatch("plain", script="srun true")) == [RAN]
 
 
 def test_a_replay_on_slurm_decides_as_one_process_does_although_a_job_of_it_is_lost(cluster):

@@ -31,7 +31,6 @@ def running(postgres, release):
         site = cluster.site
         cluster.run("sacctmgr", "-i", "modify", "user", OPERATOR, "set", "AdminLevel=Operator")
         cluster.server = site.learn(700, KINDS).serve()
-        site.state.harm.mkdir()
         for path in (site.state.root, site.state.journal, site.state.harm, *site.state.root.glob("features.lmdb*")):
             shutil.chown(path, OPERATOR)
         cluster.guardian = None

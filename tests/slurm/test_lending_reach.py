@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from feature_store.slurm.load import PartitionLoad, read_load
-from tests.support.cluster import OTHER_USER, SLURM_USER, USER, Cluster, kind
+from tests.support.cluster import OTHER_USER, USER, Cluster, kind
 from tests.support.waiting import until
 
 NEXTFLOW = (Path(__file__).parents[1] / "data/workflows/nextflow-shaped.sh").read_text().partition("\n")[2]
@@ -21,8 +21,8 @@ KINDS = tuple(
 
 @pytest.fixture(scope="module")
 def running():
-    knobs, defaults = {"LAB_SLURM_USER": SLURM_USER}, {"assume_rerunnable": False, "control_share": 0.05}
-    with Cluster(knobs=knobs, lending=True, mode="enforce", **defaults) as cluster:
+    defaults = {"assume_rerunnable": False, "control_share": 0.05}
+    with Cluster(lending=True, mode="enforce", **defaults) as cluster:
         cluster.run("sacctmgr", "-i", "add", "qos", "bounded", "MaxTRESPerUser=mem=64G")
         cluster.run("sacctmgr", "-i", "modify", "user", USER, "set", "qos=normal,bounded", "defaultqos=normal")
         cluster.site.learn(400, KINDS).start("guard").wait_for("guarding")

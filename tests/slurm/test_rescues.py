@@ -42,8 +42,7 @@ def running(release):
         wrapper = own.write("site-epilog", "")
         wrapper.chmod(0o755)
         extra = f"EpilogSlurmctld={wrapper}\nKillWait=8\nPrologFlags=Contain\n"
-        knobs = {"LAB_SLURM_USER": SLURM_USER}
-        with Cluster(extra, epilog=False, knobs=knobs, release=release, **SETTINGS) as cluster:
+        with Cluster(extra, epilog=False, release=release, **SETTINGS) as cluster:
             wrapper.write_text(WRAPPER.format(work=cluster.work, site=cluster.site.directory))
             yield cluster
 

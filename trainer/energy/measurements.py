@@ -56,8 +56,10 @@ def _runs(lines: list[str]) -> list[dict[str, object]]:
 
 def _rows(lines: list[str]) -> Iterator[tuple[int, list[str]]]:
     """With their line numbers, from the header on."""
-    start = next((index for index, line in enumerate(lines) if re.search("(?i)family.*mhz|mhz.*family", line)), None)
-    if start is None:
+    # A header that lacks a column is still the line that names most of them.
+    named = [len(set(re.findall("family|mhz|seconds|joules", line.lower()))) for line in lines]
+    start = named.index(max(named)) if named else 0
+    if max(named, default=0) < 2:
         raise ValueError(f"it has no header. Start it with the line {','.join(COLUMNS)}, followed by any counters.")
     reader = csv.reader(lines[start:], delimiter=max(_DELIMITERS, key=lines[start].count), skipinitialspace=True)
     for row in reader:

@@ -31,7 +31,7 @@ def check_pauses(invocation: Invocation) -> Iterator[Finding]:
     for switch in pauses.in_force:
         named = zip(("-j", "-u", "-A", "-r"), astuple(switch.selection), strict=True)
         command = shlex.join(["slurmfit", "resume", *(word for pair in named if pair[1] for word in pair)])
-        found = f"paused since {format_time(switch.at)[:19]}: {switch.selection}"
+        found = f"paused since {format_time(switch.at)[:19]}: {switch}"
         yield Finding("pause", WARNING, found, f"Run `{command}`.")
 
 

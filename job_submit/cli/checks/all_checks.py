@@ -7,9 +7,10 @@ from feature_store.errors import SlurmfitError
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits_reader import read_site_limits
 from job_submit.cli.checks.activity import check_changes, check_pauses, check_ways
+from job_submit.cli.checks.agents import check_agents
 from job_submit.cli.checks.daemons import check_daemons
 from job_submit.cli.checks.findings import OK, PROBLEM, Finding
-from job_submit.cli.checks.hook import check_hook
+from job_submit.cli.checks.hook import check_floors, check_hook
 from job_submit.cli.checks.lending import check_lending
 from job_submit.cli.checks.sampling import check_sampling
 from job_submit.cli.checks.slurm_settings import check_slurm
@@ -29,6 +30,7 @@ def findings(invocation: Invocation) -> Iterator[Finding]:
         yield from check_slurm(settings, limits, config)
         yield from check_lending(settings, config)
         yield from check_hook(settings, config)
+        yield from check_floors(settings, config)
         yield from check_updates(settings, limits, config)
 
     groups: dict[str, Callable[[], Iterator[Finding]]] = {
@@ -36,6 +38,7 @@ def findings(invocation: Invocation) -> Iterator[Finding]:
         "store": lambda: check_store(invocation, settings.get("ClusterName"), now),
         "sampling": lambda: check_sampling(invocation, settings),
         "daemons": lambda: check_daemons(config, settings, now),
+        "agents": lambda: check_agents(invocation, settings),
         "pause": lambda: check_pauses(invocation),
         "changed jobs": lambda: check_changes(invocation, now),
         "ways": lambda: check_ways(invocation),

@@ -10,7 +10,12 @@ import sys
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
+from feature_store.errors import SlurmfitError
+from feature_store.request import Request
+from feature_store.slurm import commands as slurm
+from feature_store.units import MINUTE, format_seconds
 from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
 from job_submit.config.loading import Config
 from job_submit.hook.install import module_text
@@ -22,9 +27,13 @@ _LUA_DIRECTORIES = ("usr/lib/*/lua", "usr/lib*/lua", "usr/local/lib*/lua")
 _RUN_LUA = "import sys, {0}; {0}.LuaRuntime().globals().loadfile(sys.argv[1])(*sys.argv[2:])"
 
 
+def _plugins(settings: dict[str, str]) -> list[Path]:
+    return [Path(each) / "job_submit_lua.so" for each in settings.get("PluginDir", "").split(":")]
+
+
 def _linked_lua(settings: dict[str, str]) -> tuple[str, list[Path]]:
     """The version that Slurm's plugin links, and the directories of its C modules."""
-    plugins = [Path(each) / "job_submit_lua.so" for each in settings.get("PluginDir", "").split(":")]
+    plugins = _plugins(settings)
     linked = next((re.search(rb"liblua-?(5\.\d)", path.read_bytes()) for path in plugins if path.exists()), None)
     version = linked[1].decode() if linked else "5.?"
     return version, [path for pattern in _LUA_DIRECTORIES for path in Path("/").glob(f"{pattern}/{version}")]
@@ -43,15 +52,46 @@ def check_hook(settings: dict[str, str], config: Config) -> Iterator[Finding]:
     )
 
 
+def check_lua(settings: dict[str, str]) -> None:
+    """Raises SlurmfitError where a reconfigure with the Lua plugin would kill slurmctld."""
+    if not any(path.exists() for path in _plugins(settings)):
+        raise SlurmfitError("this Slurm has no job_submit/lua plugin. Build it with Lua's headers installed.")
+    path = _site_hook(settings)
+    if path.exists() and path.stat().st_size and (trial := _trial(path, *_linked_lua(settings)))[0] == "broken":
+        raise SlurmfitError(f"{path} does not load ({trial[2]}). Mend it first.")
+
+
+def unheeded_floors(settings: dict[str, str], config: Config) -> list[dict[str, Any]]:
+    """A rule for each partition in which the site's script raises small jobs to more than the policy's floors."""
+    names, rules = [each["PartitionName"] for each in slurm.show("partition")], []
+    outcome, _, floors = _trial(_site_hook(settings), *_linked_lua(settings), "floors", *names)
+    for name, text in zip(names, floors.split(",") if outcome == "floors" and floors else (), strict=False):
+        mib, minutes = map(int, text.split())
+        job = Request(cluster=settings["ClusterName"], partition=name, user="")
+        ours, rule = config.rule_set.resolve(job)[0], dict[str, Any]()
+        if mib > max(1, ours.memory.floor):
+            rule["memory"] = {"floor": f"{mib}M"}
+        if minutes * MINUTE > max(MINUTE, ours.time.floor):
+            rule["time"] = {"floor": format_seconds(minutes * MINUTE)}
+        rules += [{"match": {"partition": name}} | rule] if rule else []
+    return rules
+
+
+def check_floors(settings: dict[str, str], config: Config) -> Iterator[Finding]:
+    if names := ", ".join(rule["match"]["partition"] for rule in unheeded_floors(settings, config)):
+        found = f"the site's job_submit.lua raises small jobs in {names} above the policy's floors, so caps undercut it"
+        yield Finding("floors", WARNING, found, "Run `slurmfit setup`, or raise memory.floor and time.floor there.")
+
+
 def try_update(settings: dict[str, str], uid: int) -> tuple[str, str]:
     """Whether the site's slurm_job_modify "accepts" or "refuses" this user's updates, and which it refuses."""
     version, libraries = _linked_lua(settings)
-    outcome, _, detail = _trial(_site_hook(settings), version, libraries, str(uid))
+    outcome, _, detail = _trial(_site_hook(settings), version, libraries, "updates", str(uid))
     return outcome, detail
 
 
 def _check_site_hook(path: Path, version: str, libraries: list[Path], config: Config) -> Finding:
-    install = f"Run `slurmfit hook install --edit {path.parent}`."
+    install = f"Run `slurmfit setup`, or `slurmfit hook install --edit {path.parent}`."
     if not path.exists():
         return Finding("hook", PROBLEM, f"{path} does not exist", install)
     bytecode = compiled(path.read_bytes())
@@ -79,10 +119,10 @@ def _check_site_hook(path: Path, version: str, libraries: list[Path], config: Co
     return finding("hook", current, module, "written for another configuration or release", fix, WARNING)
 
 
-def _trial(path: Path, version: str, libraries: list[Path], modify_uid: str = "") -> list[str]:
+def _trial(path: Path, version: str, libraries: list[Path], question: str = "", *subjects: str) -> list[str]:
     """The outcome, the path of the module that was loaded, and any error."""
     version, modules = version if version in LUA_VERSIONS else LUA_VERSIONS[0], [f"{each}/?.so" for each in libraries]
-    arguments = [files("job_submit") / "hook/trial.lua", path, version, ";".join(modules), modify_uid]
+    arguments = [files("job_submit") / "hook/trial.lua", path, version, ";".join(modules), question, *subjects]
     command = [sys.executable, "-P", "-c", _RUN_LUA.format(lupa_module(version)), *map(str, arguments)]
     try:
         result = subprocess.run(

@@ -1,25 +1,24 @@
 """Checks Slurm's own settings."""
 
-import re
 from collections.abc import Iterator
 
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits import SiteLimits
-from feature_store.slurm.limits_reader import EPILOG_NAME
+from feature_store.slurm.limits_reader import EPILOG_NAME, TASK_PROLOG_NAME, release_of
 from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding, status_when_enforcing
 from job_submit.config.loading import Config
 
-OLDEST_SLURM, NEWEST_SLURM = (20, 11), (26, 5)
+OLDEST_SLURM, NEWEST_SLURM = (22, 5), (26, 5)
 
 
 def check_slurm(settings: dict[str, str], limits: SiteLimits, config: Config) -> Iterator[Finding]:
-    text = settings.get("SLURM_VERSION", "0.0")
-    known = OLDEST_SLURM <= tuple(map(int, re.findall(r"\d+", text)[:2])) <= NEWEST_SLURM
+    text = settings["SLURM_VERSION"]
+    known = OLDEST_SLURM <= release_of(settings) <= NEWEST_SLURM
     yield finding(
         "Slurm version",
         known,
         text,
-        f"{text} is outside 20.11 to 26.05",
+        f"{text} is outside 22.05 to 26.05",
         "Stay in shadow mode until the log looks right.",
         WARNING,
     )
@@ -36,6 +35,13 @@ def check_slurm(settings: dict[str, str], limits: SiteLimits, config: Config) ->
         fix,
         status_when_enforcing(config),
     )
+    if limits.federated:
+        found = "a sibling may run a job without its marker, so no job is changed"
+        yield Finding("federation", WARNING, found, "Use slurmfit here for advice and reports only.")
+    if config.settings.energy_mode != "off":
+        fix = f"Set TaskProlog to {TASK_PROLOG_NAME} on every node, and add UserSpace to CpuFreqGovernors."
+        can_lower = limits.task_prolog_installed and limits.takes_frequency
+        yield finding("CPU frequency", can_lower, "can be lowered", "cannot be lowered", fix, WARNING)
     fix = "Set JobRequeue=1 in slurm.conf."
     yield finding("JobRequeue", limits.requeue_by_default, "1", "0, so only --requeue jobs are capped", fix, WARNING)
     fix = "Use CR_Core_Memory or CR_CPU_Memory in SelectTypeParameters."

@@ -9,7 +9,7 @@ from feature_store.db.clusters import ClusterState, local_cluster, read_state
 from feature_store.db.run_table import latest_runs
 from feature_store.db.store import REVISION
 from feature_store.journal.set_aside import count_set_aside
-from feature_store.units import DAY, format_seconds
+from feature_store.units import DAY, HOUR, format_seconds
 from job_submit.cli.checks.findings import OK, PROBLEM, WARNING, Finding, finding
 from job_submit.cli.invocation import Invocation
 from trainer.training.registry import checked_at, load_tested_model
@@ -33,7 +33,8 @@ def check_store(invocation: Invocation, slurm_name: str | None, now: float) -> I
             lag_s, age_s = now - (state.ingested_at or 0), now - recent[0].end_time
             found = f"ingest ran {format_seconds(lag_s)} ago; the newest run ended {format_seconds(max(0, age_s))} ago"
             stale = lag_s > settings.ingest.stale_after
-            yield finding("data", not stale and age_s < OLD_DATA_S, found, found, fix, PROBLEM if stale else WARNING)
+            is_fresh = not stale and lag_s < HOUR and age_s < OLD_DATA_S
+            yield finding("data", is_fresh, found, found, fix, PROBLEM if stale else WARNING)
             found = f"{sum(run.peak_trusted for run in recent)} of the last {len(recent)} runs have a trusted peak"
             fix = "Ingest step rows too (no sacct -X), and see memory measurement."
             yield finding("peaks", any(run.peak_trusted for run in recent), found, found, fix, WARNING)

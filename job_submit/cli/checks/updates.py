@@ -16,7 +16,7 @@ from job_submit.state.harm import refused_accounts
 def check_updates(settings: dict[str, str], limits: SiteLimits, config: Config) -> Iterator[Finding]:
     heartbeat = config.state.heartbeat
     guardian = pwd.getpwuid(heartbeat.stat().st_uid if heartbeat.exists() else os.geteuid())
-    yield _check_level(guardian.pw_name, limits, config)
+    yield _check_level(guardian.pw_name, limits, config, "jobs" in settings.get("PrivateData", ""))
     yield check_rate_limit(config, limits, guardian.pw_name)
     for role, account in (("guardian", guardian), ("epilog", pwd.getpwnam(limits.slurm_user))):
         check, user = f"{role}'s updates", account.pw_name
@@ -34,7 +34,7 @@ def check_updates(settings: dict[str, str], limits: SiteLimits, config: Config) 
             yield Finding(check, WARNING, f"cannot tell whether slurm_job_modify accepts {user}: {detail}", f"{fix}.")
 
 
-def _check_level(user: str, limits: SiteLimits, config: Config) -> Finding:
+def _check_level(user: str, limits: SiteLimits, config: Config, jobs_are_private: bool) -> Finding:
     levels = [row["AdminLevel"] for row in slurm.accounting_table("user", ["AdminLevel"], user)] if limits.qos else []
     if user in ("root", limits.slurm_user) or "Administrator" in levels:
         return Finding("Operator level", OK, f"{user} can extend jobs and size waiting ones")
@@ -42,4 +42,6 @@ def _check_level(user: str, limits: SiteLimits, config: Config) -> Finding:
         fix = f"Run: sacctmgr modify user {user} set adminlevel=administrator"
         return Finding("Operator level", WARNING, f"{user} can extend jobs, but not size waiting ones", fix)
     fix = f"Run: sacctmgr add user {user} account=root adminlevel=administrator"
+    if jobs_are_private:
+        return Finding("Operator level", PROBLEM, f"PrivateData hides other users' jobs from {user}", fix)
     return Finding("Operator level", status_when_enforcing(config), f"{user} cannot extend jobs", fix)

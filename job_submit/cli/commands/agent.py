@@ -1,6 +1,15 @@
-import click
+from functools import cache
 
+import click
+from msgspec.structs import replace
+
+from feature_store.slurm import commands as slurm
 from job_submit.cli.invocation import Invocation, pass_invocation
+
+
+@cache
+def controller_address() -> str:
+    return slurm.controller(slurm.settings())[1]
 
 
 @click.command()
@@ -12,7 +21,10 @@ def command(invocation: Invocation) -> None:
     from job_submit.state.problem_log import log_to_stderr
 
     def send(reports: list[str]) -> list[str]:
-        return list(ask(config.settings.advice, "node-reports", {"reports": reports})["refused"])
+        advice = config.settings.advice
+        if "host" not in config.values.get("advice", {}):
+            advice = replace(advice, host=controller_address())
+        return list(ask(advice, "node-reports", {"reports": reports})["refused"])
 
     log_to_stderr()
     config = invocation.config

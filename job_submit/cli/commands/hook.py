@@ -8,7 +8,7 @@ from job_submit.reports.output import say
 
 @click.group()
 def command() -> None:
-    """Set up the files that slurmctld runs."""
+    """Write the files that slurmctld runs, for a site that is set up by hand."""
 
 
 @command.command()
@@ -19,12 +19,11 @@ def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     """Write slurmfit.lua and slurmfit-epilog into DIRECTORY, the one that holds slurm.conf."""
     from feature_store.slurm.limits_reader import EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME
     from job_submit.hook import site_script
-    from job_submit.hook.install import write_files
+    from job_submit.hook.install import hook_writes
 
     directory = directory.absolute()
     path = directory / site_script.SITE_HOOK_NAME
-    write_files(invocation.config, directory)
-    backup = site_script.edit(directory) if edit else None
+    *_, backup = [write.apply() for write in hook_writes(invocation.config, directory, edit)]
     # All of this may be appended to the script, whose last line may be unfinished. So it is all Lua.
     say()
     say(f"-- Wrote {site_script.MODULE_NAME} and {EPILOG_NAME} in {directory}. slurm.conf needs:")
@@ -37,7 +36,10 @@ def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     if backup:
         say(f"-- Added slurmfit to {path}. The file as it was is {backup}.")
     script, lines = path.read_bytes(), site_script.last_lines(directory)
-    if not site_script.names_module(script):
+    if site_script.names_module(script):
+        # slurmctld loads the module again only when job_submit.lua is newer.
+        path.touch()
+    else:
         say(f"-- {path} is yours and was left as it is. Run this command again with --edit to add slurmfit to it.")
         if site_script.still_compiles(script, script + b"\n" + lines.encode()):
             say("-- Add this at its end instead, if you prefer and the file always runs to its end:")

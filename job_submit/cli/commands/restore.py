@@ -7,9 +7,10 @@ from job_submit.state.pauses import Selection
 
 @click.command()
 @selection_options
+@click.option("--wait", is_flag=True, help="Then wait until none of them runs with less memory than it asked for.")
 @pass_invocation
-def command(invocation: Invocation, selections: list[Selection]) -> None:
+def command(invocation: Invocation, selections: list[Selection], wait: bool) -> None:
     """Give every queued and running job, or only these, its request back. Needs only Slurm."""
     from job_submit.cli.restoring import restore
 
-    restore(invocation, selections, "restore was run")
+    restore(invocation, selections, "restore was run", wait)

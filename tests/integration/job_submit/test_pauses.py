@@ -1,5 +1,7 @@
 """Pauses for some jobs only, against the real server, and what `doctor` and `config check` say of a site."""
 
+import json
+import re
 import signal
 import subprocess
 
@@ -71,6 +73,19 @@ def test_pauses_select_jobs_reach_a_second_controller_and_outlast_the_store():
             assert "for one reason: an admin ran slurmfit pause" in last
 
 
+def test_a_pause_with_an_end_is_listed_with_its_note_and_ends_by_itself():
+    with Site(**ENFORCING) as site:
+        site.learn(200).pretend_slurm().serve()
+        assert "T00:00:00 (thesis)" in site.run("pause", "-A", "chem", "--until", "Friday", "--note", "thesis").stdout
+        site.run("pause", "--until", "now+4", "--note", "upgrade")
+        assert not is_capped(site)
+        until(lambda: is_capped(site), interval=0.5)
+        assert not is_capped(site, account="chem")
+        findings = map(json.loads, site.run("doctor", "--json", fails=True).stdout.splitlines())
+        (listed,) = [each["found"] for each in findings if each["check"] == "pause"]
+        assert re.search(r"account chem, until .* \(thesis\)$", listed)
+
+
 def test_pauses_made_at_once_are_all_kept(site):
     site.run("pause", "-u", "first")
     commands = [subprocess.Popen(site.command("pause", "-u", user), env=site.environment) for user in "abc"]
@@ -88,7 +103,12 @@ def test_the_released_pause_file_still_pauses(site):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["restore", "-u", ""], "it is empty"), (["pause", "-A", " ,"], "it is empty"), (["pause", "-j", "x"], "job id")],
+    [
+        (["restore", "-u", ""], "it is empty"),
+        (["pause", "-A", " ,"], "it is empty"),
+        (["pause", "-j", "x"], "job id"),
+        (["pause", "--until", "yesterday"], "has passed"),
+    ],
 )
 def test_a_selection_that_cannot_be_meant_is_refused(site, arguments, message):
     assert message in site.refusal(*arguments)

@@ -61,6 +61,8 @@ def test_every_matching_rule_applies_and_a_later_one_wins(load):
         ("[time]\nfloor = 00:05:00", "write it in quotes"),
         ('Mode = "off"\nmode = "enforce"', "unknown key `Mode`"),
         ("mode = shadow", "is not valid TOML"),
+        ('mode\u00a0= "enforce"', "U+00A0 (no-break space)"),
+        ('notice = true\r\n\u200bmode = "off"', "U+200B (zero width space)"),
         ('[[rule]]\nmode = "off"', "rule 1: it has no `match`"),
         ('[[rule]]\nmatch = { queue = "a" }', "rule 1: unknown key `match.queue`"),
         ('[[rule]]\nmatch = {}\nsocket = "/a"', "`socket` is for the whole site"),

@@ -82,7 +82,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text):
 @pytest.mark.parametrize(
     ("old", "new", "problem"),
     [
-        ("family", "name", "no header"),
+        ("family", "name", "no column family"),
+        (PLAIN.partition("\n")[0], "", "no header"),
         ("joules", "watts", "no column joules"),
         ("cpu_busy", "Seconds", "two columns named seconds"),
         ("10.5", "10,5", "line 2 has 6 cells"),
