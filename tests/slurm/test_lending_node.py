@@ -148,7 +148,8 @@ def test_a_job_and_its_steps_see_what_their_owner_asked_for(cluster):
 @pytest.mark.parametrize("release", [NEWEST], indirect=True)
 def test_a_running_job_that_is_shrunk_keeps_the_lower_limit(cluster):
     script = "touch $SLURM_JOB_ID; until [ $(sh limits | tail -1) = 60 ]; do sleep 0.2; done; sh limits; "
-    script += "srun --mem=0 sh limits"
+    # Slurm refuses a step that starts in the second of the shrink.
+    script += "sleep 1; srun --mem=0 sh limits"
     for name in ("plain", marked(":m500n-200:lent")):
         job_id = cluster.sbatch(name, mem="200M", script=script)
         until((cluster.work / job_id).exists)

@@ -38,6 +38,8 @@ class ScriptedServer(threading.Thread):
         super().__init__(daemon=True)
         self.requests, self._replies, self._clients = [], list(replies), []
         self._socket = socket.create_server(str(path), family=socket.AF_UNIX)
+        # For SlurmUser.
+        path.chmod(0o666)
         self.start()
 
     def run(self):

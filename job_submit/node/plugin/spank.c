@@ -164,7 +164,8 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 	find_job(spank);
 	if ((lifted = has_no_limits(settings)))
 		settings.min_ram_mib = min_ram_mib;
-	if (job->booked_mib)
+	/* Also once a shrink has ended the loan, since the job's steps share a cgroup. */
+	if (job->requested_mib)
 		lifted |= lift_slurms_limits();
 	if (!(active = lifted || job != &unlisted))
 		return ESPANK_SUCCESS;
