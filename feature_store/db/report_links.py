@@ -43,8 +43,10 @@ def _write_figures(connection: sa.Connection, measured: list[Run], revision: int
         {f"its_{name}": getattr(run, name) for name in key} | {name: getattr(run, name) for name in AGENT_FIELDS}
         for run in measured
     ]
-    corrected = _run.corrected | (_run.revision <= folded_through)
-    connection.execute(update.values(revision=revision, corrected=corrected), rows)
+    # The run keeps its groups, so the refresh only replaces its entry in each.
+    corrected = _run.corrected & (_run.revision > folded_through)
+    first_revision = sa.func.coalesce(_run.first_revision, _run.revision)
+    connection.execute(update.values(revision=revision, first_revision=first_revision, corrected=corrected), rows)
 
 
 def _link_new_reports(connection: sa.Connection, cluster: str) -> set[tuple[str, int]]:

@@ -92,6 +92,8 @@ runs = Table(
     Column("backfilled", Boolean, nullable=False, server_default=false()),
     Column("program", BigInteger, nullable=False, server_default="0"),
     Column("script", BigInteger, nullable=False, server_default="0"),
+    # Only if its agents' figures have since given it a later revision.
+    Column("first_revision", BigInteger),
     Index("runs_by_revision", "cluster", "revision"),
     Index("runs_by_end", "cluster", "end_time"),
     Index("runs_by_user", "user", "end_time"),

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from feature_store.errors import SlurmfitError
 
 # The latest of migrations/versions.
-REVISION = "0010"
+REVISION = "0011"
 CONNECT_TIMEOUT_S = 5
 SQLITE_BUSY_TIMEOUT_S = 120
 COPY_FROM_ROWS = 500
@@ -163,9 +163,11 @@ def insert_new(
     connection: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Sequence[tuple[Any, ...]]
 ) -> int:
     """A faster `upsert`, for a caller whose lock ensures that none of the keys exists."""
-    if connection.dialect.name != "postgresql" or not rows:
-        return upsert(connection, table, columns, rows)
-    _copy(connection, table.name, table, columns, rows)
+    if rows and connection.dialect.name == "postgresql":
+        _copy(connection, table.name, table, columns, rows)
+    elif rows:
+        places = ", ".join("?" * len(columns))
+        connection.exec_driver_sql(f"INSERT INTO {table.name} ({_listed(columns)}) VALUES ({places})", list(rows))
     return len(rows)
 
 

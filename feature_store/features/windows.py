@@ -21,13 +21,20 @@ _NO_PEAKS = [-inf] * (PERIODS * PEAKS_IN_PERIOD)
 
 
 def merged(window: bytes, added: Iterable[bytes], runs: int = WINDOW_RUNS) -> bytes:
-    """An empty window is one with no runs yet. A group's entries all have one length."""
+    """An empty window is one with no runs yet. A group's entries all have one length.
+
+    A run's new entry replaces its old one. A peak that it lowers stays if the period has more runs than the window.
+    """
     new = sorted(added, reverse=True)
     size = len(new[0])
     old = [window[start : start + size] for start in range(HEADER.size, len(window), size)]
+    runs_added = {entry[:FLAGS_AT] for entry in new} if old else ()
+    others = [entry for entry in old if entry[:FLAGS_AT] not in runs_added]
+    if len(others) < len(old):
+        window, new = _without_peaks_after(window, old[runs - 1 : runs]), sorted(new + others, reverse=True)
     kept: list[bytes] = []
     measured = 0
-    for entry in dict.fromkeys(sorted(new + old, reverse=True)):
+    for entry in dict.fromkeys(sorted(new + others, reverse=True)):
         is_measured = bool(entry[FLAGS_AT] & MEASURED)
         # Older runs stay for as long as the latest have too few measured peaks.
         if len(kept) < runs or is_measured:
@@ -36,6 +43,13 @@ def merged(window: bytes, added: Iterable[bytes], runs: int = WINDOW_RUNS) -> by
         if measured == runs:
             break
     return _merged_header(window, new) + b"".join(kept)
+
+
+def _without_peaks_after(window: bytes, last_in_order: list[bytes]) -> bytes:
+    """A header without the periods of which the window has every run. With no last entry, it is not full."""
+    period, *peaks = HEADER.unpack_from(window)
+    whole = period - ENTRY.unpack_from(last_in_order[0])[0] // PERIOD_S if last_in_order else PERIODS
+    return HEADER.pack(period, *_NO_PEAKS[: whole * PEAKS_IN_PERIOD], *peaks[whole * PEAKS_IN_PERIOD :])
 
 
 def _merged_header(window: bytes, newest_first: list[bytes]) -> bytes:

@@ -15,7 +15,7 @@ from feature_store.errors import SlurmfitError
 from feature_store.journal.records import Event
 from feature_store.journal.segments import events_since
 from feature_store.slurm.limits import SiteLimits
-from feature_store.units import DAY, MINUTE
+from feature_store.units import DAY, HOUR, MINUTE
 from job_submit.config.loading import Config
 from job_submit.config.settings import Memory
 from job_submit.guardian.history_queries import (
@@ -38,6 +38,8 @@ from trainer.training.held_out import HeldOut
 from trainer.training.registry import checked_at, load_tested_model
 
 COUNT_EVENTS_S = 15
+# A run cannot be taken out of the budget's sums, so agents' late figures reach those by a new count, at most so often.
+RECOUNT_S = HOUR
 
 
 class StoreSync:
@@ -56,6 +58,7 @@ class StoreSync:
         self._limits_stored_at = self._limits_written_at = self._counted_at = 0.0
         # The store's state when features and endings were last read from it.
         self._followed: ClusterState | None = None
+        self._outcomes_counted_at, self._has_late_figures = 0.0, False
         self._model_seen: tuple[str, int, float | None] | None = None
         self._held_out: HeldOut | None = None
         self._classes_for: Memory | None = None
@@ -109,7 +112,6 @@ class StoreSync:
     def _follow_history(self, connection: sa.Connection, state: ClusterState, now: float) -> None:
         # If this fails midway, the next round starts afresh.
         before, self._followed, cluster = self._followed, None, state.cluster
-        ours = (runs.c.cluster == cluster, runs.c.revision <= state.features_revision)
         if self._features is None:
             self._features = FeatureCopy(self.config.state.features)
         if (
@@ -118,24 +120,32 @@ class StoreSync:
             or before.features_revision > state.features_revision
             or len(self._features) > 2 * MAX_KEYS
         ):
-            since, outcomes = window_start(connection, cluster), Outcomes()
             self._features.write(read_summaries(connection, cluster, -1, MAX_KEYS), afresh=True)
-            for ending in accounted_endings(connection, *ours, runs.c.end_time >= since):
-                outcomes.add(ending)
-            for event in harm_events(connection, cluster, since):
-                outcomes.add_event(event)
-            self.outcomes = outcomes
+            self._count_outcomes(connection, state, now)
         elif before.features_revision < state.features_revision:
             self._features.write(read_summaries(connection, cluster, before.features_revision, MAX_KEYS), afresh=False)
             recent = runs.c.end_time >= window_start(connection, cluster)
-            endings = list(accounted_endings(connection, *ours, runs.c.revision > before.features_revision, recent))
+            changed = (*_folded(state), runs.c.revision > before.features_revision, recent)
+            is_new = sa.func.coalesce(runs.c.first_revision, runs.c.revision) > before.features_revision
+            endings = list(accounted_endings(connection, *changed, is_new))
             for ending in endings:
                 self.outcomes.add(ending)
             self._unwritten["ended"] = [(each.token, each.job_id) for each in endings if each.capped]
+            self._has_late_figures |= bool(connection.scalar(sa.select(sa.exists().where(*changed, ~is_new))))
+        if self._has_late_figures and abs(now - self._outcomes_counted_at) >= RECOUNT_S:
+            self._count_outcomes(connection, state, now)
         if not before or before.features_revision != state.features_revision:
             self.summary = replace(self.summary, families_by_trait=families_by_trait(connection, cluster))
         self._add_events(harm_events(connection, cluster, now - DAY))
         self._followed = state
+
+    def _count_outcomes(self, connection: sa.Connection, state: ClusterState, now: float) -> None:
+        since, outcomes = window_start(connection, state.cluster), Outcomes()
+        for ending in accounted_endings(connection, *_folded(state), runs.c.end_time >= since):
+            outcomes.add(ending)
+        for event in harm_events(connection, state.cluster, since):
+            outcomes.add_event(event)
+        self.outcomes, self._outcomes_counted_at, self._has_late_figures = outcomes, now, False
 
     def _add_events(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -168,3 +178,7 @@ class StoreSync:
             pause=stored_pause(state),
             frequency_plans=decode_plans(state.frequency_plans),
         )
+
+
+def _folded(state: ClusterState) -> tuple[sa.ColumnElement[bool], ...]:
+    return runs.c.cluster == state.cluster, runs.c.revision <= state.features_revision

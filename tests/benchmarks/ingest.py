@@ -1,8 +1,9 @@
-"""python -m tests.benchmarks.ingest [--runs N ...] [--one-user] [--sqlite] [--beside PROGRAM] [--slurm2sql PROGRAM]"""
+"""python -m tests.benchmarks.ingest [--runs N ...] [--one-user] [--sqlite] [--serve] [--beside PROGRAM]"""
 
 import argparse
 import csv
 import random
+import time
 from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
@@ -12,6 +13,7 @@ from feature_store.units import format_seconds
 from tests.benchmarks.measure import cost_of, word
 from tests.support.postgres import Postgres
 from tests.support.site import SLURMFIT, Site
+from tests.support.waiting import until
 
 COLUMNS = "JobID JobIDRaw User Account Partition State Submit Start End Elapsed Timelimit NNodes NCPUS NTasks "
 COLUMNS += "ReqMem AllocTRES MaxRSS TRESUsageInTot TotalCPU JobName"
@@ -27,7 +29,7 @@ def export(count, families=20_000, users=1000):
         submit = 1_700_000_000 + 29 * number
         start = submit + generator.randrange(600)
         submitted, started, ended = (
-            datetime.fromtimestamp(time).isoformat() for time in (submit, start, start + elapsed_s)
+            datetime.fromtimestamp(each).isoformat() for each in (submit, start, start + elapsed_s)
         )
         span, tres = f"{started}|{ended}|{format_seconds(elapsed_s)}", f"cpu={cpus},mem={gib}G,node=1"
         name, kib = word(family) + (f"_{number}" if number % 5 == 0 else ""), generator.randrange(1000, gib * 2**20)
@@ -40,10 +42,17 @@ def export(count, families=20_000, users=1000):
             yield f"{step_id}|{step_id}||proj||COMPLETED|{started}|{span}||1|{cpus}|1||{tres}|{usage}|{step}\n"
 
 
-def ingest_cost(program, path, postgres):
+def ingest_cost(program, path, postgres, serve):
     """Into an empty store. The CPU time leaves out Postgres's own."""
     with Site(program=program, **{"database": postgres.new_database()} if postgres else {}) as site:
-        return cost_of(site.command("ingest", path), env=site.environment)
+        cost = cost_of(site.command("ingest", path), env=site.environment)
+        if serve:
+            site.run("train")
+            started, server = time.perf_counter(), site.start("serve")
+            until(lambda: "serving model" in server.log and "listening on" in server.log, 300)
+            print(f"first start of {program}: {time.perf_counter() - started:.1f} s to the first model", flush=True)
+            server.stop()
+        return cost
 
 
 def slurm2sql_cost(program, path):
@@ -63,6 +72,7 @@ def main():
     parser.add_argument("--runs", type=int, nargs="+")
     parser.add_argument("--one-user", action="store_true", help="give every run one owner, to see that cost is linear")
     parser.add_argument("--sqlite", action="store_true", help="use SQLite in place of Postgres")
+    parser.add_argument("--serve", action="store_true", help="then train, and time the first start of the server")
     parser.add_argument("--beside", metavar="PROGRAM", help="also measure this slurmfit, such as the last release")
     parser.add_argument("--slurm2sql", metavar="PROGRAM", help="also measure this program on the smallest export")
     arguments = parser.parse_args()
@@ -72,9 +82,9 @@ def main():
         for count in counts:
             with path.open("w") as file:
                 file.writelines(export(count, families=20, users=1) if arguments.one_user else export(count))
-            show(f"{count:,} runs", ours := ingest_cost(SLURMFIT, path, postgres))
+            show(f"{count:,} runs", ours := ingest_cost(SLURMFIT, path, postgres, arguments.serve))
             if arguments.beside:
-                show(f"  {arguments.beside}", ingest_cost(arguments.beside, path, postgres), ours)
+                show(f"  {arguments.beside}", ingest_cost(arguments.beside, path, postgres, arguments.serve), ours)
             if arguments.slurm2sql and count == counts[0]:
                 show("  slurm2sql", slurm2sql_cost(arguments.slurm2sql, path), ours)
 

@@ -2,15 +2,20 @@
 
 import time
 
+import pytest
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from feature_store.db import schema
+from feature_store.db import feature_table, schema
+from feature_store.db.clusters import read_state
 from feature_store.db.erasure import remove_expired, remove_expired_reports, remove_user
 from feature_store.db.node_reports import write_reports
+from feature_store.features.updates import keyed_entries
 from feature_store.node_report import Series, Track
 from feature_store.readers.parquet import write_parquet
 from feature_store.units import DAY
+from job_submit.guardian.store_sync import RECOUNT_S, StoreSync
+from job_submit.state.problem_log import ProblemLog
 from tests.integration.feature_store.test_store import add, clean_pass, contents
 from tests.support.agents import report_of
 from tests.support.runs import START, run
@@ -37,6 +42,33 @@ def test_runs_and_features_are_the_same_whichever_comes_first_and_however_often(
     assert send(store, report_of(late), report_of(early, peak_mib=1.0)) == 1
     add(store, [early, fuller := replace(fuller, cpu_time_s=50)])
     assert contents(store) == clean_pass([measured(early), measured(late), measured(fuller)])
+
+
+@pytest.mark.parametrize("peak_mib", [50.0, 900.0])
+@pytest.mark.parametrize("hours_apart", [1, 100])
+def test_a_late_report_replaces_one_entry_in_each_group(store, monkeypatch, peak_mib, hours_apart):
+    *others, late = [run(hours_apart * number, size_hints=f"n={number}") for number in range(1, 40)]
+    add(store, [*others, late := replace(late, peak_memory_mib=150.0 if hours_apart == 1 else 700.0)])
+    expected, folded = clean_pass([*others, measured(late, peak_mib)]), []
+    monkeypatch.setattr(feature_table, "keyed_entries", lambda each: folded.append(each) or keyed_entries(each))
+    send(store, report_of(late, peak_mib=peak_mib))
+    add(store, [])
+    assert (contents(store), len(folded)) == (expected, 1)
+    with store.transaction() as connection:
+        assert read_state(connection, "north").features_generation == 0
+
+
+def test_the_budget_counts_a_run_once_and_takes_its_late_peak_within_the_hour(store, database_url, site):
+    site.configure(database=database_url, cluster="north")
+    site.state.create()
+    sync, unmeasured = StoreSync(site.config, ProblemLog()), run(peak_memory_mib=None, peak_trusted=False)
+    add(store, [unmeasured])
+    sync.refresh(START)
+    send(store, report_of(unmeasured))
+    add(store, [run(2)])
+    for seconds, with_peak in ((1, 1), (RECOUNT_S, 2)):
+        sync.refresh(START + seconds)
+        assert (sync.outcomes.spent.jobs, sync.outcomes.spent.measured_jobs) == (2, with_peak)
 
 
 def test_a_run_waits_for_every_node_and_takes_the_highest_peak_and_the_sum_of_energy(store):
