@@ -47,15 +47,15 @@ def _is_sound(text: str) -> bool:
 
     body, ending, _ = text.partition("end of trees")
     header, *trees = re.split(r"(?=Tree=)", body)
-    columns = range(int(max(numbers("max_feature_idx", header), default=-1)) + 1)
+    last_column = max(numbers("max_feature_idx", header), default=-1)
     return (
-        bool(ending and columns)
+        bool(ending and last_column >= 0)
         # Scores are written to an array with one place for each row.
         and numbers("num_(?:class|tree_per_iteration)", header) == [1, 1]
         and numbers("tree_sizes", header) == [len(tree) for tree in trees]
         and all(
             np.isfinite(leaves := numbers("leaf_value", tree)).all()
-            and all(column in columns for column in numbers("split_feature", tree))
+            and all(column.is_integer() and 0 <= column <= last_column for column in numbers("split_feature", tree))
             # Every node but the root, and every leaf, is the child of one node. Leaves are negative.
             and sorted(numbers("(?:left|right)_child", tree))
             == ([*range(-len(leaves), 0), *range(1, len(leaves) - 1)] if len(leaves) > 1 else [])
