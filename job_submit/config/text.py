@@ -51,7 +51,7 @@ def sample() -> str:
     lines = ["# slurmfit's configuration. Every key is shown with its default. Check it with `slurmfit config check`."]
     for section, keys in _sections():
         if section:
-            lines += ["", f"# {section.description}", f"[{section.name}]"]
+            lines += ["", f"[{section.name}]", f"# {section.description}"]
         for key in keys:
             value = "" if key.default is None else " " + toml_value(as_written(key.default))
             lines += ["", f"# {key.description}", f"#{key.name} ={value}"]

@@ -14,10 +14,17 @@ from feature_store.units import MINUTE, format_seconds
 from job_submit.advice.munge import MungeError, seal, unseal
 from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding
 from job_submit.cli.invocation import Invocation
+from job_submit.config.settings import Advice
 
 # An agent reports within ten seconds of a job's end, and within 80 after an outage.
 SILENT_AFTER_S = 5 * MINUTE
 _LOST = "the agents' peaks and timelines are not stored, and users cannot run predict, explain or report"
+
+
+def listens(advice: Advice) -> bool:
+    with suppress(OSError), socket.create_connection((advice.host, advice.port), timeout=5):
+        return True
+    return False
 
 
 def check_agents(invocation: Invocation, slurm_settings: dict[str, str]) -> Iterator[Finding]:
@@ -45,13 +52,10 @@ def check_agents(invocation: Invocation, slurm_settings: dict[str, str]) -> Iter
         return
     if not is_used:
         return
-    with socket.socket() as probe:
-        probe.settimeout(5)
-        listens = False
-        with suppress(OSError):
-            listens = not probe.connect_ex((advice.host, advice.port))
     place, fix = f"{advice.host}:{advice.port}", "Run: systemctl enable --now slurmfit-advise"
-    yield finding("advice service", listens, f"listening on {place}", f"not answering on {place}, so {_LOST}", fix)
+    yield finding(
+        "advice service", listens(advice), f"listening on {place}", f"not answering on {place}, so {_LOST}", fix
+    )
     fix = f"Start slurmfit-agent on the nodes, see that they can reach {place}, and read its log there."
     if last_report:
         silent_s = (last_run or 0) - last_report

@@ -5,8 +5,9 @@ import click
 
 from job_submit.cli.invocation import Invocation, pass_invocation
 from job_submit.cli.setup.options import change_options
+from job_submit.config.loading import Config
 from job_submit.reports.output import say
-from job_submit.state.directory import StateDir, read_published
+from job_submit.state.directory import read_published
 from job_submit.state.status import Heartbeat, ServerStatus
 
 START_WITHIN_S = 120
@@ -25,7 +26,7 @@ def command(invocation: Invocation, /, **options: bool) -> None:
     if options["dry_run"]:
         return
     started = time.time()
-    while not _daemons_work(invocation.config.state, started) and time.time() < started + START_WITHIN_S:
+    while not _daemons_work(invocation.config, started) and time.time() < started + START_WITHIN_S:
         time.sleep(1)
     status = subprocess.run(slurmfit("doctor"), cwd="/", check=False).returncode
     say(f"slurmfit is in {invocation.config.settings.mode} mode. `slurmfit mode` changes that.")
@@ -34,6 +35,11 @@ def command(invocation: Invocation, /, **options: bool) -> None:
     click.get_current_context().exit(status)
 
 
-def _daemons_work(state: StateDir, since: float) -> bool:
+def _daemons_work(config: Config, since: float) -> bool:
+    from job_submit.cli.checks.agents import listens
+
+    if "host" in config.values.get("advice", {}) and not listens(config.settings.advice):
+        return False
+    state = config.state
     status, heartbeat = read_published(state.server_status, ServerStatus), read_published(state.heartbeat, Heartbeat)
     return bool(status and status.synced and status.time > since and heartbeat and heartbeat.fresh_until > since)
