@@ -39,10 +39,12 @@ USERS = ["games", "daemon", "bin", "sys", "man", "lp", "mail", "news", "uucp", "
 SLURM_CONF = (
     f"SchedulerParameters=batch_sched_delay=0,bf_interval=1,bf_resolution=1,bf_window=43200,bf_max_job_test={DEPTH}"
 )
+# `setup` adds this to a site that has none. All sides get it, so that they differ only in slurmfit.
+NODE_EPILOG = "Epilog=/bin/true"
 
 
 def shrunk(runs, arguments, now):
-    """The history, and the jobs to queue: an even sample of the tenth of the trace that follows its first half.
+    """The history, and the jobs to queue: an even sample of the tenths of the trace that follow its first half.
 
     Time limits stay as they are, since Slurm counts whole minutes, and the history keeps its run times.
     """
@@ -55,7 +57,7 @@ def shrunk(runs, arguments, now):
         return [run for run in fitting if run.nodes == 1 and run.cpus <= arguments.node_cpus and run.elapsed_s]
 
     past = usable(run for run in runs if run.end_time < split_time)[-HISTORY_JOBS:]
-    later = usable(runs[first : first + len(runs) // 10])
+    later = usable(runs[first : first + arguments.tenths * len(runs) // 10])
     if not past or len(later) < arguments.jobs:
         raise SystemExit(f"the trace has too few measured jobs that fit these nodes for --jobs {arguments.jobs}")
     sample = [later[at * len(later) // arguments.jobs] for at in range(arguments.jobs)]
@@ -161,7 +163,7 @@ def show(label, by_way, cpus):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    for option, default in (("--jobs", 200), ("--nodes", 3), ("--node-cpus", 64), ("--node-gib", 128)):
+    for option, default in (("--jobs", 200), ("--tenths", 1), ("--nodes", 3), ("--node-cpus", 64), ("--node-gib", 128)):
         parser.add_argument(option, type=int, default=default)
     arguments = parser.parse_args()
     runs = sorted(read(arguments.trace.read_bytes()).runs, key=lambda run: run.submit_time)
@@ -180,7 +182,9 @@ def main():
     with ExitStack() as stack:
         # Only the cluster for loans has a server, an agent and the plugin.
         clusters = {
-            way: stack.enter_context(Cluster(SLURM_CONF, way == LOAN, knobs, lending=way == LOAN, **settings))
+            way: stack.enter_context(
+                Cluster(f"{SLURM_CONF}\n{NODE_EPILOG}", way == LOAN, knobs, lending=way == LOAN, **settings)
+            )
             for way in (AS_REQUESTED, LOAN, EXACT_PEAKS)
         }
         for cluster in clusters.values():
