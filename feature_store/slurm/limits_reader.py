@@ -24,6 +24,8 @@ _SHARED_FIELDS = "MaxWall MaxTRES MaxTRESPerNode MaxTRESMins GrpTRES GrpTRESRunM
 _ASSOCIATION_FIELDS = f"Account User Partition ParentName DefaultQOS QOS {_SHARED_FIELDS}".split()
 # slurmdbd stamps a change by its own clock.
 _CLOCK_SKEW_S = 5
+# With no Epilog a node reports a job's end before EpilogSlurmctld is over, and Slurm then does not wake its scheduler.
+EMPTY_EPILOG = "/bin/true"
 # Fields of a QOS, by the first release that enforces them.
 _NEWER_FIELDS = {"LimitFactor": (21, 8), "MaxTRESRunMinsPU": (24, 5), "MaxTRESRunMinsPA": (24, 5)}
 _PER_JOB = ("MaxTRES", "GrpTRES", "MaxTRESPU", "MaxTRESPA")
@@ -103,6 +105,10 @@ def _site_limits(settings: dict[str, str], now: float, dump: AssociationDump) ->
 
 def has_prolog(settings: dict[str, str]) -> bool:
     return runs_script(settings, "PrologSlurmctld", PROLOG_NAME)
+
+
+def has_node_epilog(settings: dict[str, str]) -> bool:
+    return any(key.partition("[")[0] == "Epilog" and path.startswith("/") for key, path in settings.items())
 
 
 def runs_script(settings: dict[str, str], setting: str, script: str) -> bool:

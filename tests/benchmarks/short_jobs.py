@@ -12,12 +12,10 @@ KNOBS = {"LAB_FREQ": "30"}
 # Memory is plentiful, so that smaller requests gain nothing and only the cost shows.
 PARTITION = "PartitionName=some Nodes=ALL MaxTime=2-0 MaxCPUsPerNode=32\n"
 SOFT = "SchedulerParameters=bf_interval=5,batch_sched_delay=0,time_min_as_soft_limit\n"
-# As `setup` adds it to a site that has none.
-NODE_EPILOG = "Epilog=/bin/true\n"
 CAPPING = {"mode": "enforce", "assume_rerunnable": False, "burst": JOBS}
 SIDES = {
     "without": {"with_slurmfit": False},
-    "own-epilog": {"with_slurmfit": False, "extra": NODE_EPILOG},
+    "own-epilog": {"with_slurmfit": False, "extra": "Epilog=/bin/true\n"},
     "time-caps": {},
     "hard-caps": {"options": ["--requeue"]},
     "loans": {"extra": SOFT, "lending": True},
@@ -37,7 +35,7 @@ def jobs_per_s(cluster, options):
 def measure(with_slurmfit=True, extra="", options=(), lending=False):
     """On a new cluster each time, so that nothing else runs."""
     knobs = KNOBS if with_slurmfit else KNOBS | {"LAB_HOOK": ""}
-    settings = PARTITION + extra + NODE_EPILOG * with_slurmfit
+    settings = PARTITION + extra
     with Cluster(settings, epilog=with_slurmfit, knobs=knobs, lending=lending, **CAPPING) as cluster:
         if with_slurmfit:
             cluster.site.learn(300, (kind("brief", asked_mib=2048),)).start("guard").wait_for("guarding")

@@ -69,7 +69,7 @@ class Cluster:
         self.environment = os.environ | {"SLURM_CONF": str(self.etc / "slurm.conf"), "PATH": path}
         self.site = Site(self.environment, **self._values)
         self.site.run("hook", "install", self.site.directory)
-        epilog = f"EpilogSlurmctld={self.site.directory}/slurmfit-epilog\n" if self._epilog else ""
+        epilog = f"EpilogSlurmctld={self.site.directory}/slurmfit-epilog\nEpilog=/bin/true\n" if self._epilog else ""
         epilog += f"PrologSlurmctld={self.site.directory}/slurmfit-prolog\n" if self._epilog and self._lending else ""
         knobs = {"LAB_EXTRA": self.site.write("extra.conf", epilog + self._extra + "\n")}
         knobs |= {"LAB_HOOK": self.site.directory / "job_submit.lua", "SLURM_PREFIX": self.prefix}

@@ -62,6 +62,7 @@ def set_up(host):
     host.run("slurmfit", "ingest", "history", user="slurmfit")
     host.run("slurmfit", "train", user="slurmfit")
     assert problems(host) == {}
+    assert "\nEpilog=/bin/true\n" in (host.etc / "slurm.conf").read_text() and "node epilog" not in findings(host)
     assert "slurmfit" not in admin_comment(host, host.sbatch("steady", "-H"))
 
 

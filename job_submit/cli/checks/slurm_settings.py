@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.limits import SiteLimits
-from feature_store.slurm.limits_reader import EPILOG_NAME, TASK_PROLOG_NAME, release_of
+from feature_store.slurm.limits_reader import EMPTY_EPILOG, EPILOG_NAME, TASK_PROLOG_NAME, has_node_epilog, release_of
 from job_submit.cli.checks.findings import PROBLEM, WARNING, Finding, finding, status_when_enforcing
 from job_submit.config.loading import Config
 
@@ -35,6 +35,9 @@ def check_slurm(settings: dict[str, str], limits: SiteLimits, config: Config) ->
         fix,
         status_when_enforcing(config),
     )
+    if limits.epilog_installed and not has_node_epilog(settings):
+        found = "none, so a freed node waits for the next round of scheduling"
+        yield Finding("node epilog", WARNING, found, f"Run `slurmfit setup`, or set Epilog={EMPTY_EPILOG}.")
     if limits.federated:
         found = "a sibling may run a job without its marker, so no job is changed"
         yield Finding("federation", WARNING, found, "Use slurmfit here for advice and reports only.")

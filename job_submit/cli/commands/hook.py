@@ -17,7 +17,7 @@ def command() -> None:
 @pass_invocation
 def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     """Write slurmfit.lua and slurmfit-epilog into DIRECTORY, the one that holds slurm.conf."""
-    from feature_store.slurm.limits_reader import EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME
+    from feature_store.slurm.limits_reader import EMPTY_EPILOG, EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME
     from job_submit.hook import site_script
     from job_submit.hook.install import hook_writes
 
@@ -29,6 +29,8 @@ def install(invocation: Invocation, directory: Path, edit: bool) -> None:
     say(f"-- Wrote {site_script.MODULE_NAME} and {EPILOG_NAME} in {directory}. slurm.conf needs:")
     say("--   JobSubmitPlugins=lua")
     say(f"--   EpilogSlurmctld={directory / EPILOG_NAME}")
+    say("-- Unless you have an Epilog, add this too, or freed nodes wait for the next round of scheduling:")
+    say(f"--   Epilog={EMPTY_EPILOG}")
     say("-- Lending needs this wherever a partition has a node that does not lend:")
     say(f"--   PrologSlurmctld={directory / PROLOG_NAME}")
     say("-- Only lower CPU frequencies need this, with the file on every node:")

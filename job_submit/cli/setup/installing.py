@@ -11,7 +11,7 @@ from pathlib import Path
 
 from feature_store.errors import SlurmfitError
 from feature_store.slurm import commands as slurm
-from feature_store.slurm.limits_reader import calls_script, runs_script
+from feature_store.slurm.limits_reader import EMPTY_EPILOG, calls_script, runs_script
 from job_submit.cli.checks.hook import check_lua, unheeded_floors
 from job_submit.cli.setup import host as site
 from job_submit.cli.setup.changes import Change, Command, needed
@@ -120,6 +120,8 @@ def _slurm(host: Host, config: Config) -> Iterator[Change]:
                 text = f'#!/bin/sh\n{shlex.quote(str(ours))}\nexec {shlex.quote(own[-1])} "$@"\n'
                 yield Write(ours := ours.with_name(name + site.WRAPPER_SUFFIX), os.fsencode(text), 0o755)
             conf.replace(key, own[-1] if own else None, str(ours))
+    if not conf.values("Epilog"):
+        conf.replace("Epilog", None, EMPTY_EPILOG)
     # A pattern that matches nothing is no error, so hosts without the node package are not affected.
     plugstack = [Write(host.plugstack, os.fsencode(with_line(host.plugstack_text, PACKAGED_LINE)))]
     writes = needed(plugstack * (not site.LENDING_LINE.search(host.plugstack_text)) + conf.writes())

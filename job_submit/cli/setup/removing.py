@@ -9,7 +9,7 @@ from pathlib import Path
 
 from feature_store.slurm import commands as slurm
 from feature_store.slurm.lending import WORD
-from feature_store.slurm.limits_reader import TASK_PROLOG_NAME, calls_script
+from feature_store.slurm.limits_reader import EMPTY_EPILOG, TASK_PROLOG_NAME, calls_script
 from job_submit.cli.setup import host as site
 from job_submit.cli.setup.changes import Change, Command, needed
 from job_submit.cli.setup.host import USER, Host
@@ -53,6 +53,7 @@ def restore_slurm(config: Config) -> Iterator[Change]:
             elif Path(value).name == name:
                 conf.replace(key, value, "")
         unused += [wrapper] + [host.directory / name] * (not any(calls_script(name, each) for each in conf.values(key)))
+    conf.replace("Epilog", EMPTY_EPILOG, "")
     script = site_script.without_slurmfit(own_hook.read_bytes()) if own_hook.exists() else b""
     if script == site_script.NEW_SITE_HOOK:
         unused.append(own_hook)
