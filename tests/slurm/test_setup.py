@@ -40,7 +40,9 @@ def test_a_configless_site_with_private_data_and_scripts_of_its_own(tmp_path):
         host.run("scontrol", "reconfigure")
         before = life_cycle.slurms_files(host)
 
+        promised = life_cycle.decline_and_interrupt(host)
         life_cycle.set_up(host)
+        assert {path: host.path(path).read_text() for path in promised} == promised
         life_cycle.lend(host)
         job_id = host.sbatch("steady", mem="600M", script="sleep 2; ./eat 700 0")
         assert (host.limits(job_id)[0], host.wait(job_id)["JobState"]) == ("400M", "OUT_OF_MEMORY")
@@ -52,6 +54,9 @@ def test_a_configless_site_with_private_data_and_scripts_of_its_own(tmp_path):
         host.run("systemctl", "disable", "--now", "slurmfit-advise.service")
         assert list(life_cycle.problems(host)) == ["advice service"]
         life_cycle.uninstall_under_jobs(host, before)
+        assert job_id in host.run("slurmfit", "log", user="slurmfit").stdout
+        host.run("slurmfit", "uninstall", "--purge", "--yes")
+        assert not host.path("/var/lib/slurmfit").exists()
 
 
 def test_a_site_with_no_munge_and_no_lua():

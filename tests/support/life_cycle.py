@@ -40,7 +40,8 @@ def lends(host):
     return ",lends" in host.run("scontrol", "show", "node").stdout
 
 
-def set_up(host):
+def decline_and_interrupt(host):
+    """Returns the files that a dry run promised."""
     before = slurms_files(host)
     plan = [json.loads(line) for line in host.run("slurmfit", "setup", "--dry-run", "--json").stdout.splitlines()]
     refused = host.run("slurmfit", "setup", input="n\n", check=False)
@@ -52,11 +53,14 @@ def set_up(host):
     with subprocess.Popen(command, env=host.environment, stdout=subprocess.PIPE, text=True) as first:
         assert any(line.startswith("kept") and "slurm.conf" in line for line in first.stdout)
         first.kill()
+    assert any(path.read_bytes() == before["slurm.conf"] for path in host.etc.glob("slurm.conf.*.bak"))
+    return {each["path"]: each["content"] for each in plan if "path" in each}
+
+
+def set_up(host):
     # A new cluster has no history, which doctor calls a problem.
     output = host.run("slurmfit", "setup", input="y\n", check=False)
     assert "slurmfit is in shadow mode" in output.stdout, output.stdout + output.stderr
-    assert all(host.path(each["path"]).read_text() == each["content"] for each in plan if "path" in each)
-    assert any(path.read_bytes() == before["slurm.conf"] for path in host.etc.glob("slurm.conf.*.bak"))
     assert host.run("slurmfit", "setup", "--dry-run").stdout == "Nothing needs to change.\n"
     (host.work / "history").write_text("\n".join(generated_export(200, time.time(), (kind("steady"),))) + "\n")
     host.run("slurmfit", "ingest", "history", user="slurmfit")
@@ -101,6 +105,3 @@ def uninstall_under_jobs(host, files_before):
     host.run("scontrol", "release", queued)
     assert host.wait(queued)["JobState"] == "COMPLETED"
     assert host.run("slurmfit", "uninstall", "--dry-run").stdout == "Nothing needs to change.\n"
-    assert running in host.run("slurmfit", "log", user="slurmfit").stdout
-    host.run("slurmfit", "uninstall", "--purge", "--yes")
-    assert not host.path("/var/lib/slurmfit").exists()
