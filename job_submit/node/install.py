@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from feature_store.errors import SlurmfitError
@@ -40,8 +41,10 @@ def release_of(prefix: Path) -> tuple[int, int]:
 def install(directory: Path, prefix: Path, min_ram_space_mib: int) -> None:
     if re.search(r"[\s#*?[]", str(directory)):
         raise SlurmfitError(f"plugstack.conf cannot name {directory}. Choose a path with no spaces and none of #*?[.")
-    plugstack, daemon = directory / PLUGSTACK_NAME, prefix / "sbin/slurmd"
-    running = re.findall(r"\d+\.\d+", slurm.run(str(daemon), "-V"))[0] if daemon.exists() else None
+    plugstack, running = directory / PLUGSTACK_NAME, None
+    # Without an answer the headers are trusted. At worst Slurm then skips the plugin.
+    with suppress(slurm.SlurmError):
+        running = re.findall(r"\d+\.\d+", slurm.run(str(prefix / "sbin/slurmd"), "-V"))[0]
     # Should the build fail, Slurm would skip the old plugin, but with an error from every srun.
     if running and plugstack.exists() and re.match(rf".* # Slurm (?!{running})", plugstack.read_text()):
         plugstack.unlink()
