@@ -6,6 +6,8 @@ predicts all three. The jobs really hold their memory, which can come to 2 GiB f
 
 import argparse
 import random
+import shutil
+import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -29,7 +31,7 @@ from tests.support.cluster import Cluster
 from tests.support.exports import read
 from tests.support.waiting import until
 
-NODE_MIB, SHORTEST_S, LONGEST_S, HISTORY_JOBS = 2048, 8, 120, 3000
+NODE_MIB, HISTORY_JOBS, LONGEST_TO_SHORTEST = 2048, 3000, 15
 # A cluster starts many jobs at first, which would slow the others' first jobs.
 APART_S = 15
 # What a job's shell and programs take besides their data.
@@ -62,7 +64,7 @@ def shrunk(runs, arguments, now):
         raise SystemExit(f"the trace has too few measured jobs that fit these nodes for --jobs {arguments.jobs}")
     sample = [later[at * len(later) // arguments.jobs] for at in range(arguments.jobs)]
     users = dict(zip(dict.fromkeys(run.user for run in sample), cycle(USERS)))
-    speed = np.percentile([run.elapsed_s for run in sample], 90) / LONGEST_S
+    speed = np.percentile([run.elapsed_s for run in sample], 90) / arguments.longest_s
 
     def smaller(run, **times):
         asked = max(2 * OVERHEAD_MIB, ceil(run.requested_memory_mib / scale))
@@ -75,7 +77,9 @@ def shrunk(runs, arguments, now):
         return smaller(run, **{key: getattr(run, key) + shift for key in ("submit_time", "start_time", "end_time")})
 
     def queued(run):
-        run_s = min(LONGEST_S, max(SHORTEST_S, round(run.elapsed_s / speed)))
+        run_s = round(
+            np.clip(run.elapsed_s / speed, ceil(arguments.longest_s / LONGEST_TO_SHORTEST), arguments.longest_s)
+        )
         times = {"submit_time": now, "start_time": now, "end_time": now + run_s, "elapsed_s": run_s}
         return smaller(run, **times, time_limit_s=min(29 * DAY, max(10 * MINUTE, run.time_limit_s)))
 
@@ -125,7 +129,14 @@ def release(cluster, job_ids):
 
 def measured(cluster, by_id, way):
     ids = ",".join(by_id)
-    until(lambda: not cluster.run("squeue", "-h", "-o%i").stdout, 3600, 5)
+    patience_s, before, changed_at = 2 * max(job.elapsed_s for job in by_id.values()) + 20, "", 0
+    while queue := cluster.run("squeue", "-h", "-o%i %T %r %N %m").stdout:
+        if queue != before:
+            before, changed_at = queue, time.monotonic()
+        elif time.monotonic() - changed_at > patience_s:
+            logs = shutil.copytree(cluster.directory / "log", tempfile.mkdtemp(), dirs_exist_ok=True)
+            raise SystemExit(f"{way}: the queue has stood still for {patience_s} s. The logs are in {logs}.\n{queue}")
+        time.sleep(5)
 
     def accounted():
         fields = "-ojobid,state,start,end,suspended,admincomment"
@@ -163,8 +174,9 @@ def show(label, by_way, cpus):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    for option, default in (("--jobs", 200), ("--tenths", 1), ("--nodes", 3), ("--node-cpus", 64), ("--node-gib", 128)):
-        parser.add_argument(option, type=int, default=default)
+    defaults = {"jobs": 200, "tenths": 1, "longest-s": 120, "nodes": 3, "node-cpus": 64, "node-gib": 128}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     runs = sorted(read(arguments.trace.read_bytes()).runs, key=lambda run: run.submit_time)
     past, jobs = shrunk(runs, arguments, int(time.time()))
