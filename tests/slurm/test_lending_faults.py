@@ -95,9 +95,10 @@ def test_with_the_agent_dead_and_the_controller_hung_a_borrower_is_still_held_pa
     cluster.agent = start_agent(cluster.site)
 
 
-def test_twenty_borrowers_that_grow_at_once_all_complete_while_the_agent_is_killed(cluster):
+@pytest.mark.parametrize("seed", os.environ.get("STRESS_SEEDS", "1").split())
+def test_twenty_borrowers_that_grow_at_once_all_complete_while_the_agent_is_killed(cluster, seed):
     cluster.agent.stop()
     agent = [*as_in_its_unit(), *cluster.site.command("agent")]
-    found = json.loads(cluster.run(sys.executable, HERE / "stress.py", 1, NODE_MIB, TOKEN, *agent).stdout)
+    found = json.loads(cluster.run(sys.executable, HERE / "stress.py", seed, NODE_MIB, TOKEN, *agent).stdout)
     assert found["ends"] == [["COMPLETED", "0"]] * found["submitted"], found["output"]
     assert NODE_MIB / 2 < found["most_held_mib"] <= NODE_MIB
