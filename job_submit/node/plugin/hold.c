@@ -52,7 +52,7 @@ static void set_frozen(bool value)
 	frozen_at = now_ms();
 }
 
-static bool is_frozen(void)
+bool is_frozen(void)
 {
 	return read_number(cgroups.freezer, cgroups.v1 ? "freezer.self_freezing" : "cgroup.freeze", "\n");
 }

@@ -22,6 +22,10 @@
 #define CHECK_AFTER (30 * SECOND)
 #define MOST_OWED (30 * SECOND)
 #define SLURMD_GONE_AFTER (5 * SECOND)
+/* An overloaded controller may still carry out a call so long after it has timed out. */
+#define LONGEST_DELAY (10 * MINUTE)
+
+static uint64_t unanswered_at;
 
 static void set_note(const struct job *job, const slurm_job_info_t *info, bool wanted)
 {
@@ -72,6 +76,8 @@ static bool succeeds(int (*call)(char *, job_array_resp_msg_t **), struct job *j
 	if (!done)
 		slurm_info("slurmfit: cannot %s job %s: %m", call == slurm_suspend2 ? "suspend" : "resume", name);
 	slurm_free_job_array_resp(results);
+	if (!done && call == slurm_suspend2)
+		unanswered_at = now_ms();
 	job->paused_at = now_ms();
 	return done;
 }
@@ -89,7 +95,7 @@ static bool suspend(struct job *job, const slurm_job_info_t *info)
 }
 
 /* Gives whether the job's clock stands now. */
-static bool agree_with_controller(struct job *job, const slurm_job_info_t *info, bool waits)
+static bool agree_with_controller(struct job *job, const slurm_job_info_t *info, bool waits, bool is_stuck)
 {
 	uint32_t state = info->job_state & JOB_STATE_BASE;
 
@@ -100,13 +106,30 @@ static bool agree_with_controller(struct job *job, const slurm_job_info_t *info,
 	give_time_back(job, info);
 	if (state == JOB_RUNNING && waits)
 		return suspend(job, info);
-	if (state == JOB_SUSPENDED && job->pause != PAUSED_BY_US)
-		job->pause = PAUSED_BY_OTHERS;
+	/* The resumption overtook the suspension on its way to the node, so both are made again. */
+	if (state == JOB_RUNNING && is_stuck) {
+		job->pause = PAUSED_BY_US;
+		return succeeds(slurm_suspend2, job);
+	}
+	if (state == JOB_SUSPENDED && job->pause == NOT_PAUSED)
+		job->pause = unanswered_at && since(unanswered_at) < LONGEST_DELAY ? PAUSED_BY_US : PAUSED_BY_OTHERS;
 	if (state == JOB_SUSPENDED && (waits || job->pause == PAUSED_BY_OTHERS || !succeeds(slurm_resume2, job)))
 		return true;
 	job->pause = NOT_PAUSED;
 	set_note(job, info, false);
 	return false;
+}
+
+/* Whether a job whose pause is over has been frozen for a while, as it is by a suspension that came late. */
+static bool stays_frozen(const struct job *job)
+{
+	static uint64_t frozen_at;
+
+	if (!job->paused_at || job->pause || job->waiting_since || !is_frozen())
+		frozen_at = 0;
+	else if (!frozen_at)
+		frozen_at = now_ms();
+	return since(frozen_at) > RETRY_AFTER;
 }
 
 /* Once a second, in one of the job's steps. */
@@ -117,20 +140,21 @@ void keep_clock(struct job *job)
 	uint64_t waited = since(job->waiting_since);
 	bool is_closed = ledger->closed_until > now_ms();
 	bool waits = job->pause ? waited > 0 : waited > (is_closed ? PAUSE_AFTER : LONGEST_WAIT_FOR_CLOSING);
+	bool is_stuck = stays_frozen(job);
 	job_info_msg_t *answer;
 
 	if (!stands && (waited || job->pause))
 		job->owed_ms += (int64_t)(job->pause ? since(looked_at) : LEAST(since(looked_at), waited));
 	looked_at = now_ms();
-	if (!waits && !job->pause && job->owed_ms < MOST_OWED)
+	if (!waits && !is_stuck && !job->pause && job->owed_ms < MOST_OWED)
 		return;
 	/* The controller would not send its resumption again to a slurmd that missed it. */
 	if (job->pause && !waits && (since(job->paused_at) < SHORTEST_PAUSE || since(ledger->slurmd_at) > SLURMD_GONE_AFTER))
 		return;
-	if (asked_at && waits == waited_then && since(asked_at) < ((waits ? stands : !job->pause) ? CHECK_AFTER : RETRY_AFTER))
+	if (asked_at && waits == waited_then && since(asked_at) < ((waits ? stands : !job->pause && !is_stuck) ? CHECK_AFTER : RETRY_AFTER))
 		return;
 	if ((answer = load_job(job)))
-		stands = agree_with_controller(job, answer->job_array, waits);
+		stands = agree_with_controller(job, answer->job_array, waits, is_stuck);
 	slurm_free_job_info_msg(answer);
 	asked_at = now_ms() - random_below(SECOND);
 	waited_then = waits;

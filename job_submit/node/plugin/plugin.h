@@ -104,6 +104,7 @@ void end_standstill(struct job *job);
 bool prepare_hold(struct job *job, uint32_t tasks);
 void start_hold(const struct limits *step_limits);
 void wait_at_gate(void);
+bool is_frozen(void);
 void stop_hold(void);
 
 /* brake.c */
