@@ -11,17 +11,19 @@ _ALTERED_BY_ACCOUNTING = re.compile(r"""[^ !#-&(->@-\[\]-_a-~]+""")
 # What a tool sets apart as the input: in brackets, in the underscores that stand for them, or after a key.
 _INPUT = re.compile(r"\(.*|\[.*?]|(?<=[^_])__.*_$|(?<==)(?![-\d.]+(?:_|\b))[^,; ]+")
 _RANDOM = re.compile(
-    r"""(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})  # a UUID
+    r"""(?i:[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})  # a UUID
     | (?<![a-z])[0-9a-f]{7,}(?![a-z]) | (?:[0-9a-f]{8}){2,}(?![0-9a-f])  # a hash, alone or at the end of a word
+    | (?<=[-_.])(?:[0-9A-F]{8,}|[A-Z]{2,3}\d{5,})(?![^\W_])  # after a word, one in capitals, or an id like SRR1234567
     | \btmp(?:\.[^\W_]{6,}|[^\W_]\w{7})\b  # a temporary file
-    | (?<![^\W_])(?=[^\W_]{6,15}(?![^\W_]))(?![^\W_]*[a-z]{4})[A-Za-z]*\d+[A-Za-z]+\d[^\W_]*  # others like k2x9q1
+    | (?<![^\W_])(?=[^\W_]{6,15}(?![^\W_])|[A-Z\d]{16})(?![^\W_]*[a-z]{4})
+      [A-Za-z]*\d+[A-Za-z]+\d[^\W_]*  # others like k2x9q1
     """,
     re.VERBOSE,
 )
 # Most numbers count runs, but a stage or a dimension names the work. So does any digit that ends a word, where the
 # input is set apart.
 _STAGE_OR_DIMENSION = r"(?:pass|step|stage|phase)[-_]?\d(?!\d)|\dd(?![a-z])"
-_NUMBER = re.compile(rf"(?i)({_STAGE_OR_DIMENSION})|\d+")
+_NUMBER = re.compile(rf"(?i)({_STAGE_OR_DIMENSION})|\d+(?:e[-+]\d+)?")
 _NUMBER_BESIDE_INPUT = re.compile(rf"(?i)({_STAGE_OR_DIMENSION}|(?<=[a-z])\d(?!\d))|\d+")
 _DIGITS_AS_ZEROS = str.maketrans("123456789", "0" * 9)
 _WORD = re.compile(r"[^-_. ]+")
@@ -39,7 +41,11 @@ _LAUNCHERS = frozenset(
     "apptainer bash do else env exec if java julia mpiexec mpirun nice nohup perl python Rscript run sh singularity "
     "srun then time timeout".split()
 )
-_NO_PROGRAM = re.compile(r"[-\d<>$]|.*=|.*\.(?:sif|simg|img)$")
+_NO_PROGRAM = re.compile(r"[-\d<>$]|.*=")
+_SCRIPT, _IMAGE = (
+    re.compile(r"[^-=<>$][^=]*\.(?:py|[Rr]|sh|jl|pl|rb|m|jar)"),
+    re.compile(r".*\.(?:sif|simg|img)|docker:.*"),
+)
 # Quotes and brackets, and a variable's whole value if it is within them.
 _QUOTING = re.compile(r"""(?<==)(?:["'`][^"'`;|&\n]*["'`]|\$\([^()]*\))|["'`\\(){}]""")
 
@@ -76,18 +82,25 @@ def programs_in(command: str) -> list[str]:
 
     Accounting does not show where a --wrap ends, so options after a program must make no difference.
     """
-    programs = []
-    for part in re.split(r"[;|\n]|(?<![<>])&", _QUOTING.sub("", command[:MAX_COMMAND_LENGTH])):
-        words = part.split()
-        for word, following in zip(words, [*words[1:], ""], strict=False):
-            program = word.rpartition("/")[2]
-            if program in _PREPARATIONS and following != "run":
-                break
-            if _NO_PROGRAM.match(word if word[0] == "-" or "=" in word else program):
-                continue
-            if program not in _PREPARATIONS and program.rstrip("0123456789.") not in _LAUNCHERS:
-                # A word after someone's own script is more often its input than a subcommand.
-                has_subcommand = "." not in word[:1] + program and re.fullmatch(r"[A-Za-z][A-Za-z_-]*", following)
-                programs.append(f"{program} {following}" if has_subcommand else program)
-                break
-    return list(dict.fromkeys(programs))
+    parts = re.split(r"[;|\n]|(?<![<>])&", _QUOTING.sub("", command[:MAX_COMMAND_LENGTH]))
+    return list(dict.fromkeys(filter(None, (_program_of(part.split()) for part in parts))))
+
+
+def _program_of(words: list[str]) -> str | None:
+    """Whatever starts a script or a container, the work is that script, or what follows the image."""
+    found = None
+    for before, word, following in zip(["", *words], words, [*words[1:], ""], strict=False):
+        program = word.rpartition("/")[2]
+        if not found and program in _PREPARATIONS and following != "run":
+            break
+        if _SCRIPT.fullmatch(word) and before not in ("-J", "--job-name"):
+            return program
+        if _IMAGE.fullmatch(word):
+            found = None if words[0] in _LAUNCHERS else found
+        elif found or _NO_PROGRAM.match(word if word[0] == "-" or "=" in word else program):
+            continue
+        elif program not in _PREPARATIONS and program.rstrip("0123456789.") not in _LAUNCHERS:
+            # A word after someone's own program is more often its input than a subcommand.
+            has_subcommand = "." not in word[:1] + program and re.fullmatch(r"[A-Za-z][A-Za-z_-]*", following)
+            found = f"{program} {following}" if has_subcommand else program
+    return found

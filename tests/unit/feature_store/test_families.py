@@ -50,7 +50,12 @@ FAMILIES = [
     ["wrap $ -t5 --wrap=gzip run1.fq", "wrap $ --wrap cd /a; A='b c' /bin/gzip -9 b -t 1", "test $ --wrap=gzip x.a"],
     ["wrap $ --wrap=spades.py -s run1.fastq", "wrap $ --wrap=module load a && N=1 srun -n 2 python3.11 -u spades.py b"],
     ["wrap $ --wrap=samtools sort a.bam", "samtools $ --wrap=samtools sort b.bam", "17 $ --wrap=samtools sort -o c d"],
-    ["wrap $ --wrap=samtools index a.bam"],
+    ["wrap $ --wrap=samtools index a.bam", "wrap $ --wrap=apptainer exec -B /data bio.sif samtools index b.bam"],
+    ["wrap $ --wrap=uv run fit.py", "wrap $ --wrap=torchrun --nproc 2 src/fit.py b.py", "wrap $ --wrap=./fit.py"],
+    ["wrap $ --wrap=uv run plot.py"],
+    ["wrap $ --wrap=R CMD BATCH fit.R", "1 $ --wrap=source env.sh; Rscript fit.R"],
+    ["call_SRR1234567", "call_NA12878", "call_FFEE00112233", "call_01ARZ3NDEKTSV4RRFFQ69G5FAV", "call_1e-3"],
+    ["w_" + RUN.replace("-", "_"), "w_" + OTHER_RUN],
     ["wrap $ --wrap=./solve liver", "wrap $ --wrap=./solve kidney 2>&1"],
     ["toil_job_1 $ --wrap=exec /v/_toil_worker Sort file:/s a", "toil_job_2 $ --wrap=exec _toil_worker Sort file:/t b"],
     ["toil_job_3 $ --wrap=exec /v/_toil_worker Merge file:/s c"],
@@ -98,7 +103,7 @@ WORDS = st.sampled_from([*"a ./b c.py sort -x 2 ; | && \n \" ' srun python cd X=
 def test_a_command_reads_the_same_from_accounting_and_from_its_own_programs(start):
     command = f"{start}; work.sh"
     programs = programs_in(command)
-    assert programs_in(command.replace('"', "`") + " --mem 4G -p main") == programs
+    assert programs_in(command.replace('"', "`") + " --mem 4G -J a.py") == programs
     assert programs_in(";".join(programs)) == programs
 
 
