@@ -61,10 +61,23 @@ class Time(Section, frozen=True):
     soft: Annotated[
         bool, _doc("Where Slurm has time_min_as_soft_limit, plan with the estimate and leave the limit alone.")
     ] = True
-    floor: Annotated[Seconds, _doc("Never cap below this.")] = Seconds(5 * MINUTE)
+    floor: Annotated[Seconds | None, _doc("Never go below this. Unset: a minute for a plan, and five for a cap.")] = (
+        None
+    )
     max_cut: Annotated[float, _doc("Largest share of a request that a cap may take.", ge=0, le=1)] = 1.0
     max_raise: Annotated[float, _doc("Largest factor by which to raise a request.", ge=1, le=100)] = 1.5
-    max_extended: Annotated[float, _doc("Share of jobs that may need an extension.", ge=0, le=1)] = 0.3
+    max_extended: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        _doc("Share of jobs that may outrun a lowered time. Unset: 0.5 where time is planned, and else 0.3."),
+    ] = None
+
+    # A job that outruns a plan just runs on, while one that reaches a cap needs the guardian.
+    def floor_s(self, planned: bool) -> int:
+        return max(MINUTE, (1 if planned else 5) * MINUTE if self.floor is None else self.floor)
+
+    def budget(self, time_min_is_soft: bool) -> float:
+        default = 0.5 if self.soft and time_min_is_soft else 0.3
+        return default if self.max_extended is None else self.max_extended
 
 
 class Energy(Section, frozen=True):
@@ -106,7 +119,7 @@ class JobSettings(Section, frozen=True, kw_only=True):
         float, _doc("Share of jobs left untouched, so that effects can be measured.", ge=0, le=1)
     ] = 0.05
     notice: Annotated[bool, _doc("Tell the submitter what changed. Workflow managers are never told.")] = True
-    min_history: Annotated[int, _doc("Finished runs that a user needs for any change but a loan.", ge=0, le=16)] = 3
+    min_history: Annotated[int, _doc("Finished runs that a user needs for a cap or a raise.", ge=0, le=16)] = 3
     burst: Annotated[int, _doc("Capped jobs of an unproven family that may be in the queue at once.", ge=1)] = 3
     complexity: Annotated[str | None, _doc('How run time grows with the size hints, such as "n log n / cpus".')] = None
     memory_complexity: Annotated[str | None, _doc('The same for memory, such as "n^2".')] = None

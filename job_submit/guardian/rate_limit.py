@@ -3,7 +3,6 @@
 from math import floor
 
 from feature_store.slurm.limits import SiteLimits
-from feature_store.units import MINUTE
 from job_submit.config.settings import Settings
 from job_submit.guardian.remedies import extension_lead_s
 from job_submit.state.status import LIMITS_REFRESH_S
@@ -22,7 +21,7 @@ def extendable_jobs(settings: Settings, limits: SiteLimits | None, user: str) ->
         return None
     rate, interval_s = limits.rate_limit, settings.guardian.interval
     # A job can come due just after the guardian has looked.
-    window_s = extension_lead_s(max(MINUTE, settings.time.floor), interval_s) - interval_s
+    window_s = extension_lead_s(settings.time.floor_s(planned=False), interval_s) - interval_s
     spare = min(rate.refill_rate, rate.bucket_size) / max(1, rate.refill_period) - routine_calls_per_s(settings)
     # A bucket that routine calls keep draining holds nothing when it is needed.
     return floor(rate.bucket_size + spare * window_s) if spare > 0 else 0

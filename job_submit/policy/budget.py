@@ -45,7 +45,7 @@ class Terms(Struct, frozen=True, gc=False, kw_only=True):
     overspent: bool
 
 
-def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
+def terms_for(user: str, outcomes: Outcomes, settings: JobSettings, time_min_is_soft: bool = False) -> Terms:
     spent, memory, own = outcomes.spent, settings.memory, outcomes.spent_by_user.get(user, Spending())
     jobs, core_seconds = max(1, spent.measured_jobs), max(1, spent.core_seconds)
     kills_allowed, loss_allowed = memory.max_killed * jobs, memory.max_core_hours_lost * core_seconds
@@ -67,9 +67,11 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings) -> Terms:
         of_loss = KILL_PRICE * _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
         kill = max(LEAST_PRICE, of_kill) * min(MOST_RISE, overrun**OVERSPENT_STEERING) * spent.mib_seconds / jobs
         core_second = max(LEAST_PRICE, of_loss * _rise(lost / loss_allowed, jobs)) * spent.mib_seconds / core_seconds
-    if budget := settings.time.max_extended:
+    if budget := settings.time.budget(time_min_is_soft):
         rise = _rise(spent.extended_share / (AIMED_AT * budget), spent.jobs, STARTING_JOBS_FOR_TIME)
-        extension = EXTENSION_PRICE * max(1, _DEFAULT_TIME.max_extended / budget * rise)
+        tightness = _DEFAULT_TIME.budget(time_min_is_soft=False) / budget
+        # A tight budget is spent in the far tail, where hedging with a few runs halves the model's chances.
+        extension = EXTENSION_PRICE * max(1, tightness * rise * min(2, max(1, tightness)))
     return Terms(
         kill=kill,
         core_second=core_second,

@@ -133,5 +133,5 @@ def cap_memory(case: Case) -> Choice:
 # For each resource, the first step that gives a choice decides.
 STEPS: dict[Resource, tuple[Callable[[Case], Choice | None], ...]] = {
     MEMORY: (not_scheduled, exempt, no_request, raise_limit, lend, no_evidence, cap_is_unsafe, cap_memory),
-    TIME: (exempt, no_request, time_quota, raise_limit, no_evidence, running_minutes, plan, cap_is_unsafe, cap_time),
+    TIME: (exempt, no_request, time_quota, raise_limit, running_minutes, plan, no_evidence, cap_is_unsafe, cap_time),
 }

@@ -72,7 +72,7 @@ class Engine:
             settings=settings,
             site=site,
             allowance=allowance,
-            terms=terms_for(request.user, outcomes, self._settings),
+            terms=terms_for(request.user, outcomes, self._settings, site.time_min_is_soft),
             size_classes_mib=self._size_classes.mib,
             caps_in_flight=[counts[request.family] for counts in self.in_flight.by_family],
             unproven_in_flight=self.in_flight.unproven_by_user[request.user],

@@ -13,8 +13,9 @@ LARGEST_CAP = 0.95
 # The share of a node at which borrowing costs double. Jobs don't peak together, so smaller misses mostly cancel out.
 PRICE_DOUBLES_AT = 0.03
 # In accuracy, for running past a cap by the mean job's length. That delays the job which backfill was protecting.
-OVERRUN_PRICE = 0.2
+OVERRUN_PRICE = 0.4
 # In accuracy, for lowering by a factor e the limit of a job that ends within a minute. Its wait is most of its life.
+# It is multiplied by the logarithm of the job's CPUs, since a narrow job finds room whatever its limit.
 HASTE = 0.2
 
 
@@ -75,10 +76,12 @@ def best_booking(memory: Curve, borrowing_price: float, node_share: float) -> fl
     return best
 
 
-def best_time_cap(time: Curve, lowest: float, request_s: float, extension_price: float, mean_run_s: float) -> float:
+def best_time_cap(
+    time: Curve, lowest: float, request_s: float, cpus: int, extension_price: float, mean_run_s: float
+) -> float:
     """The limit with the best expected accuracy, less the prices. The top of the curve is the request itself."""
     above = distribution(time)[::-1]
-    brevity = sum([chance * min(1, MINUTE / request_s / use) for use, chance in above])
+    haste = HASTE * log(cpus) * sum([chance * min(1, MINUTE / request_s / use) for use, chance in above])
     overrun_price = OVERRUN_PRICE * request_s / mean_run_s
     # Sums, weighted by chance, over the uses below the limit and over those above it.
     use_below, chance_above = 0.0, 1.0
@@ -95,9 +98,7 @@ def best_time_cap(time: Curve, lowest: float, request_s: float, extension_price:
             use_below, use_above = use_below + chance * use, use_above - chance * use
             chance_above, inverse_above = chance_above - chance, inverse_above - chance / use
         accuracy, overrun = use_below / limit + limit * inverse_above, use_above - limit * chance_above
-        worth = (
-            accuracy - extension_price * chance_of_extension - overrun_price * overrun - HASTE * brevity * log(limit)
-        )
+        worth = accuracy - extension_price * chance_of_extension - overrun_price * overrun - haste * log(limit)
         if worth > most_worth:
             best, most_worth = limit, worth
     return best

@@ -108,6 +108,7 @@ def jobs_under(runs: Sequence[Run], settings: JobSettings, rule: SimpleRule | No
 
 def play(rule: SimpleRule, runs: Iterable[Run], settings: JobSettings) -> Iterator[Fitted]:
     """Like slurmfit, a rule sees only runs that have ended, and keeps to the floors. It never raises."""
+    floor_s = settings.time.floor_s(planned=settings.time.soft)
     memory: defaultdict[Hashable, Estimator] = defaultdict(rule.estimator)
     time: defaultdict[Hashable, Estimator] = defaultdict(rule.estimator)
     running: Unfinished[Fitted] = Unfinished()
@@ -122,6 +123,6 @@ def play(rule: SimpleRule, runs: Iterable[Run], settings: JobSettings) -> Iterat
         if memory_mib and group in memory and (estimate := memory[group].estimate(run.submit_time)):
             memory_mib = min(memory_mib, max(settings.memory.floor, estimate))
         if time_limit_s and group in time and (estimate := time[group].estimate(run.submit_time)):
-            time_limit_s = min(time_limit_s, max(settings.time.floor, ceil(estimate / MINUTE) * MINUTE))
+            time_limit_s = min(time_limit_s, max(floor_s, ceil(estimate / MINUTE) * MINUTE))
         running.add(run.end_time, job := Fitted(run, memory_mib, time_limit_s))
         yield job

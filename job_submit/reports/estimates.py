@@ -17,6 +17,7 @@ from job_submit.config.settings import JobSettings
 from job_submit.policy import pricing
 from job_submit.policy.budget import Terms, terms_for
 from job_submit.policy.loan import booking_mib
+from job_submit.policy.lower_time import time_share
 from job_submit.policy.memory_cap import kill_cost
 from job_submit.policy.outcomes import Outcomes, ending_of
 from job_submit.policy.reasons import Reason
@@ -87,7 +88,7 @@ def _play(way: str, jobs: Sequence[_Job], config: Config, node_mib: float) -> li
     # Prices are multiples of the mean job, so they need one to start from.
     outcomes.add(ending_of(first, "", first.requested_memory_mib, first.time_limit_s))
     for job in jobs:
-        run, terms = job.run, terms_for(job.run.user, outcomes, config.settings)
+        run, terms = job.run, terms_for(job.run.user, outcomes, config.settings, time_min_is_soft=True)
         fitted = Fitted(run, run.requested_memory_mib, run.time_limit_s)
         if way == ways.TIME and run.time_limit_s:
             fitted = replace(fitted, time_limit_s=_time_limit_s(job, run.time_limit_s, terms))
@@ -128,5 +129,6 @@ def _time_limit_s(job: _Job, asked_s: int, terms: Terms) -> int | None:
         return job.time_limit_s
     if job.time_reason not in _COULD_BE_LOWERED or not job.time or terms.extension is None:
         return asked_s
-    lowest = max(job.settings.time.floor / asked_s, 1 - job.settings.time.max_cut)
-    return round(asked_s * pricing.best_time_cap(job.time, lowest, asked_s, terms.extension, terms.mean_run_s))
+    time = job.settings.time
+    least_s = max(time.floor_s(planned=time.soft), asked_s * (1 - time.max_cut))
+    return round(asked_s * time_share(job.time, asked_s, least_s, job.run.cpus, terms, planned=time.soft))

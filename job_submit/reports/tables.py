@@ -148,7 +148,7 @@ def _changes_table(summary: Overview, settings: Settings) -> Table:
         if row["jobs"]
     ]
     if (time := summary.time.get(OURS)) and time.capped:
-        budget = settings.time.max_extended
+        budget = settings.time.budget(time_min_is_soft=bool(summary.changes["planned_time"]["jobs"]))
         sentences.append(f"In all, {time.extended:.1%} outran a lowered time, against a budget of {budget:.0%}.")
     if victims := ", ".join(f"{each['user']} ({each['killed_jobs']:,})" for each in summary.victims[:ROWS_SHOWN]):
         sentences.append(f"Caps killed the jobs of {victims}.")

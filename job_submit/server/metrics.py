@@ -34,7 +34,7 @@ class _SiteCollector(Collector):
         (config, snapshot), now = self._latest(), time.time()
         state, settings, summary, spent = config.state, config.settings, snapshot.store_summary, snapshot.outcomes.spent
         status = read_published(state.server_status, ServerStatus) or ServerStatus()
-        heartbeat = read_published(state.heartbeat, Heartbeat)
+        heartbeat, limits = read_published(state.heartbeat, Heartbeat), snapshot.limits
 
         decisions = CounterMetricFamily("slurmfit_decisions", "Decisions.", labels=["mode", "resource", "reason"])
         for labels, count in status.decisions.items():
@@ -50,7 +50,7 @@ class _SiteCollector(Collector):
         for kind, share, allowed in (
             ("killed", spent.killed_share, settings.memory.max_killed),
             ("core_hours_lost", spent.lost_share, settings.memory.max_core_hours_lost),
-            ("extended", spent.extended_share, settings.time.max_extended),
+            ("extended", spent.extended_share, settings.time.budget(bool(limits and limits.time_min_is_soft))),
         ):
             harm.add_metric([kind], share)
             budget.add_metric([kind], allowed)

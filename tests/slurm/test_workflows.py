@@ -78,7 +78,8 @@ def family(cluster, job):
 
 def booked_mib(job):
     """For a job that ran once, was lent to and was planned short, and kept its own time limit."""
-    assert (job["Restarts"], job["TimeLimit"], job["TimeMin"]) == ("0", "02:00:00", "00:05:00")
+    assert (job["Restarts"], job["TimeLimit"]) == ("0", "02:00:00")
+    assert "00:01:00" <= job["TimeMin"] <= "00:05:00"
     loan = re.search(r":m8192n-(\d+):.*:lent$", job["AdminComment"])
     assert loan, job["AdminComment"]
     assert job["MinMemoryNode"] == f"{loan[1]}M"

@@ -15,7 +15,7 @@ EXTRA = """SchedulerParameters=bf_interval=1,defer,sched_interval=-1,time_min_as
 PartitionName=plain Nodes=ALL MaxTime=120 DefMemPerCPU=8192
 PartitionName=endless Nodes=ALL DefMemPerNode=8192
 PartitionName=usual Nodes=ALL MaxTime=2-0 DefaultTime=120 DefMemPerNode=8192"""
-SETTINGS = {"mode": "enforce", "burst": 1000, "require_guardian": False}
+SETTINGS = {"mode": "enforce", "burst": 1000, "require_guardian": False, "time": {"floor": "5:00"}}
 KINDS = (kind("steady"), kind("slow", uses_s=9000), kind("starved", asked_mib=100, uses_mib=130))
 PARTITIONS = ("plain", "endless", "usual", "plain,usual")
 TIMES = ([], ["-t120"], ["-tUNLIMITED"], ["--time-min=10"], ["-t120", "--time-min=10"], ["--deadline=now+150minutes"])

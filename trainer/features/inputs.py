@@ -65,6 +65,12 @@ class FeatureSet:
         """Of one feature, or NaN if the set lacks it."""
         return inputs[..., self.places[name].start] if name in self.places else inputs[..., 0] * np.nan
 
+    def share_above(self, inputs: Floats, name: str, limits: Floats) -> Floats | None:
+        """For one job and resource, the share of a sample that lies above each limit. None if the sample is empty."""
+        uses = inputs[self.places[name].start : self.places[name].stop]
+        weights = np.isfinite(uses) * _RECENCY
+        return (uses > limits[:, None]) @ weights / weights.sum() if weights[0] else None
+
     def columns(self, inputs: Floats, limits: Floats) -> Floats:
         """For inputs (jobs, width) and log ratios to the request (jobs, limits): (jobs, limits, features)."""
         inputs, limits = inputs[:, None, :], limits[:, :, None]

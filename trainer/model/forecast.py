@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from math import exp, nan
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from feature_store.features.summaries import NO_SUMMARY
 from feature_store.request import Request
 from feature_store.resource import TIME
 from feature_store.units import DAY, MINUTE
-from trainer.features.inputs import CURRENT, Floats
+from trainer.features.inputs import CURRENT, FeatureSet, Floats
 from trainer.features.job import Group, Job, jobs_of
 from trainer.features.size_model import Basis, Method, size_models_key
 from trainer.model.curve import Curve
@@ -55,6 +56,20 @@ class Forecast(Struct, frozen=True, gc=False, kw_only=True):
     name_ended_at: float
     # One for each resource.
     bases: Sequence[Basis] = ()
+    # The layout of the inputs.
+    features: FeatureSet = CURRENT
+
+    def hedged_time(self) -> Curve:
+        """The mean of the model's curve and the plain evidence, since a few bursts can make a model too sure.
+
+        That evidence is the family's runs with this request. A new user's job may end at any time within its request.
+        """
+        curve = self.curves[TIME]
+        assert curve
+        plain = self.features.share_above(self.inputs[TIME], "share_fitted.family_and_request", np.log(curve.limits))
+        if not self.past[TIME].user_runs:
+            plain = 1 - curve.limits
+        return curve if plain is None else Curve(curve.limits, (curve.chances + plain) / 2)
 
 
 class Forecaster:
@@ -81,11 +96,13 @@ class Forecaster:
         return replace(self._kept[situation], name_key=keys[Group.EXACT_NAME])
 
     def _forecast(self, jobs: list[Job]) -> Forecast:
-        inputs = (self.model.features if self.model else CURRENT).inputs(jobs)
+        features = self.model.features if self.model else CURRENT
+        inputs = features.inputs(jobs)
         return Forecast(
             curves=self.model.curves_of_job(inputs) if self.model else [None, None],
             past=[_past_runs(job) for job in jobs],
             inputs=inputs,
+            features=features,
             name_ended_at=jobs[TIME].groups[Group.EXACT_NAME].last_end,
             bases=[job.basis or Basis(Method.MODEL, int(job.groups[Group.FAMILY].count)) for job in jobs],
         )

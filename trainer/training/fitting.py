@@ -3,10 +3,11 @@
 from math import ceil, sqrt
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
 from trainer.features.definitions import Kind
-from trainer.features.inputs import CURRENT, LIMITS
+from trainer.features.inputs import CURRENT, LIMITS, Floats
 from trainer.features.limits import LIMIT_COUNT
 from trainer.model.baseline import fit_baseline, sigmoid, terms_of
 from trainer.model.model import FORMAT, Model, StoredModel
@@ -16,7 +17,7 @@ from trainer.training.dataset import Dataset, family_weights, labels
 MIN_RUNS = 20
 # The rows of one job say much the same, so the more jobs, the fewer limits of each: rows grow as the root of the jobs.
 ROWS_BY_ROOT_OF_JOBS = 300
-# The rows weigh as much as every limit of every job would, up to this. The penalties are measured against it.
+# The rows weigh as much as every limit of every case would, up to this. The penalties are measured against it.
 MOST_WEIGHT = 60_000
 # The trees take this share of the rows, drawn by how far the baseline missed them, plus a little so that any may come.
 TREE_SHARE, LEAST_MISS = 0.25, 0.02
@@ -62,10 +63,14 @@ def _fit(data: Dataset, count: int, resource: Resource) -> tuple[str | None, byt
     exceeded, known = labels(data.need(resource)[usable], data.is_bound(resource)[usable], np.exp(limits))
     if known.sum() < MIN_RUNS:
         return None, None
-    by_job = family_weights(outcomes["family"])
     if resource is MEMORY:
-        by_job *= (outcomes["elapsed_s"] + 60) ** DURATION_EMPHASIS
-    by_job *= min(MOST_WEIGHT, LIMIT_COUNT * len(usable)) / each / by_job.sum()
+        by_job, cases = (
+            family_weights(outcomes["family"]) * (outcomes["elapsed_s"] + 60) ** DURATION_EMPHASIS,
+            len(usable),
+        )
+    else:
+        by_job, cases = _burst_weights(outcomes["family"], inputs[:, LIMITS])
+    by_job *= min(MOST_WEIGHT, LIMIT_COUNT * cases) / each / by_job.sum()
     weights = by_job.astype(np.float32).repeat(known.sum(axis=1))
     columns, exceeded = CURRENT.columns(inputs, limits)[known], exceeded[known]
     terms = terms_of(CURRENT, columns)
@@ -83,3 +88,10 @@ def _fit(data: Dataset, count: int, resource: Resource) -> tuple[str | None, byt
     per_row = {"weight": (weights / chances)[drawn], "init_score": log_odds[drawn]}
     trees = boost(parameters, TREES, columns[drawn], exceeded[drawn], CURRENT.names, **per_row)
     return trees, coefficients.astype("<f4").tobytes()
+
+
+def _burst_weights(families: NDArray[np.int64], limits: Floats) -> tuple[NDArray[np.float64], int]:
+    """Jobs with one request and one history, and so the same limits, count as one case. Also the number of cases."""
+    situations = families ^ limits.sum(axis=1).view(np.int32)
+    _, first, burst, sizes = np.unique(situations, return_index=True, return_inverse=True, return_counts=True)
+    return (family_weights(families[first]) / sizes)[burst], len(sizes)

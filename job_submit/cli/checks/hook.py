@@ -71,7 +71,7 @@ def unheeded_floors(settings: dict[str, str], config: Config) -> list[dict[str, 
         ours, rule = config.rule_set.resolve(job)[0], dict[str, Any]()
         if mib > max(1, ours.memory.floor):
             rule["memory"] = {"floor": f"{mib}M"}
-        if minutes * MINUTE > max(MINUTE, ours.time.floor):
+        if minutes * MINUTE > ours.time.floor_s(planned=False):
             rule["time"] = {"floor": format_seconds(minutes * MINUTE)}
         rules += [{"match": {"partition": name}} | rule] if rule else []
     return rules

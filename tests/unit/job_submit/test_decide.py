@@ -16,6 +16,7 @@ from job_submit.policy.budget import Terms
 from job_submit.policy.choice import Policy, Site
 from job_submit.policy.decide import decide
 from job_submit.policy.exemptions import EXEMPTIONS, WHOLE_JOB_EXEMPTIONS
+from trainer.features.inputs import CURRENT
 from trainer.model.curve import Curve
 from trainer.model.forecast import Forecast, PastRuns
 
@@ -44,6 +45,7 @@ PAST = PastRuns(
     raise_failed=False,
     retry=False,
 )
+NO_RUNS = np.full((2, CURRENT.width), np.inf)
 SHORT = replace(PAST, proven_short=3, short_need=1.5)
 
 
@@ -56,7 +58,7 @@ def curve(top, needs=0.1):
 def forecast(**changes):
     parts = {"memory": curve([1.25, 1.6, 2]), "time": curve([]), "memory_past": PAST, "time_past": PAST} | changes
     curves, past = [parts.pop("memory"), parts.pop("time")], [parts.pop("memory_past"), parts.pop("time_past")]
-    return Forecast(curves=curves, past=past, inputs=None, **{"name_ended_at": 0} | parts)
+    return Forecast(curves=curves, past=past, **{"name_ended_at": 0, "inputs": NO_RUNS} | parts)
 
 
 def decided(

@@ -1,5 +1,6 @@
 """What the policy decides where a job can keep its own limits, and for jobs that are already waiting."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,9 +9,14 @@ from msgspec.structs import replace
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
 from feature_store.request import Waiting
+from feature_store.resource import TIME
 from feature_store.slurm.limits import Allowance
+from job_submit.config.loading import parse_config
+from job_submit.policy.budget import terms_for
+from job_submit.policy.outcomes import Outcomes, Spending
 from tests.support.runs import run
-from tests.unit.job_submit.test_decide import PAST, SHORT, decided
+from tests.unit.job_submit.test_decide import NO_RUNS, PAST, SHORT, curve, decided, forecast
+from trainer.features.inputs import CURRENT
 
 SOFT_TIME = {"time_min_is_soft": True}
 MARKER = Marker("a" * 18, 7)
@@ -20,6 +26,7 @@ MARKER = Marker("a" * 18, 7)
     ("situation", "reason"),
     [
         ({}, "planned"),
+        ({"expected": {"time_past": replace(PAST, retry=True)}, "family": {"outgrown": (True, True)}}, "planned"),
         ({"request": {"traits": {"signal", "no_requeue"}}}, "planned"),
         ({"site": SOFT_TIME | {"guardian_alive": False, "epilog_installed": False}}, "planned"),
         ({"site": SOFT_TIME | {"reservation_in_s": 1e6}}, "planned"),
@@ -35,6 +42,36 @@ MARKER = Marker("a" * 18, 7)
 )
 def test_time_is_planned_only_where_that_costs_the_job_nothing(situation, reason):
     assert decided(**{"site": SOFT_TIME} | situation).time.reason == reason
+
+
+@pytest.mark.parametrize(
+    ("site", "time", "limit_s"), [(SOFT_TIME, {}, 60), ({}, {}, 300), (SOFT_TIME, {"floor": "10:00"}, 600)]
+)
+def test_a_plan_has_a_lower_floor_than_a_cap_unless_one_is_set(site, time, limit_s):
+    assert decided(site=site, time=time, expected={"time": curve([], needs=0.001)}).time.limit == limit_s
+
+
+def test_more_jobs_may_outrun_plans_than_caps_unless_a_budget_is_set():
+    outcomes = Outcomes(spent=Spending(jobs=10_000, extended=4000))
+    prices = [
+        terms_for("ada", outcomes, parse_config({"time": time}).settings, is_soft).extension
+        for time, is_soft in (({}, True), ({}, False), ({"soft": False}, True), ({"max_extended": 0.3}, True))
+    ]
+    assert prices == pytest.approx([0.1, 6.4, 6.4, 6.4])
+
+
+def test_a_new_user_gets_a_plan_that_does_not_rest_on_the_model_alone_but_no_cap():
+    expected = {"time": curve([], needs=0.02), "time_past": replace(PAST, user_runs=0, family_runs=0)}
+    assert decided(expected=expected).time.reason == "little_history"
+    assert decided(site=SOFT_TIME, expected=expected).time.reason == "planned"
+    assert forecast(**expected).hedged_time().chance_above(0.5) == pytest.approx(0.25, abs=1e-3)
+
+
+def test_runs_with_the_same_request_weigh_as_much_as_the_model():
+    inputs = NO_RUNS.copy()
+    inputs[TIME, CURRENT.places["share_fitted.family_and_request"].start] = np.log(0.45)
+    hedged = forecast(inputs=inputs).hedged_time()
+    assert [hedged.chance_above(share) for share in (0.05, 0.4, 0.5)] == pytest.approx([1, 0.5, 0], abs=1e-3)
 
 
 @pytest.mark.parametrize(
