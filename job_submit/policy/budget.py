@@ -20,6 +20,8 @@ OVERSPENT_STEERING = 16
 STARTING_JOBS = 2000
 # Extensions are common, so their rate is known sooner.
 STARTING_JOBS_FOR_TIME = 200
+# One pause can last for days, so a few say little about a rate. An overspend counts half at this many.
+STARTING_PAUSES = 100
 # Of the budgets for extensions and pauses. Their prices settle a little above the share aimed at.
 AIMED_AT = 0.9
 # A user may spend this many times the budget's rate, and this many kills more, before their own price rises.
@@ -61,7 +63,9 @@ def terms_for(user: str, outcomes: Outcomes, settings: JobSettings, time_min_is_
     kill, core_second, borrowing, extension = None, 0.0, None, None
     if memory.max_core_hours_lost:
         tightness = _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
-        borrowing = BORROWING_PRICE * max(1, tightness * _rise(lost / (AIMED_AT * loss_allowed), jobs))
+        share = lost / (AIMED_AT * loss_allowed)
+        overspend = max(0, share - 1) * spent.paused / (spent.paused + STARTING_PAUSES)
+        borrowing = BORROWING_PRICE * max(1, tightness * _rise(min(1, share) + overspend, jobs))
     if memory.max_killed and memory.max_core_hours_lost:
         of_kill = KILL_PRICE * _DEFAULT_MEMORY.max_killed / memory.max_killed * _rise(killed / kills_allowed, jobs)
         of_loss = KILL_PRICE * _DEFAULT_MEMORY.max_core_hours_lost / memory.max_core_hours_lost
