@@ -1,6 +1,7 @@
 """A group's window: the entries of its latest runs, and its largest uses over two months.
 
-Merging is commutative and idempotent, so the order of ingest does not matter. The layout is stored, and so is fixed.
+Merging is idempotent, and commutative between runs, so the order of ingest does not matter.
+The layout is stored, and so is fixed.
 """
 
 import struct

@@ -44,7 +44,7 @@ def export(count, families=20_000, users=1000):
 
 def ingest_cost(program, path, postgres, serve):
     """Into an empty store. The CPU time leaves out Postgres's own."""
-    with Site(program=program, **{"database": postgres.new_database()} if postgres else {}) as site:
+    with Site(program=program, assume_rerunnable=None, database=postgres and postgres.new_database()) as site:
         cost = cost_of(site.command("ingest", path), env=site.environment)
         if serve:
             site.run("train")

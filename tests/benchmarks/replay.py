@@ -10,7 +10,7 @@ from tests.support.site import SLURMFIT, Site
 
 
 def replay_cost(program, path):
-    with Site(program=program, assume_rerunnable=False) as site:
+    with Site(program=program, assume_rerunnable=None) as site:
         return cost_of(site.command("replay", path.absolute()), env=site.environment | {"TZ": "UTC"})
 
 

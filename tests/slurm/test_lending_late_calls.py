@@ -1,6 +1,5 @@
 """An overloaded controller carries out a pause late or out of order. The job must still go on."""
 
-
 import pytest
 
 from tests.support.cluster import USUAL

@@ -91,7 +91,8 @@ class Site:
 
     def configure(self, **values):
         self.values = overlaid(self.values, values)
-        lines = [f"{key} = {toml_value(value)}" for key, value in self.values.items() if key != "rule"]
+        given = {key: value for key, value in self.values.items() if key != "rule" and value is not None}
+        lines = [f"{key} = {toml_value(value)}" for key, value in given.items()]
         for rule in self.values.get("rule", ()):
             lines += ["[[rule]]", *(f"{key} = {toml_value(value)}" for key, value in rule.items())]
         self.config_path.write_text("\n".join(lines) + "\n")
