@@ -67,10 +67,10 @@ class Background:
     def read_limits_soon(self) -> None:
         self._limits_wanted.set()
 
-    def with_decisions(self, unmarked: list[QueuedJob]) -> list[QueuedJob]:
+    def with_decisions(self, unmarked: list[QueuedJob], seen_at: float) -> list[QueuedJob]:
         """Those of these jobs whose decision the store has shown, each with its marker."""
         with self._problems.catching("unchanged jobs"):
-            self._unmarked.look_up(unmarked, self._sync.summary.cluster or None)
+            self._unmarked.look_up(unmarked, seen_at, self._sync.summary.cluster or None)
         return self._unmarked.with_markers(unmarked)
 
     def publish_queue(self, jobs: list[QueuedJob], seen_at: float) -> None:

@@ -89,7 +89,7 @@ class GuardianDaemon:
         else:
             self._problems.report("standby", "another controller's guardian is acting; standing by")
             monitor.stand_by()
-        jobs += background.with_decisions(monitor.unmarked)
+        jobs += background.with_decisions(monitor.unmarked, seen_at)
         with self._problems.catching("accounting"):
             monitor.command_lines.look_up(jobs)
         monitor.command_lines.note_families(jobs, seen_at)

@@ -27,10 +27,12 @@ class UnmarkedJobs:
         self._thread = ThreadPoolExecutor(1)
         self._query: Future[dict[str, Marker | None]] | None = None
 
-    def look_up(self, jobs: list[QueuedJob], cluster_name: str | None) -> None:
+    def look_up(self, jobs: list[QueuedJob], seen_at: float, cluster_name: str | None) -> None:
         queued = {submission_id(job.job_id): job for job in sorted(jobs, key=lambda job: -job.submit_time)}
         self._markers = {job_id: marker for job_id, marker in self._markers.items() if job_id in queued}
-        unknown = {job_id: job for job_id, job in queued.items() if job_id not in self._markers}
+        # Jobs of one second are told apart by their order, so all of them must be in this look.
+        settled = {job_id: job for job_id, job in queued.items() if job.submit_time + 1 < seen_at}
+        unknown = {job_id: job for job_id, job in settled.items() if job_id not in self._markers}
         if unknown and not self._query:
             self._query = self._thread.submit(self._ask, unknown, cluster_name)
         if self._query and wait([self._query], ANSWER_WAIT_S).done:

@@ -22,7 +22,7 @@ def watch(config: Config) -> None:
         with problems.catching("queue"):
             seen_at, jobs = time.time(), read_queue(every=True)
             marked, unmarked = [job for job in jobs if job.marker.token], [job for job in jobs if not job.marker.token]
-            background.publish_queue(marked + background.with_decisions(unmarked), seen_at)
+            background.publish_queue(marked + background.with_decisions(unmarked, seen_at), seen_at)
     background.hand_over()
 
 

@@ -11,7 +11,7 @@ from tests.support.waiting import until
 EXTRA = """PartitionName=short Nodes=ALL MaxTime=150 DefaultTime=120 DefMemPerCPU=8192
 PartitionName=narrow Nodes=ALL MaxTime=2-0 MaxMemPerCPU=120"""
 AS_ASKED = ("8G", "02:00:00")
-KINDS = (kind("steady"), kind("starved", asked_mib=100, uses_mib=130), kind("slow", uses_s=9000))
+KINDS = (kind("steady"), kind("wasteful"), kind("starved", asked_mib=100, uses_mib=130), kind("slow", uses_s=9000))
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def last_decision(cluster):
 
 
 def test_a_wasteful_job_is_capped_and_the_log_agrees_with_slurm(cluster):
-    job_id = cluster.sbatch("steady", script="./eat 200 3")
+    job_id = cluster.sbatch("wasteful", script="./eat 200 3")
     assert cluster.notice.count("\n") == 1
     assert "memory 8G ->" in cluster.notice
     job = cluster.wait(job_id)
