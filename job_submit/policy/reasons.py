@@ -89,3 +89,9 @@ class Reason(StrEnum):
     NO_TASK_PROLOG = "no_task_prolog", "slurmfit-task-prolog is not installed as TaskProlog"
 
     REBUILT_FROM_MARKER = REBUILT, "the full record was lost, so this was rebuilt from the job's marker"
+
+
+def reasons_reference() -> str:
+    lines = ["", "## Reasons", "", "An exemption has a switch of the same name under `[exempt]`.", ""]
+    lines += ["| Reason | Given because |", "| --- | --- |", *(f"| `{each}` | {each.words} |" for each in Reason)]
+    return "\n".join(lines) + "\n"

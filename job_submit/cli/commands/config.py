@@ -53,7 +53,8 @@ def sample() -> None:
 
 @command.command()
 def reference() -> None:
-    """Print the reference of every key, in Markdown."""
+    """Print the reference of every key and every reason, in Markdown."""
     from job_submit.config import text as config_text
+    from job_submit.policy.reasons import reasons_reference
 
-    click.echo(config_text.reference(), nl=False)
+    click.echo(config_text.reference() + reasons_reference(), nl=False)

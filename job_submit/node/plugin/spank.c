@@ -2,7 +2,7 @@
  * Lends memory: Slurm books slurmfit's figure, and the node lets the job use what its owner asked for.
  *
  * As each step of a job with a loan starts, this plugin lifts Slurm's own limits (lift.c) and sets those of the
- * owner's request. See docs/lending.md.
+ * owner's request. See docs/nodes.md.
  *
  *   in slurmstepd   enters the job in the node's ledger (ledger.c), holds it at its grant (grants.c, hold.c,
  *                   brake.c, launchers.c) and stops its clock meanwhile (pause.c)

@@ -159,7 +159,7 @@ def test_broken_json_is_not_quoted(padding):
 
 
 def test_the_recommended_export_has_no_command_lines_and_keeps_comments_out_of_names():
-    assert f"{EXPORT_COMMAND} > history.psv" in (SACCT.parents[2] / "docs/accounting.md").read_text()
+    assert f"{EXPORT_COMMAND} > history.psv" in (SACCT.parents[2] / "docs/replay.md").read_text()
     echoed = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {EXPORT_COMMAND}"], text=True).split("\n")
     columns = echoed[echoed.index("-o") + 1].split(",")
     assert not {"SubmitLine", "WorkDir"} & set(columns)

@@ -10,7 +10,7 @@ from job_submit.cli.demo.history import generated_limits
 from job_submit.config import text as config_text
 from job_submit.config.lint import warnings
 from job_submit.config.loading import ConfigError, load_config, parse_config
-from job_submit.policy.reasons import Reason
+from job_submit.policy.reasons import reasons_reference
 
 ROOT = Path(__file__).parents[3]
 RULES = """
@@ -140,12 +140,19 @@ def test_the_sample_says_what_every_key_means():
 
 
 def test_the_manual_is_up_to_date_and_its_examples_are_valid():
-    assert (ROOT / "docs/configuration.md").read_text() == config_text.reference()
-    decisions = (ROOT / "docs/decisions.md").read_text()
-    assert [reason for reason in Reason if f"`{reason}`" not in decisions] == []
+    assert (ROOT / "docs/configuration.md").read_text() == config_text.reference() + reasons_reference()
     for page in ("policy", "install", "advice"):
         for example in re.findall(r"```toml\n(?!\[project)(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL):
             parse_config(tomllib.loads(example))
+
+
+def test_every_link_in_the_manual_leads_to_a_page_and_a_heading():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], page.name
 
 
 @pytest.mark.parametrize("written", [5, "5", " 5", "0:05", "00:00:05"])
