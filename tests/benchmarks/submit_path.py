@@ -134,7 +134,8 @@ def take_turns(cluster, hooks, rounds, families, bursts):
 
 
 def on_slurm(sites, echo_socket, families, rounds):
-    with Cluster("MaxJobCount=100000\nMinJobAge=5") as cluster:
+    # As root, so that the hooks can reach every site's socket, and write their times.
+    with Cluster("MaxJobCount=100000\nMinJobAge=5", knobs={"LAB_SLURM_USER": "root"}) as cluster:
         empty = "function slurm_job_submit() return slurm.SUCCESS end\nslurm_job_modify = slurm_job_submit\n"
         directory, first = cluster.site.directory, next(iter(sites.values()))
         # The history's users do not exist on this host. The name is still looked up, as that takes time.
