@@ -117,17 +117,21 @@ def test_a_jvm_that_runs_out_of_heap_under_a_cap_is_rerun_and_counts_as_harm(clu
 def test_a_job_that_ends_well_costs_no_call_and_no_python(cluster):
     epilog, calls = cluster.site.directory / "slurmfit-epilog", cluster.work / "calls"
     original = epilog.read_text()
-    # The shell's trace names every command that it runs.
-    epilog.write_text(original.replace("\n", f"\nexec 2>>{calls}; set -x\n", 1))
+
+    def traced():
+        return "".join(path.read_text() for path in cluster.work.glob("calls.*"))
+
+    # The shell's trace names every command that it runs. Epilogs that shared one file would mix their words.
+    epilog.write_text(original.replace("\n", f"\nexec 2>>{calls}.$$; set -x\n", 1))
     try:
         jobs = [cluster.sbatch("counted", *more) for more in ([], ["--no-requeue"], ["--array=1-3"])]
         assert ends(cluster, *jobs[:2], *(f"{jobs[2]}_{task}" for task in (1, 2, 3))) == [RAN] * 5
-        assert calls.read_text().count("exit 0") >= 5
-        assert not re.search("squeue|scontrol|sacct|python", calls.read_text())
+        assert traced().count("exit 0") >= 5
+        assert not re.search("squeue|scontrol|sacct|python", traced())
         assert ends(cluster, cluster.sbatch("counted", script="false")) == [("FAILED", 0)]
-        assert re.findall("squeue|scontrol|sacct|python", calls.read_text()) == ["squeue"]
+        assert re.findall("squeue|scontrol|sacct|python", traced()) == ["squeue"]
         assert ends(cluster, cluster.sbatch("counted", "--requeue")) == [RAN]
-        assert set(re.findall("squeue|scontrol|sacct|python", calls.read_text())) == {"squeue"}
+        assert set(re.findall("squeue|scontrol|sacct|python", traced())) == {"squeue"}
     finally:
         epilog.write_text(original)
 
