@@ -69,6 +69,11 @@ class Config:
         return hashlib.sha256(self.policy_text.encode()).hexdigest()[:10]
 
     @property
+    def names_advice_host(self) -> bool:
+        """Only then has the site opened the advice service to other hosts, or told an agent where it is."""
+        return "host" in self.values.get("advice", {})
+
+    @property
     def database_url(self) -> str:
         return self.settings.database or f"sqlite:///{self.state.sqlite}"
 

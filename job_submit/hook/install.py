@@ -20,11 +20,7 @@ def module_text(config: Config) -> str:
     return template.replace("@DEADLINE_S@", str(deadline_s)).replace("@SOCKET@", lua_text(config.settings.socket))
 
 
-def epilog_text(config: Config) -> str:
-    return _script_text(EPILOG_NAME, config)
-
-
-def _script_text(script: str, config: Config) -> str:
+def script_text(script: str, config: Config) -> str:
     # slurmctld gives its epilog no PATH.
     squeue, slurm_conf = shutil.which("squeue"), os.environ.get("SLURM_CONF")
     directories = dict.fromkeys([*([str(Path(squeue).absolute().parent)] if squeue else []), "/usr/bin", "/bin"])
@@ -45,7 +41,7 @@ def hook_writes(config: Config, directory: Path, edit: bool) -> list[Write]:
     """A site's own job_submit.lua is left as it is, unless `edit` is set. It comes last, as it loads the module."""
     writes = [Write(directory / MODULE_NAME, module_text(config).encode(), generated=True)]
     for name in (EPILOG_NAME, PROLOG_NAME, TASK_PROLOG_NAME):
-        writes.append(Write(directory / name, os.fsencode(_script_text(name, config)), 0o755, generated=True))
+        writes.append(Write(directory / name, os.fsencode(script_text(name, config)), 0o755, generated=True))
     path = directory / SITE_HOOK_NAME
     # With `>> job_submit.lua`, the shell has just made an empty one.
     if not path.exists() or not path.stat().st_size:

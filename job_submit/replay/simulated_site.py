@@ -207,7 +207,7 @@ class SimulatedSite:
             expected,
             token=token,
             now=now,
-            settings=self.config.rule_set.resolve(run.request)[0],
+            settings=self.config.rule_set.resolve(request)[0],
             site=Site(memory_enforced=self._memory_enforced, time_min_is_soft=True),
             allowance=allowance,
         )

@@ -38,7 +38,7 @@ def check_agents(invocation: Invocation, slurm_settings: dict[str, str]) -> Iter
                 connection.scalar(sa.select(sa.func.max(table.c.end_time)).where(table.c.cluster == cluster))
                 for table in (node_reports, runs)
             )
-    is_used = last_report or "host" in invocation.config.values.get("advice", {})
+    is_used = last_report or invocation.config.names_advice_host
     has_other_auth = "munge" not in slurm_settings.get("AuthType", "munge")
     if not (is_used or has_other_auth):
         return

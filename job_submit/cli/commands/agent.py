@@ -22,7 +22,7 @@ def command(invocation: Invocation) -> None:
 
     def send(reports: list[str]) -> list[str]:
         advice = config.settings.advice
-        if "host" not in config.values.get("advice", {}):
+        if not config.names_advice_host:
             advice = replace(advice, host=controller_address())
         return list(ask(advice, "node-reports", {"reports": reports})["refused"])
 

@@ -38,7 +38,7 @@ def command(invocation: Invocation, /, **options: bool) -> None:
 def _daemons_work(config: Config, since: float) -> bool:
     from job_submit.cli.checks.agents import listens
 
-    if "host" in config.values.get("advice", {}) and not listens(config.settings.advice):
+    if config.names_advice_host and not listens(config.settings.advice):
         return False
     state = config.state
     status, heartbeat = read_published(state.server_status, ServerStatus), read_published(state.heartbeat, Heartbeat)

@@ -44,7 +44,7 @@ def setup_changes(config_path: Path | None) -> Iterator[Change]:
         if not site.postgres_has("pg_database", "datname"):
             yield Command(site.postgres("createdb", "--owner", USER, USER))
     units = [site.SERVER, site.GUARDIAN, *site.TIMERS]
-    units += [site.ADVICE] * (_is_primary(host) and "host" in config.values.get("advice", {}))
+    units += [site.ADVICE] * (_is_primary(host) and config.names_advice_host)
     stopped = [unit for unit in units if not all(site.unit_states(unit))]
     if site.TIMERS[0] in stopped:
         yield Command(site.slurmfit("ingest", "-S", "now-90days"))
@@ -67,7 +67,7 @@ def _policy(host: Host) -> ConfigFile:
     if config.settings.database == site.PACKAGED_DATABASE and not has_postgres:
         file.set("database", None)
     # Where the nodes' agents look for it.
-    if "munge" in host.settings["AuthType"] and "host" not in config.values.get("advice", {}) and _is_primary(host):
+    if "munge" in host.settings["AuthType"] and not config.names_advice_host and _is_primary(host):
         file.set("host", slurm.controller(host.settings)[1], "advice")
     known = config.values.get("rule", [])
     for rule in unheeded_floors(host.settings, config):

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from job_submit.hook.install import epilog_text
+from feature_store.slurm.limits_reader import EPILOG_NAME
+from job_submit.hook.install import script_text
 from job_submit.state import harm
 from tests.support.waiting import needs
 
@@ -24,7 +25,7 @@ def calls(site, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
         patch.setattr(sys, "executable", str(tmp_path / "python"))
-        script = epilog_text(site.config)
+        script = script_text(EPILOG_NAME, site.config)
     site.state.harm.mkdir(parents=True)
 
     def run(admin_comment=CAPPED, reason="None", memory="300M", steps="0:0", **variables):
