@@ -14,6 +14,8 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 time.tzset()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
+# These mostly wait for real time limits. Started first, they leave the processors to the other tests meanwhile.
+LONGEST = ("test_rescues", "test_guardian", "test_lending_v2", "test_late_sizing", "test_setup", "test_soft_time")
 
 
 def lacks_root(item):
@@ -31,6 +33,7 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file's tests share a cluster or a server, so one worker runs them all, for each release of Slurm."""
+    items.sort(key=lambda item: item.path.parent.name != "slurm" or item.path.stem not in LONGEST)
     for item in items:
         release = getattr(item, "callspec", None) and item.callspec.params.get("release")
         item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{release}" if release else item.path.stem))

@@ -77,11 +77,11 @@ def test_a_job_that_is_signalled_before_the_guardian_sees_it_is_still_rerun(clus
     script = '[ -n "$SLURM_RESTART_COUNT" ] || exec sh program'
     cluster.guardian.send(signal.SIGSTOP)
     job_id = changed(cluster, "early", SIGNAL, script=script)
-    until((cluster.work / "signalled").exists, 120)
+    until((cluster.work / "signalled").exists)
     cluster.guardian.send(signal.SIGCONT)
     until(lambda: "time:signal" in next_reason(cluster, "early"))
     (cluster.work / "saved").touch()
-    until(lambda: cluster.show(job_id)["Restarts"] == "1", 120, 0.5)
+    until(lambda: cluster.show(job_id)["Restarts"] == "1", interval=0.5)
     assert (cluster.wait(job_id)["JobState"], cluster.limits(job_id)[1]) == ("COMPLETED", "02:00:00")
 
 

@@ -49,11 +49,11 @@ def test_the_frequency_reaches_the_steps_unless_it_was_restored_or_only_inherite
                 found = {run.job_id: run for run in read_runs(connection, runs.c.submit_time > time.time() - 3600)}
             return len(found) == 4 and found
 
-        until(lambda: not cluster.run("squeue", "-h").stdout, 120, 0.5)
+        until(lambda: not cluster.run("squeue", "-h").stdout, interval=0.5)
         outputs = [*(f"slurm-{each}.out" for each in (slowed, restored, own)), "child.out"]
         seen = [(cluster.work / name).read_text().split()[0] for name in outputs]
         assert seen == ["step=1600000", "step=", "step=2000000", "step="]
-        found = until(accounted, 60, 1)
+        found = until(accounted, interval=1)
         store.close()
         assert [found[each].frequency_mhz for each in (slowed, restored, own)] == [1600, None, 2000]
         assert found[slowed].time_limit_s == 7200

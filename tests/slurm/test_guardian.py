@@ -64,8 +64,8 @@ def events(cluster, job_id):
 
 def rerun(cluster, job_id):
     """The job, once its second run has ended."""
-    until(lambda: cluster.show(job_id)["Restarts"] == "1", 150, 0.5)
-    job = cluster.wait(job_id, timeout=100)
+    until(lambda: cluster.show(job_id)["Restarts"] == "1", interval=0.5)
+    job = cluster.wait(job_id)
     # A requeue resets SubmitTime. A start within that second could meet the first run's revoked credential.
     assert job["EligibleTime"] > job["SubmitTime"]
     return job
@@ -77,7 +77,7 @@ def test_nothing_is_capped_before_a_guardian_runs(running):
 
 
 def test_jobs_outrun_their_caps_although_the_guardian_is_killed_midway(cluster):
-    long = capped(cluster, "long", script="sleep 180")
+    long = capped(cluster, "long", script="sleep 120")
     tasks = capped(cluster, "long", "--array=1-2", script="sleep 100")
     edited = capped(cluster, "edited", script="sleep 300")
     moved = capped(cluster, "moved", "-H", script="sleep 100")
@@ -93,7 +93,7 @@ def test_jobs_outrun_their_caps_although_the_guardian_is_killed_midway(cluster):
 
     cluster.guardian.stop(signal.SIGKILL)
     start_guardian(cluster)
-    job = cluster.wait(long, timeout=240)
+    job = cluster.wait(long)
     assert (job["JobState"], job["Restarts"], job["TimeLimit"]) == ("COMPLETED", "0", "00:07:00")
     assert "extended: time limit 00:07:00" in events(cluster, long)
     assert [cluster.show(f"{tasks}_{task}")["JobState"] for task in (1, 2)] == ["COMPLETED"] * 2
@@ -120,6 +120,8 @@ def test_kills_inside_steps_and_single_array_tasks_are_rescued(cluster):
     masked = capped(cluster, "masked", script="srun ./eat 1500 1 || srun false")
     array = capped(cluster, "sweep", "--array=1-2", script="./eat $((SLURM_ARRAY_TASK_ID == 2 ? 1500 : 10)) 2")
     cancelled = capped(cluster, "cancelled", script="srun ./eat 1500 1; touch killed; sleep 100")
+    # With none of its owner's jobs left, a scancel as the others end would be taken for `scancel --user`.
+    cluster.sbatch("next", "-H")
     until((cluster.work / "killed").exists)
     cluster.run("scancel", cancelled, user=USER)
     assert [rerun(cluster, job_id)["JobState"] for job_id in (step, masked, f"{array}_2")] == ["COMPLETED"] * 3
@@ -135,7 +137,7 @@ def test_one_kill_gives_the_family_its_requests_back_and_a_rescue_happens_once(c
     until(lambda: cluster.limits(waiting) == cluster.limits(f"{tasks}_2") == AS_ASKED)
     assert cluster.limits(edited) == ("999M", "00:09:00")
     assert cluster.limits(other_family) != AS_ASKED
-    until(lambda: cluster.limits(cluster.sbatch("sibling", "-H", mem="1G")) == ("1G", "02:00:00"), 10, 1)
+    until(lambda: cluster.limits(cluster.sbatch("sibling", "-H", mem="1G")) == ("1G", "02:00:00"), interval=1)
     assert cluster.site.json("log")[-1]["reason"] == "backed_off"
     assert rerun(cluster, hopeless)["JobState"] == "OUT_OF_MEMORY"
 
@@ -155,7 +157,7 @@ def test_time_caps_keep_clear_of_maintenance(cluster):
     assert cluster.site.json("log")[-1]["reason"] == "memory:capped time:maintenance"
     cluster.run("scontrol", "delete", "ReservationName=upkeep")
     cluster.site.reload(cluster.server)
-    until(lambda: cluster.limits(cluster.sbatch("upkeep", "-H"))[1] == "00:01:00", 90, 2)
+    until(lambda: cluster.limits(cluster.sbatch("upkeep", "-H"))[1] == "00:01:00", interval=2)
 
 
 def test_nothing_that_a_user_types_gains_them_more(cluster):

@@ -61,7 +61,7 @@ def test_under_the_rate_limit_the_most_urgent_come_first_and_doctors_setting_sav
         oldest_first = sorted(with_limit(cluster, "1:00"), key=int)
         mark_as_capped(cluster, *oldest_first)
         guardian = cluster.site.start("guard", user=OPERATOR)
-        until(lambda: len(with_limit(cluster, "7:00")) > 50 and cluster.site.state.heartbeat.exists(), 120, 1)
+        until(lambda: len(with_limit(cluster, "7:00")) > 50 and cluster.site.state.heartbeat.exists(), interval=1)
         guardian.stop(signal.SIGKILL)
         assert with_limit(cluster, "7:00") < set(oldest_first[: CROWD // 4])
         assert read_published(cluster.site.state.heartbeat, Heartbeat).extendable == 110
@@ -73,7 +73,7 @@ def test_under_the_rate_limit_the_most_urgent_come_first_and_doctors_setting_sav
         until(lambda: "only" not in rate_limit_finding(cluster))
         cluster.site.start("guard", user=OPERATOR)
         # At the default rate this would take eight minutes.
-        until(lambda: not with_limit(cluster, "1:00"), 150, 1)
+        until(lambda: not with_limit(cluster, "1:00"), interval=1)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_a_guardian_that_slurm_refuses_does_not_count_as_alive(cluster):
     guardian = cluster.site.start("guard", user=OTHER_USER)
     until(lambda: "guardian: acting" in cluster.site.run("doctor", fails=None).stdout)
     mark_as_capped(cluster, cluster.sbatch("long", script="sleep 300", time="1"))
-    until(lambda: "AdminLevel=Operator" in guardian.log, 120)
+    until(lambda: "AdminLevel=Operator" in guardian.log)
     until(lambda: "guardian: no fresh heartbeat" in cluster.site.run("doctor", fails=None).stdout)
     guardian.stop(signal.SIGKILL)
     cluster.clear()
@@ -119,7 +119,7 @@ def test_with_the_disk_full_jobs_are_still_extended_and_restored(cluster, full_d
         mark_as_capped(cluster, job_id, family=family, memory_mib=Change(8192, 50))
     cluster.run("scontrol", "release", hungry)
     until(lambda: cluster.limits(sibling) == ("8G", "02:00:00"))
-    until(lambda: cluster.limits(long)[1] == "00:07:00", 120)
+    until(lambda: cluster.limits(long)[1] == "00:07:00")
     assert cluster.limits(other) == ("50M", "00:01:00")
     assert guardian.stop() == 0
     assert (cluster.limits(other), cluster.limits(long)[1]) == (("8G", "02:00:00"), "02:00:00")

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.support.cluster import OTHER_USER, USER, USUAL, Cluster, kind
+from tests.support.loans import waiting_for
 from tests.support.waiting import until
 
 # Ten jobs at a time.
@@ -75,13 +76,21 @@ def test_a_task_that_its_late_size_kills_is_rerun_and_its_dependents_wait(cluste
 
 
 def test_when_an_arrays_need_changes_little_more_than_its_running_tasks_is_killed(cluster):
-    script = "sleep $((3 + SLURM_ARRAY_TASK_ID % 4)); if [ -e shifted ]; then ./eat 300 0; fi"
+    # After the shift one capped task grows at once. The others wait, so that no count depends on the host's speed.
+    grow = f"[ $SLURM_MEM_PER_NODE -lt 2048 ] && mkdir first || {waiting_for('all')}; ./eat 200 0"
+    script = f"sleep $((3 + SLURM_ARRAY_TASK_ID % 4)); if [ -e shifted ]; then {grow}; fi"
     array = cluster.sbatch("shifts", "--array=1-1000%32", mem="2G", script=script)
-    until(lambda: sum(state == "RUNNING" and mib < 2048 for state, mib, _ in tasks_of(cluster, array)) > 20, 120, 0.5)
+
+    def capped(*states):
+        return sum(state in states and mib < 2048 for state, mib, _ in tasks_of(cluster, array))
+
+    until(lambda: capped("RUNNING") > 20, interval=0.5)
     (cluster.work / "shifted").touch()
     until(lambda: any(restarts for *_, restarts in tasks_of(cluster, array)), interval=0.5)
-    until(lambda: not any(state != "COMPLETED" and mib < 2048 for state, mib, _ in tasks_of(cluster, array)), 120, 1)
-    assert 0 < sum(restarts for *_, restarts in tasks_of(cluster, array)) <= 47
+    until(lambda: not capped("PENDING"), interval=1)
+    (cluster.work / "all").touch()
+    until(lambda: not capped("PENDING", "RUNNING", "COMPLETING"), interval=1)
+    assert 0 < sum(restarts for *_, restarts in tasks_of(cluster, array)) <= 33
 
 
 def test_an_operator_sizes_nothing_and_is_told_why(cluster):

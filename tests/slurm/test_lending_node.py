@@ -59,7 +59,7 @@ def test_a_job_starts_steps_while_above_its_booking_with_one_call_in_all(cluster
     before = calls_for_one_job(cluster)
     script = f"{holding(200, 'held')}; srun ./eat 20 0 && srun ./eat 20 0 && kill $! && touch done"
     job_id = cluster.sbatch(marked(":m300n-50:lent"), mem="50M", script=script)
-    until((cluster.work / "done").exists, 120)
+    until((cluster.work / "done").exists)
     assert calls_for_one_job(cluster) == before + 1
     assert outcome(cluster, job_id) == ("COMPLETED", ":m300n-50:lent")
     assert cluster.show(job_id)["Restarts"] == "0"

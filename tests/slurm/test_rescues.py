@@ -78,7 +78,7 @@ def after(cluster, dependency, *options):
 
 def ends(cluster, *job_ids):
     """How each job ended, and how often it was requeued."""
-    jobs = [cluster.wait(job_id, timeout=240) for job_id in job_ids]
+    jobs = [cluster.wait(job_id) for job_id in job_ids]
     return [(job["JobState"], int(job["Restarts"])) for job in jobs]
 
 
@@ -91,7 +91,7 @@ def stopped(cluster, when, name):
     flag = cluster.work / f"stop.{when}.{name}"
     flag.touch()
     try:
-        yield lambda job_id: until(lambda: (cluster.work / f"at.{when}.{cluster.show(job_id)['JobId']}").exists(), 120)
+        yield lambda job_id: until(lambda: (cluster.work / f"at.{when}.{cluster.show(job_id)['JobId']}").exists())
     finally:
         flag.unlink()
 
@@ -357,14 +357,14 @@ def test_tasks_that_the_controller_has_forgotten_count_too_however_long_slurmdbd
         def queued(*options):
             return set(cluster.run("squeue", "-hr", "-o", "%i", *options).stdout.split())
 
-        until(lambda: queued("-t", "all", "-n", "good,bad") == {f"{good}_3", f"{bad}_3"}, 200, 1)
+        until(lambda: queued("-t", "all", "-n", "good,bad") == {f"{good}_3", f"{bad}_3"}, interval=1)
         signal_slurmdbd(cluster, signal.SIGSTOP)
         stack.callback(signal_slurmdbd, cluster, signal.SIGCONT)
         (cluster.work / "forgotten").touch()
         # Only one release is made to wait out a long silence.
         time.sleep(125 if cluster.release == USUAL else 5)
         signal_slurmdbd(cluster, signal.SIGCONT)
-        until(lambda: not queued("-n", "next"), 120, 1)
+        until(lambda: not queued("-n", "next"), interval=1)
     assert sorted(path.name for path in cluster.work.glob("went.*")) == ["went.bad.afternotok", "went.good.afterok"]
 
 

@@ -57,7 +57,7 @@ def test_a_long_job_is_planned_short_and_backfilled_and_keeps_its_limit_and_its_
     job_id = cluster.sbatch("steady", "--no-requeue", script=script)
     assert "time planned as 00:01:00, may run 02:00:00" in cluster.notice
     # No guardian runs, and the job outlasts its planned minute.
-    job = cluster.wait(job_id, timeout=200)
+    job = cluster.wait(job_id)
     assert (job["JobState"], job["Restarts"], *times(cluster, job_id)) == ("COMPLETED", "0", TWO_HOURS, PLANNED)
     assert cluster.show(twin)["JobState"] == "PENDING"
 
@@ -89,7 +89,7 @@ def test_jobs_wait_for_maintenance_as_they_would_have(cluster, guardian):
 
 
 def test_the_plan_is_taken_back_from_a_deadline_and_when_the_option_goes(cluster, guardian):
-    until(lambda: times(cluster, cluster.sbatch("steady", "-H"))[1] == PLANNED, 120, 2)
+    until(lambda: times(cluster, cluster.sbatch("steady", "-H"))[1] == PLANNED, interval=2)
     waiting, hurried = cluster.sbatch("steady", "-H"), cluster.sbatch("steady_b", "-H", "--deadline=now+3hours")
     assert "planned" in cluster.notice
     until(lambda: times(cluster, hurried) == (TWO_HOURS, "N/A"))
@@ -100,4 +100,4 @@ def test_the_plan_is_taken_back_from_a_deadline_and_when_the_option_goes(cluster
     cluster.run("scontrol", "reconfigure")
     until(lambda: "TimeMin=N/A" in cluster.run("scontrol", "show", "job", waiting, check=False).stdout)
     assert times(cluster, waiting) == (TWO_HOURS, "N/A")
-    until(lambda: times(cluster, cluster.sbatch("steady", "-H")) == (PLANNED, "N/A"), 30, 1)
+    until(lambda: times(cluster, cluster.sbatch("steady", "-H")) == (PLANNED, "N/A"), interval=1)

@@ -13,7 +13,7 @@ from job_submit.node import install as plugin
 from job_submit.node.cgroup_conf import MIN_RAM_SPACE
 from tests.support.agents import configure_advice, start_agent
 from tests.support.site import Site
-from tests.support.waiting import needs, until
+from tests.support.waiting import PATIENCE_S, needs, until
 
 HERE = Path(__file__).parent
 USER, OTHER_USER, SLURM_USER = "games", "daemon", "slurm"
@@ -131,7 +131,7 @@ class Cluster:
         job = self.show(job_id)
         return job.get("MinMemoryNode") or job["MinMemoryCPU"] + "/cpu", job["TimeLimit"]
 
-    def wait(self, job_id, states=FINISHED, timeout=120):
+    def wait(self, job_id, states=FINISHED, timeout=PATIENCE_S):
         return until(lambda: (job := self.show(job_id))["JobState"] in states and job, timeout, 0.5)
 
     def restart_slurmd(self):

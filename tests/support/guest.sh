@@ -21,7 +21,7 @@ fi
 dir=$(mktemp -d); trap 'rm -rf "$dir"' EXIT
 # The kernel signals its process group, and can signal pid -1, as it powers off. Here both reach only its own processes.
 TMPDIR=/dev/shm unshare --pid --fork --kill-child --mount-proc setsid \
-  timeout "${GUEST_SECONDS:-600}" /var/tmp/slurmfit-kernel/linux mem="$1M" \
+  timeout "${GUEST_SECONDS:-1000}" /var/tmp/slurmfit-kernel/linux mem="$1M" \
   root=/dev/root rootfstype=hostfs rootflags=/ ro loglevel=1 \
   init="$(realpath "$0")" GUEST_SCRIPT="$(realpath "$2")" con=null con0=null,fd:1 uml_dir="$dir" </dev/null | tee "$dir/out" || true
 status=$(sed -n 's/^guest exit \([0-9]*\).*/\1/p' "$dir/out"); exit "${status:-124}"

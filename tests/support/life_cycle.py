@@ -79,7 +79,7 @@ def lend(host):
     policy.write_text(f"control_share = 0\nhook.deadline_ms = 1000\n{policy.read_text()}")
     host.run("slurmfit", "setup", "--yes")
     assert "Memory in main: less is booked" in host.run("slurmfit", "mode", "enforce").stdout
-    until(lambda: ":lent" in admin_comment(host, host.sbatch("steady", "-H")), 90, 2)
+    until(lambda: ":lent" in admin_comment(host, host.sbatch("steady", "-H")), interval=2)
 
 
 def uninstall_under_jobs(host, files_before):

@@ -144,9 +144,9 @@ class Site:
         server = self.start("serve").wait_for("listening on")
         # On a busy host the server listens before it has the model and the site's limits.
         started = time.time()
-        until(lambda: (status := self.status()).synced and status.time > started, 180)
+        until(lambda: (status := self.status()).synced and status.time > started)
         if self._has_model:
-            until(self.state.limits.exists, 120)
+            until(self.state.limits.exists)
         synced = time.time()
         until(lambda: self.status().time > synced)
         return server

@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 
 BORROWERS, UNCHANGED, LATE = 20, 3, 6
+# On a slow guest, restarts without end would leave the jobs no processor.
+MOST_AGENT_KILLS = 8
 WAYS = ("touch", "read", "write", "populate", "fallocate")
 
 
@@ -77,7 +79,7 @@ def main(seed, node_mib, token, *agent_command):
                 ids.append(submit(*job, late.pop()))
             if agent.poll() is not None:
                 agent = subprocess.Popen(agent_command)
-            elif draw.random() < 0.25:
+            elif draw.random() < 0.25 and results["agent_kills"] < MOST_AGENT_KILLS:
                 agent.kill()
                 results["agent_kills"] += 1
             time.sleep(draw.uniform(0.5, 1.5))

@@ -14,7 +14,7 @@ def command(invocation: Invocation, user: str) -> None:
     from feature_store.db.erasure import forget_user
 
     invocation.catch_up()
+    runs, decisions = forget_user(invocation.store, user, time.time())
     # It names users, and a server that is stopped would leave it as it is. A server writes it again from the store.
     invocation.config.state.outcomes.unlink(missing_ok=True)
-    runs, decisions = forget_user(invocation.store, user, time.time())
     say(f"removed {runs:,} runs and {decisions:,} decisions of {user}")

@@ -84,11 +84,12 @@ def test_the_name_leaves_the_servers_files_and_the_same_export_does_not_bring_it
     assert all(user in site.state.outcomes.read_text() for user in ("user1", "user2"))
     count = len(site.json("jobs", "-u", "user1"))
     site.run("forget", "user1")
-    until(site.state.outcomes.exists)
-    assert [user in site.state.outcomes.read_text() for user in ("user1", "user2")] == [False, True]
+    until(lambda: site.state.outcomes.exists() and "user1" not in site.state.outcomes.read_text())
+    assert "user2" in site.state.outcomes.read_text()
     said = site.run("ingest", export).stdout
     assert f"stored 0; {60 - count} already known; skipped 0; left out {count} of forgotten users" in said
     assert site.json("jobs", "-u", "user1") == []
     server.stop()
+    until(lambda: not site.state.is_locked("snapshot"))
     site.run("forget", "user2")
     assert [path.name for path in site.state.root.glob("*.json") if "user2" in path.read_text()] == []

@@ -5,11 +5,13 @@ import re
 import signal
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
 
 from feature_store.db import schema
+from feature_store.db.ingest import BATCH_RUNS
 from feature_store.db.store import Store
 from job_submit.cli.demo.history import generated_export
 from tests.support.exports import SACCT
@@ -110,12 +112,12 @@ def test_parquet_carries_runs_whole_and_retention_removes_old_ones(served, site)
 
 def test_an_ingest_killed_midway_ends_up_like_a_clean_one(site, postgres):
     def stored(url):
-        with Store(url).transaction() as connection:
+        with closing(Store(url)) as store, store.transaction() as connection:
             runs = connection.scalar(sa.select(sa.func.count()).select_from(schema.runs))
             return runs, dict(connection.execute(sa.select(*schema.features.c["key", "summary"])).all())
 
     export, clean, killed = (
-        site.write("big.psv", generated_export(45_000, time.time())),
+        site.write("big.psv", generated_export(BATCH_RUNS + 5000, time.time())),
         postgres.new_database(),
         postgres.new_database(),
     )
@@ -124,7 +126,7 @@ def test_an_ingest_killed_midway_ends_up_like_a_clean_one(site, postgres):
     site.configure(database=killed)
     with subprocess.Popen(site.command("ingest", export), env=site.environment) as process:
         while not stored(killed)[0] and process.poll() is None:
-            time.sleep(0.05)
+            time.sleep(0.1)
         process.send_signal(signal.SIGKILL)
     site.run("ingest", export)
     assert stored(killed) == stored(clean)
