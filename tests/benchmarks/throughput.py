@@ -1,7 +1,7 @@
 """python -m tests.benchmarks.throughput TRACE: a trace's jobs, shrunk and queued at once on a real Slurm. Needs root.
 
 They run as requested, with slurmfit's loans, and with their exact peaks, each on a cluster of its own. The replay
-predicts all three. The jobs really hold their memory, which can come to 2 GiB for each node of each cluster.
+predicts all three. The jobs with loans really hold their memory, which can come to --real-gib for each node.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from tests.support.cluster import Cluster
 from tests.support.exports import read
 from tests.support.waiting import until
 
-NODE_MIB, HISTORY_JOBS, LONGEST_TO_SHORTEST = 2048, 3000, 15
+HISTORY_JOBS, LONGEST_TO_SHORTEST = 3000, 15
 # A cluster starts many jobs at first, which would slow the others' first jobs.
 APART_S = 15
 # What a job's shell and programs take besides their data.
@@ -50,12 +50,12 @@ def shrunk(runs, arguments, now):
 
     Time limits stay as they are, since Slurm counts whole minutes, and the history keeps its run times.
     """
-    scale, first = arguments.node_gib * 1024 / NODE_MIB, len(runs) // 2
+    scale, first = arguments.node_gib / arguments.real_gib, len(runs) // 2
     split_time = runs[first].submit_time
 
     def usable(some):
         known = (run for run in some if run.peak_memory_mib and run.requested_memory_mib and run.time_limit_s)
-        fitting = (run for run in known if run.requested_memory_mib <= scale * NODE_MIB and not run.out_of_memory)
+        fitting = (run for run in known if run.requested_memory_mib <= 1024 * arguments.node_gib and not run.out_of_memory)
         return [run for run in fitting if run.nodes == 1 and run.cpus <= arguments.node_cpus and run.elapsed_s]
 
     past = usable(run for run in runs if run.end_time < split_time)[-HISTORY_JOBS:]
@@ -105,8 +105,12 @@ def predicted(past, jobs, config, nodes):
 
 
 def submit(cluster, job, way, draw):
-    """It takes a third of its memory at once, and the rest at some moment in the first half of its run."""
-    data_mib, grows_at = max(1, int(0.99 * job.peak_memory_mib) - OVERHEAD_MIB), draw.uniform(0, job.elapsed_s / 2)
+    """It takes a third of its memory at once, and the rest at some moment in the first half of its run.
+
+    Without a loan, what a job holds changes nothing. It then takes none, which leaves the host's to those with one.
+    """
+    data_mib = max(1, int(0.99 * job.peak_memory_mib) - OVERHEAD_MIB) if way == LOAN else 1
+    grows_at = draw.uniform(0, job.elapsed_s / 2)
     script = (
         f"./eat {data_mib // 3} {job.elapsed_s} & sleep {grows_at:.1f}\n"
         f"./eat {data_mib - data_mib // 3} {job.elapsed_s - grows_at:.1f} && wait $!"
@@ -174,23 +178,26 @@ def show(label, by_way, cpus):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    defaults = {"jobs": 200, "tenths": 1, "longest-s": 120, "nodes": 3, "node-cpus": 64, "node-gib": 128}
+    defaults = {"jobs": 200, "tenths": 1, "longest-s": 120, "nodes": 2, "node-cpus": 64, "node-gib": 128}
+    # A node keeps a margin for each CPU of a borrower. That is not shrunk, so it would fill a very small node.
+    defaults["real-gib"] = 8
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
+    node_mib = 1024 * arguments.real_gib
     runs = sorted(read(arguments.trace.read_bytes()).runs, key=lambda run: run.submit_time)
     past, jobs = shrunk(runs, arguments, int(time.time()))
-    knobs = {"LAB_NODES": arguments.nodes, "LAB_CPUS": arguments.node_cpus, "LAB_MEMORY": NODE_MIB, "LAB_FREQ": 30}
+    knobs = {"LAB_NODES": arguments.nodes, "LAB_CPUS": arguments.node_cpus, "LAB_MEMORY": node_mib, "LAB_FREQ": 30}
     settings = {
         "mode": "enforce",
         "assume_rerunnable": False,
         "ingest": {"sample_interval": "00:00:01", "stale_after": "1-0"},
-        "memory": {"floor": f"{ceil(256 * NODE_MIB / arguments.node_gib / 1024)}M", "raise": False},
+        "memory": {"floor": f"{ceil(256 * arguments.real_gib / arguments.node_gib)}M", "raise": False},
         "time": {"cap": False, "raise": False},
-        "replay": {"max_memory": f"{NODE_MIB}M"},
+        "replay": {"max_memory": f"{node_mib}M"},
     }
     knobs = {name: str(value) for name, value in knobs.items()} | {"LAB_USERS": " ".join(USERS)}
-    nodes, cpus = [Node(arguments.node_cpus, NODE_MIB, ())] * arguments.nodes, arguments.nodes * arguments.node_cpus
+    nodes, cpus = [Node(arguments.node_cpus, node_mib, ())] * arguments.nodes, arguments.nodes * arguments.node_cpus
     with ExitStack() as stack:
         # Only the cluster for loans has a server, an agent and the plugin.
         clusters = {

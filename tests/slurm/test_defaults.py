@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 import subprocess
 
 import pytest
@@ -98,6 +99,9 @@ def test_an_owner_who_turns_requeueing_off_has_the_request_back_at_once(cluster)
 def test_so_have_the_waiting_tasks_of_an_array_that_has_begun(cluster):
     array = cluster.sbatch("steady", "--requeue", "--array=1-3%1", script="sleep 100")
     cluster.wait(f"{array}_1", {"RUNNING"})
+    # Slurm renews the hook's list of jobs only after a change in a later second.
+    time.sleep(1)
+    cluster.sbatch("later", "-H")
     cluster.run("scontrol", "update", f"JobId={array}", "Requeue=0", user=USER)
     until(lambda: cluster.limits(f"{array}_3") == AS_ASKED)
 

@@ -76,9 +76,9 @@ def test_a_task_that_its_late_size_kills_is_rerun_and_its_dependents_wait(cluste
 
 
 def test_when_an_arrays_need_changes_little_more_than_its_running_tasks_is_killed(cluster):
-    # After the shift one capped task grows at once. The others wait, so that no count depends on the host's speed.
-    grow = f"[ $SLURM_MEM_PER_NODE -lt 2048 ] && mkdir first || {waiting_for('all')}; ./eat 200 0"
-    script = f"sleep $((3 + SLURM_ARRAY_TASK_ID % 4)); if [ -e shifted ]; then {grow}; fi"
+    # Capped tasks wait for the shift, when one of them grows first, so that no count depends on the host's speed.
+    grow = f"{waiting_for('shifted')}; mkdir first || {waiting_for('all')}; ./eat 200 0"
+    script = f"if [ $SLURM_MEM_PER_NODE -lt 2048 ]; then {grow}; else sleep 2; fi"
     array = cluster.sbatch("shifts", "--array=1-1000%32", mem="2G", script=script)
 
     def capped(*states):

@@ -19,23 +19,25 @@ from pathlib import Path
 BORROWERS, UNCHANGED, LATE = 20, 3, 6
 # On a slow guest, restarts without end would leave the jobs no processor.
 MOST_AGENT_KILLS = 8
-WAYS = ("touch", "read", "write", "populate", "fallocate")
+# These grow inside one system call, which can only be slowed. On the guest's tiny node many of them would add up.
+IN_ONE_CALL = ["populate", "fallocate"] * (1 if os.environ.get("LAB_GUEST") else 4)
+WAYS = ("touch", "read", "write")
 
 
 def slurm(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
 
-def submit(draw, node_mib, token, borrows, *options):
+def submit(draw, node_mib, token, borrows, way=None):
     request = int(node_mib * (draw.uniform(0.12, 0.28) if borrows else draw.uniform(0.08, 0.2)))
     booking = node_mib // 50 if borrows else request
     # The rest is for the shell, srun and slurmstepd.
-    grow = f"./grow {draw.choice(WAYS)} {int(draw.uniform(0.5, 1) * (request - 12))} {draw.uniform(0.2, 1):.1f}"
+    grow = f"./grow {way or draw.choice(WAYS)} {int(draw.uniform(0.5, 1) * (request - 12))} {draw.uniform(0.2, 1):.1f}"
     script = draw.choice([grow, grow, grow, f"srun {grow}"])
     name = f"mark {token}:m{request}n-{booking}:lent" if borrows else "plain"
     # They begin to grow together.
     script = f"flock -s gate true; {script}"
-    command = ["sbatch", "--parsable", "-J", name, f"--mem={booking}", "-t", "5", *options, "--wrap", script]
+    command = ["sbatch", "--parsable", "-J", name, f"--mem={booking}", "-t", "5", "--wrap", script]
     return slurm(*command, user="games").strip()
 
 
@@ -65,7 +67,9 @@ def main(seed, node_mib, token, *agent_command):
     agent, suspended, started = subprocess.Popen(agent_command), set(), time.monotonic()
     try:
         with subprocess.Popen(["flock", "gate", "cat"], stdin=subprocess.PIPE, umask=0o022):
-            ids = [submit(*job, borrows) for borrows in [False] * UNCHANGED + [True] * BORROWERS]
+            ways = IN_ONE_CALL + [None] * (BORROWERS - len(IN_ONE_CALL))
+            draw.shuffle(ways)
+            ids = [submit(*job, False) for _ in range(UNCHANGED)] + [submit(*job, True, way) for way in ways]
             time.sleep(3)
         late = [draw.random() < 0.5 for _ in range(LATE)]
         left, changed_at = 0, started
