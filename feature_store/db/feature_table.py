@@ -81,13 +81,13 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, batch: _Batch)
     stored = sources_of(connection, cluster, list(batch.entries))
     new: list[tuple[object, ...]] = []
     changed: list[tuple[object, ...]] = []
-    for key, (user, entries) in sorted(batch.entries.items()):
+    for key, (user, entries) in batch.entries.items():
         old = stored.get(key, b"")
-        window, summary = updated(old, entries)
+        window, summary = updated(old, tuple(entries))
         if window != old:
             (changed if old else new).append((cluster, key, user, last_end_time(window), window, summary, revision))
-    insert_new(connection, features, _COLUMNS, new)
-    upsert(connection, features, _COLUMNS, changed, copy_of(_COLUMNS[2:]))
+    insert_new(connection, features, _COLUMNS, sorted(new))
+    upsert(connection, features, _COLUMNS, sorted(changed), copy_of(_COLUMNS[2:]))
     return batch.runs
 
 

@@ -69,10 +69,6 @@ def _identity(user: str, words: Words, named: Words, wrapped: Words) -> Identity
     )
 
 
-def family_of(user: str, name: str) -> int:
-    return identify(user, name).family
-
-
 def keys_of(job: Request) -> tuple[int, ...]:
     """In the order of trainer.features.job.Group, and then that of the family and its hints, if it has any."""
     user, cpus = _common_digest(b"u" + job.user.encode()), _common_digest(b"c%d" % job.cpus)

@@ -27,5 +27,5 @@ class History:
         """Joined, in the order of the keys."""
         for key in keys:
             if entries := self._unmerged.pop(key, None):
-                self._windows[key], self._summaries[key] = updated(self._windows.get(key, b""), entries)
+                self._windows[key], self._summaries[key] = updated(self._windows.get(key, b""), tuple(entries))
         return b"".join([self._summaries.get(key, NO_SUMMARY) for key in keys])

@@ -1,6 +1,7 @@
 """How runs change the windows and summaries of their groups, whether in the store or in memory."""
 
 import struct
+from functools import lru_cache
 
 from feature_store.features.entries import ENTRY, entry_of
 from feature_store.features.families import NO_KEY, USUAL_GROUPS, hint_logarithms, keys_of
@@ -16,7 +17,9 @@ def keyed_entries(run: Run) -> list[tuple[int, bytes]]:
     return [each for each in zip(keys_of(run.request), entries, strict=True) if each[0] != NO_KEY]
 
 
-def updated(window: bytes, entries: list[bytes]) -> tuple[bytes, bytes]:
+# Several of a job's groups often have just the same runs.
+@lru_cache(maxsize=USUAL_GROUPS)
+def updated(window: bytes, entries: tuple[bytes, ...]) -> tuple[bytes, bytes]:
     """The group's new window, and its summary."""
     if len(entries[0]) == ENTRY.size:
         window = merged(window, entries)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from feature_store.errors import SlurmfitError
 from feature_store.slurm import commands as slurm
+from job_submit.state.directory import replace_file
 
 PLUGIN_NAME, PLUGSTACK_NAME = "slurmfit_lend.so", "slurmfit-plugstack.conf"
 # For plugstack.conf. The node package builds into this directory each time that slurmd starts.
@@ -57,9 +58,10 @@ def install(directory: Path, prefix: Path, min_ram_space_mib: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         plugin = _build(prefix, Path(scratch))
     _make_readable(directory)
-    _write(directory / PLUGIN_NAME, plugin)
+    # Running steps have the old plugin mapped, and writing into it would crash them.
+    replace_file(directory / PLUGIN_NAME, plugin)
     line = f"optional {directory / PLUGIN_NAME} min_ram_space={min_ram_space_mib} # Slurm {name}\n"
-    _write(plugstack, os.fsencode(line))
+    replace_file(plugstack, os.fsencode(line))
 
 
 def _build(prefix: Path, scratch: Path) -> bytes:
@@ -92,11 +94,3 @@ def _make_readable(directory: Path) -> None:
         _make_readable(directory.parent)
         directory.mkdir()
         directory.chmod(0o755)
-
-
-def _write(path: Path, content: bytes) -> None:
-    # Running steps have the old plugin mapped, and writing into it would crash them.
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(content)
-    draft.chmod(0o644)
-    draft.replace(path)

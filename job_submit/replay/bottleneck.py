@@ -17,6 +17,7 @@ from job_submit.replay.placement import Rows
 from job_submit.replay.scores import share
 from job_submit.replay.simulator import most_in_use
 from job_submit.replay.ways import LOAN, Bookings
+from job_submit.replay.workers import ALONE, Workers
 
 # Of a resource. Packing always leaves some over.
 FULL = 0.85
@@ -71,7 +72,11 @@ class Bottleneck(Struct, frozen=True, kw_only=True):
 
 
 def bottleneck_of(
-    jobs: pd.DataFrame, by_way: Mapping[str, Bookings], known: Mapping[str, Node], settings: Replay
+    jobs: pd.DataFrame,
+    by_way: Mapping[str, Bookings],
+    known: Mapping[str, Node],
+    settings: Replay,
+    workers: Workers = ALONE,
 ) -> Bottleneck | None:
     """`jobs` are in order of submission. None if they booked no memory, or took no time."""
     jobs, runs_placed = jobs[_COLUMNS], 0
@@ -93,7 +98,9 @@ def bottleneck_of(
         if nodes and core_hours(steps := used.by_partition[name], "stranded") is not None:
             own_nodes = sum(its_work / sum(work_of.get(each, 0) for each in node.partitions) for node in nodes)
             most_jobs = max(LEAST_PLAYED, round(MOST_PLAYED * its_work / work.sum()))
-            partitions[name] = _figures(jobs, ways, np.asarray(rows_of[name]), steps, nodes, own_nodes, most_jobs)
+            partitions[name] = _figures(
+                jobs, ways, np.asarray(rows_of[name]), steps, nodes, own_nodes, most_jobs, workers
+            )
     if not partitions:
         return None
     stranded = core_hours(used.whole, "stranded") or 0
@@ -108,6 +115,7 @@ def _figures(
     nodes: Sequence[Node],
     own_nodes: float,
     most_jobs: int,
+    workers: Workers,
 ) -> PartitionFigures:
     own, steps = jobs.iloc[rows], steps.assign(waited=steps.waiting > 0)
     waiting_s = steps.seconds * steps.waited
@@ -131,7 +139,7 @@ def _figures(
         # Before its first loan a replay has no model, but a site would begin with one.
         if LOAN in ways:
             rows = rows[ways[LOAN].lent[rows].argmax() if len(rows) else 0 :]
-        gains, plot = more_work(jobs, ways, rows, nodes, gpus, most_jobs)
+        gains, plot = more_work(jobs, ways, rows, nodes, gpus, most_jobs, workers)
     commonest = max(set(nodes), key=lambda node: (nodes.count(node), node.memory_mib, node.cpus))
     return PartitionFigures(
         limit=limit,

@@ -1,6 +1,7 @@
 """How much more work a partition would do with a full queue, under each way of booking memory."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import ceil
 
 import numpy as np
@@ -13,6 +14,7 @@ from job_submit.replay.nodes import Demand
 from job_submit.replay.occupancy import PLOT_STEPS, BusyCpus
 from job_submit.replay.placement import Rows
 from job_submit.replay.ways import LOAN, Bookings
+from job_submit.replay.workers import ALONE, Advance, Workers
 
 AS_REQUESTED, EXACT_PEAKS = "as_requested", "exact_peaks"
 # A larger partition is played as a sample of its nodes.
@@ -28,7 +30,12 @@ def with_yardsticks(jobs: pd.DataFrame, by_way: Mapping[str, Bookings]) -> dict[
 
 
 def throughputs(
-    jobs: pd.DataFrame, by_way: Mapping[str, Bookings], rows: Rows, nodes: Sequence[Node], gpus: float = np.inf
+    jobs: pd.DataFrame,
+    by_way: Mapping[str, Bookings],
+    rows: Rows,
+    nodes: Sequence[Node],
+    gpus: float = np.inf,
+    workers: Workers = ALONE,
 ) -> dict[str, Throughput]:
     """With the jobs at these positions queued at once. Each must fit on one of the nodes, and keeps its time limit."""
     queued = jobs.iloc[rows]
@@ -49,11 +56,25 @@ def throughputs(
             for (own, width, peak, run_s, limit_s, its_gpus), (mib, lent, rerun) in zip(shapes, given, strict=True)
         ]
 
-    return {way: play(tasks(bookings), nodes, gpus) for way, bookings in by_way.items()}
+    queues = [tasks(bookings) for bookings in by_way.values()]
+    played = workers.map("Playing full queues", len(queues), partial(_play, nodes, gpus), queues)
+    return dict(zip(by_way, played, strict=True))
+
+
+def _play(nodes: Sequence[Node], gpus: float, tasks: list[Task], advance: Advance) -> Throughput:
+    played = play(tasks, nodes, gpus)
+    advance(1)
+    return played
 
 
 def more_work(
-    jobs: pd.DataFrame, by_way: Mapping[str, Bookings], rows: Rows, nodes: Sequence[Node], gpus: float, most_jobs: int
+    jobs: pd.DataFrame,
+    by_way: Mapping[str, Bookings],
+    rows: Rows,
+    nodes: Sequence[Node],
+    gpus: float,
+    most_jobs: int,
+    workers: Workers,
 ) -> tuple[dict[str, float], BusyCpus | None]:
     """As shares of the work done as requested, and as a plot for loans. From samples of these jobs and nodes."""
     ordered, count = sorted(nodes, key=lambda node: (node.memory_mib, node.cpus)), min(len(nodes), MOST_NODES)
@@ -68,7 +89,7 @@ def more_work(
     repeats = ceil(LEAST_FILLS * sum(node.cpus for node in sample) / cpus[rows].sum())
     rows = np.tile(rows, repeats)[:most_jobs]
     sample_gpus = max(gpus * count / len(nodes), jobs.gpus.to_numpy()[rows].max())
-    played = throughputs(jobs, by_way, rows, sample, sample_gpus)
+    played = throughputs(jobs, by_way, rows, sample, sample_gpus, workers)
     base, all_cpus = played.pop(AS_REQUESTED), sum(node.cpus for node in sample)
     plot = _for_plot(played[LOAN], base, all_cpus) if LOAN in played else None
     return {way: each.busy_cpus / base.busy_cpus - 1 for way, each in played.items()}, plot

@@ -114,11 +114,17 @@ class _Queue:
         # The nodes that could take a job, each with the longest limit that its reservation leaves room for.
         longest_s = {plan: inf for plan in self._plans if plan.node.free_cpus and not plan.node.waiting}
         any_longest_s = inf
+        # Most of the queue fits nowhere, which these tell without a look at each node.
+        most_cpus = max((plan.node.free_cpus for plan in longest_s), default=0)
+        most_mib = max((plan.node.unbooked for plan in longest_s), default=0)
         for number in self._waiting[:DEPTH] if longest_s else ():
             demand, limit_s, gpus, _ = self._tasks[number]
             if gpus > self._free_gpus or limit_s > any_longest_s:
                 continue
-            for plan, seconds in longest_s.items():
+            may_fit = demand.cpus <= most_cpus and demand.booking_mib <= most_mib
+            if not (may_fit or unreserved):
+                continue
+            for plan, seconds in longest_s.items() if may_fit else ():
                 if limit_s <= seconds and plan.node.has_room(demand):
                     self._start(number, plan, now)
                     break

@@ -171,7 +171,9 @@ def summarise_replay(
     waits = replace(waits, size_guessed=not (site.cpus or logged_cpus) or (size.memory_mib > 0 and not site.memory))
     summary = summarise(cluster, jobs, settings, limits_of(nodes or {}), gains, waits)
     summary.queue, summary.caveat = queue, CAVEAT
-    summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay)
+    # Its tasks take seconds, so they are not worth a wait in Slurm's queue for each partition.
+    here = ALONE if workers.on_slurm else workers
+    summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay, here)
     summary.stranded_core_hours = summary.bottleneck.stranded_core_hours if summary.bottleneck else None
     for (name, rule), their_jobs in zip(rules.items(), played, strict=True):
         theirs = job_table(their_jobs, jobs)

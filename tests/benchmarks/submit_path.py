@@ -142,15 +142,16 @@ def on_slurm(sites, echo_socket, families, rounds):
         module = module_text(first.config).replace("text(job.user_name)", '(text(job.user_name) and "user0")')
         for name, socket in {"echo": echo_socket, **{name: site.socket for name, site in sites.items()}}.items():
             cluster.site.write(f"{name}.lua", module.replace(str(first.socket), str(socket)))
-        hooks = [empty, *(f'{empty}dofile("{directory}/{name}.lua").attach()' for name in sites)]
+        names = ["echo", *sites]
+        hooks = [empty, *(f'{empty}dofile("{directory}/{name}.lua").attach()' for name in names)]
         for label, bursts in (("every job differs", False), ("bursts of one job", True)):
             empty_s, *others = take_turns(cluster, hooks, rounds, families, bursts)
-            for name, seconds in zip(sites, others, strict=True):
+            for name, seconds in zip(names, others, strict=True):
                 share = empty_s.sum() / seconds.sum()
                 error = 2 * np.std(empty_s - share * seconds) / seconds.mean() / rounds**0.5
                 rates = f"{JOBS_A_TURN / seconds.mean():.0f} a second against {JOBS_A_TURN / empty_s.mean():.0f}"
                 print(f"sbatch, {label}, {name}: {rates} ({share:.1%}, give or take {error:.1%})", flush=True)
-            timed = [empty + TIMED_HOOK.format(site=directory, name=name) for name in ("echo", *sites)]
+            timed = [empty + TIMED_HOOK.format(site=directory, name=name) for name in names]
             take_turns(cluster, timed, rounds // 5, families, bursts)
             for name in sites:
                 times = [(directory / f"{side}.us").read_text() for side in ("echo", name)]

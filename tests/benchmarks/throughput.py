@@ -55,7 +55,9 @@ def shrunk(runs, arguments, now):
 
     def usable(some):
         known = (run for run in some if run.peak_memory_mib and run.requested_memory_mib and run.time_limit_s)
-        fitting = (run for run in known if run.requested_memory_mib <= 1024 * arguments.node_gib and not run.out_of_memory)
+        fitting = (
+            run for run in known if run.requested_memory_mib <= 1024 * arguments.node_gib and not run.out_of_memory
+        )
         return [run for run in fitting if run.nodes == 1 and run.cpus <= arguments.node_cpus and run.elapsed_s]
 
     past = usable(run for run in runs if run.end_time < split_time)[-HISTORY_JOBS:]

@@ -78,8 +78,9 @@ def test_a_task_that_its_late_size_kills_is_rerun_and_its_dependents_wait(cluste
 def test_when_an_arrays_need_changes_little_more_than_its_running_tasks_is_killed(cluster):
     # Capped tasks wait for the shift, when one of them grows first, so that no count depends on the host's speed.
     grow = f"{waiting_for('shifted')}; mkdir first || {waiting_for('all')}; ./eat 200 0"
-    script = f"if [ $SLURM_MEM_PER_NODE -lt 2048 ]; then {grow}; else sleep 2; fi"
-    array = cluster.sbatch("shifts", "--array=1-1000%32", mem="2G", script=script)
+    # In a file, since a script that reads its limit gets no cap.
+    (cluster.work / "task").write_text(f"if [ $SLURM_MEM_PER_NODE -lt 2048 ]; then {grow}; else sleep 2; fi")
+    array = cluster.sbatch("shifts", "--array=1-1000%32", mem="2G", script="sh task")
 
     def capped(*states):
         return sum(state in states and mib < 2048 for state, mib, _ in tasks_of(cluster, array))

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from feature_store.slurm.limits_reader import AssociationDump
-from job_submit.cli.demo.history import generated_export
 from tests.support.cluster import OLDEST, OTHER_USER, USER, Cluster, kind
+from tests.support.history import generated_export
 from tests.support.waiting import until
 
 # One CPU with 100M bills 12, and each 10M more adds 1.

@@ -4,8 +4,8 @@ import json
 import subprocess
 import time
 
-from job_submit.cli.demo.history import generated_export
 from tests.support.cluster import kind
+from tests.support.history import generated_export
 from tests.support.loans import holding, waiting_for
 from tests.support.waiting import until
 

@@ -2,8 +2,9 @@ from msgspec.structs import replace
 
 from feature_store.features.families import identify
 from feature_store.records import Run
-from job_submit.cli.demo.history import KINDS, generated_export
+from job_submit.cli.demo.history import KINDS
 from tests.support.exports import read
+from tests.support.history import generated_export
 
 START = 1_750_000_000
 
@@ -20,3 +21,7 @@ def run(number=1, **changes):
 
 def generated_runs(count, kinds=KINDS, seed=0):
     return read("\n".join(generated_export(count, START, kinds, seed)) + "\n").runs
+
+
+def family_of(user, name):
+    return identify(user, name).family

@@ -14,13 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from feature_store.slurm.limits import SiteLimits
-from job_submit.cli.demo.history import KINDS, generated_export, generated_limits
+from job_submit.cli.demo.history import KINDS, generated_limits
 from job_submit.config.loading import load_config
 from job_submit.config.rules import overlaid
 from job_submit.config.text import toml_value
 from job_submit.server.protocol import PROTOCOL
 from job_submit.state.directory import StateDir, publish, read_published
 from job_submit.state.status import ServerStatus
+from tests.support.history import generated_export
 from tests.support.waiting import until
 
 SLURMFIT = str(Path(sys.executable).with_name("slurmfit"))

@@ -1,7 +1,6 @@
 """Generated history. No real job or person is behind it."""
 
 import random
-from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
@@ -35,17 +34,6 @@ KINDS = (
     Kind("user3", "simulate", 16, 32768, DAY, 30500, 22 * HOUR, 0.02),
     Kind("user4", "train", 8, 65536, 2 * DAY, 9000, 5 * HOUR, 0.4),
 )
-
-
-def generated_export(count: int, until: float, kinds: tuple[Kind, ...] = KINDS, seed: int = 0) -> Iterator[str]:
-    """Lines as `sacct -P` prints them, for jobs over the 30 days before `until`."""
-    generator = random.Random(seed)
-    yield HEADER
-    for number in range(1, count + 1):
-        run, state = drawn_run(generator.choice(kinds), generator)
-        submit = int(until - 3 * DAY - 27 * DAY * (1 - number / count))
-        start = submit + generator.randrange(600)
-        yield from accounting_rows(number, run, state, submit, start)
 
 
 def drawn_run(kind: Kind, generator: random.Random) -> tuple[Kind, str]:

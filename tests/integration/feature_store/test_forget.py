@@ -14,10 +14,10 @@ from feature_store.journal.segments import Journal
 from feature_store.marker import new_token
 from feature_store.original_request import with_original_request
 from feature_store.units import DAY
-from job_submit.cli.demo.history import generated_export
 from tests.integration.feature_store.test_node_reports import reported_jobs, send
 from tests.integration.feature_store.test_store import DECISION, MARKER, TOKEN, add, clean_pass, contents, log
 from tests.support.agents import report_of
+from tests.support.history import generated_export
 from tests.support.runs import START, run
 from tests.support.waiting import until
 

@@ -24,9 +24,10 @@ from feature_store.errors import SlurmfitError
 from feature_store.journal.records import DecisionRecord, Event, EventKind, PolicyRecord, Sighting
 from feature_store.journal.segments import Journal, segments
 from feature_store.marker import Change, Marker, new_token
-from job_submit.cli.demo.history import KINDS, generated_export
+from job_submit.cli.demo.history import KINDS
 from job_submit.guardian.history_queries import accounted_endings, event_counts, harm_events
 from job_submit.policy.outcomes import Outcomes
+from tests.support.history import generated_export
 from tests.support.runs import START, generated_runs, run
 from tests.support.site import Site
 from tests.support.waiting import until

@@ -20,12 +20,12 @@ from feature_store.db import schema
 from feature_store.db.erasure import remove_expired_reports
 from feature_store.db.ingest import refresh_all_features
 from feature_store.db.run_table import read_runs
-from feature_store.features.families import family_of
 from feature_store.marker import find_marker
 from feature_store.readers.parquet import write_parquet
 from feature_store.units import DAY
 from tests.integration.feature_store.test_store import add, clean_pass, contents
 from tests.support.exports import SACCT, read
+from tests.support.runs import family_of
 from tests.support.waiting import until
 
 # Written by commits 03e6053 and 4a7f165.

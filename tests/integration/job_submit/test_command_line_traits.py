@@ -3,7 +3,8 @@
 import csv
 import time
 
-from job_submit.cli.demo.history import Kind, generated_export
+from job_submit.cli.demo.history import Kind
+from tests.support.history import generated_export
 from tests.support.site import Site
 from tests.support.waiting import until
 

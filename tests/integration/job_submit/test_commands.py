@@ -13,8 +13,8 @@ import sqlalchemy as sa
 from feature_store.db import schema
 from feature_store.db.ingest import BATCH_RUNS
 from feature_store.db.store import Store
-from job_submit.cli.demo.history import generated_export
 from tests.support.exports import SACCT
+from tests.support.history import generated_export
 from tests.support.site import Site
 
 HOSTILE = "=cmd|' /C calc'!A0\x1b[2J<script>"

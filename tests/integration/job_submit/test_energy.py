@@ -13,7 +13,6 @@ from feature_store.db.decision_log import write_records
 from feature_store.db.ingest import refresh_all_features, store_runs
 from feature_store.db.run_table import write_runs
 from feature_store.db.store import Store
-from feature_store.features.families import family_of
 from job_submit.cli.demo.history import generated_limits
 from job_submit.config.settings import Settings
 from job_submit.reports import live
@@ -24,7 +23,7 @@ from job_submit.state.directory import publish
 from tests.integration.job_submit.test_audit import decided, token
 from tests.support.frequencies import COMPUTES, TOP_MHZ, WAITS, accounted_history, at_top, generated_runs
 from tests.support.lua import submit
-from tests.support.runs import run
+from tests.support.runs import family_of, run
 from tests.support.site import Site
 from trainer.energy.from_store import learn_frequencies
 from trainer.energy.plans import decode_plans

@@ -23,8 +23,9 @@ from feature_store.journal.records import Event, EventKind
 from feature_store.journal.segments import Journal, segments
 from feature_store.marker import find_marker
 from feature_store.slurm.load import Load, PartitionLoad
-from job_submit.cli.demo.history import KINDS, Kind, generated_export
+from job_submit.cli.demo.history import KINDS, Kind
 from job_submit.state.directory import publish
+from tests.support.history import generated_export
 from tests.support.lua import submit
 from tests.support.postgres import Postgres
 from tests.support.site import Site

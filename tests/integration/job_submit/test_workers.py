@@ -9,10 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 from feature_store.errors import SlurmfitError
-from job_submit.cli.demo.history import Kind, generated_export
+from job_submit.cli.demo.history import Kind
 from job_submit.config.loading import parse_config
 from job_submit.replay.playback import replay
 from job_submit.replay.workers import Workers
+from tests.support.history import generated_export
 from tests.support.runs import START, generated_runs
 
 

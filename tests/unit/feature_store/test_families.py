@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feature_store.features.families import NO_KEY, family_of, identify, keys_of, size_hints_in
+from feature_store.features.families import NO_KEY, identify, keys_of, size_hints_in
 from feature_store.features.names import programs_in
 from feature_store.request import Request
 from tests.support.exports import read
+from tests.support.runs import family_of
 
 RUN, OTHER_RUN = "3f9c1e52-7ab4-4d1e-9c0a-5be2d8f6a713", "c81d4e2e-bcf2-41e6-869b-7df92533d2db"
 HASH = "af2c41d7be0a4c6385f1e7a2d90b3c54"
