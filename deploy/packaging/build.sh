@@ -34,7 +34,7 @@ Depends: python$python_version, $deb_needs
 Suggests: $deb_suggests
 Description: $summary
 END
-    dpkg-deb --root-owner-group -Zzstd -z3 --build "$root" "$output"
+    dpkg-deb --root-owner-group -Zzstd -z9 --build "$root" "$output"
     rm -r "$root/DEBIAN"
 }
 

@@ -1,7 +1,7 @@
 # build.sh stages the files and defines the macros.
 %global __os_install_post %{nil}
 %global _build_id_links none
-%global _binary_payload w3.zstdio
+%global _binary_payload w9.zstdio
 %global _build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm
 
 Name: %{package_name}
