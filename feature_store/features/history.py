@@ -7,6 +7,9 @@ from feature_store.features.summaries import NO_SUMMARY
 from feature_store.features.updates import keyed_entries, updated
 from feature_store.records import Run
 
+# Bounds the memory of a group that nobody asks about.
+MOST_UNMERGED = 128
+
 
 class History:
     def __init__(self) -> None:
@@ -17,11 +20,11 @@ class History:
 
     def add(self, run: Run) -> None:
         for key, entry in keyed_entries(run):
-            self._unmerged.setdefault(key, []).append(entry)
+            self._add(key, entry)
 
     def add_to_program(self, run: Run) -> None:
         """All that other users' jobs see of it."""
-        self._unmerged.setdefault(run.program, []).append(entry_of(run))
+        self._add(run.program, entry_of(run))
 
     def summaries(self, keys: Sequence[int]) -> bytes:
         """Joined, in the order of the keys."""
@@ -29,3 +32,8 @@ class History:
             if entries := self._unmerged.pop(key, None):
                 self._windows[key], self._summaries[key] = updated(self._windows.get(key, b""), tuple(entries))
         return b"".join([self._summaries.get(key, NO_SUMMARY) for key in keys])
+
+    def _add(self, key: int, entry: bytes) -> None:
+        (entries := self._unmerged.setdefault(key, [])).append(entry)
+        if len(entries) == MOST_UNMERGED:
+            self.summaries([key])

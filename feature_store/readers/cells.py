@@ -32,6 +32,8 @@ _USED_MEMORY = re.compile(",mem=([^,]*)")
 _GPUS = re.compile("gres/gpu(?::|$)")
 _FREQUENCY = re.compile(r"(\d{1,10}(?:\.\d+)?)([KMG]?)", re.ASCII)
 _KHZ_IN = {"": 1, "K": 1, "M": 10**3, "G": 10**6}
+# Plain numbers seldom repeat, so they pass the caches by.
+_MOST_DIGITS = 20
 _NO_RESOURCES = ((0.0, ""), 0, 0)
 _REQUIRED = {
     "User": ("user", "uid"),
@@ -119,8 +121,10 @@ def _count(text: str) -> int:
 
 def _whole_number(text: str) -> int | None:
     """For cells without which a job is still worth having."""
+    if text.isdecimal() and len(text) < _MOST_DIGITS:
+        return int(text)
     try:
-        return _count(text) if text else None
+        return _count(text)
     except UnreadableCell:
         return None
 
@@ -142,7 +146,9 @@ def _any_measured_mib(text: str) -> float | None:
 
 def _measured_mib(text: str) -> float | None:
     kib = text[:-1]
-    return int(kib) / 1024 if text[-1:] == "K" and kib.isdecimal() and len(kib) < 20 else _any_measured_mib(text)
+    return (
+        int(kib) / 1024 if text[-1:] == "K" and kib.isdecimal() and len(kib) < _MOST_DIGITS else _any_measured_mib(text)
+    )
 
 
 @_cell("size")

@@ -45,32 +45,47 @@ def columns_of(table: pyarrow.RecordBatch) -> list[list[Any]]:
 
 def write_parquet(runs: Iterable[Run], path: Path) -> int:
     with path.open("wb") as file:
-        return _write(tables_of(map(msgspec.structs.astuple, runs), _SCHEMA), file)
+        return _write(tables_of(map(msgspec.structs.astuple, runs), _SCHEMA), _SCHEMA, file)
 
 
-def _write(tables: Iterable[pyarrow.Table], file: BinaryIO) -> int:
+def _write(tables: Iterable[pyarrow.Table], schema: pyarrow.Schema, file: BinaryIO) -> int:
     count = 0
-    with pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         for table in tables:
             writer.write_table(table, BATCH_ROWS)
             count += len(table)
     return count
 
 
-class PackedRuns(Sequence[Run]):
-    """Parquet in memory, so that millions of runs fit and can be sent to another process. Indexing is slow."""
+class PackedTable:
+    """Parquet in memory, so that millions of rows fit and can be sent to another process."""
 
-    def __init__(self, tables: Iterable[pyarrow.Table]) -> None:
+    def __init__(self, tables: Iterable[pyarrow.Table], schema: pyarrow.Schema = _SCHEMA) -> None:
         file = BytesIO()
-        self._count = _write(tables, file)
+        self._count = _write(tables, schema, file)
         self._content = file.getvalue()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def columns(self, *names: str) -> pyarrow.Table:
+        """With no names, all of them."""
+        return self._file.read(list(names) or None, use_threads=False)
+
+    def batches(self) -> Iterator[pyarrow.RecordBatch]:
+        yield from self._file.iter_batches(BATCH_ROWS, use_threads=False)
+
+    @property
+    def _file(self) -> pyarrow.parquet.ParquetFile:
+        return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self._content))
+
+
+class PackedRuns(PackedTable, Sequence[Run]):
+    """Indexing is slow."""
 
     @classmethod
     def of(cls, runs: Iterable[Run]) -> "PackedRuns":
         return runs if isinstance(runs, cls) else cls(tables_of(map(msgspec.structs.astuple, runs), _SCHEMA))
-
-    def __len__(self) -> int:
-        return self._count
 
     def __iter__(self) -> Iterator[Run]:
         return self.where(pyarrow.compute.scalar(True))
@@ -80,11 +95,8 @@ class PackedRuns(Sequence[Run]):
         return list(self.taken(np.array(rows))) if isinstance(rows, range) else self[rows : rows + 1][0]
 
     def where(self, condition: pyarrow.compute.Expression) -> Iterator[Run]:
-        for batch in self._file.iter_batches(BATCH_ROWS, use_threads=False):
+        for batch in self.batches():
             yield from map(Run, *columns_of(batch.filter(condition)))
-
-    def columns(self, *names: str) -> pyarrow.Table:
-        return self._file.read(list(names), use_threads=False)
 
     def taken(self, rows: NDArray[np.intp]) -> "PackedRuns":
         def table(some: NDArray[np.intp]) -> pyarrow.Table:
@@ -92,10 +104,6 @@ class PackedRuns(Sequence[Run]):
             return self._file.read_row_groups(groups.tolist()).take(which * BATCH_ROWS + some % BATCH_ROWS)
 
         return PackedRuns(table(rows[at : at + _REORDERED_ROWS]) for at in range(0, len(rows), _REORDERED_ROWS))
-
-    @property
-    def _file(self) -> pyarrow.parquet.ParquetFile:
-        return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self._content))
 
 
 def read_parquet(file: BinaryIO, counts: ReadCounts) -> Iterator[Run]:

@@ -15,7 +15,7 @@ class Attempts:
 
     def outgrown(self, job: Request, expected: Forecast, now: float) -> tuple[bool, bool]:
         """For each resource, whether an attempt with this name asked for less, and accounting has not shown its end."""
-        attempt = self._newer.get(expected.name_key) or self._older.get(expected.name_key)
+        attempt = self._newer.get(key := _key_of(job)) or self._older.get(key)
         if not attempt or now - attempt[0] >= RETRY_WITHIN_S or expected.name_ended_at >= attempt[0]:
             return False, False
         _, memory_mib, time_limit_s = attempt
@@ -23,9 +23,13 @@ class Attempts:
             job.time_limit_s or 0
         ) > RETRY_GROWTH * time_limit_s > 0
 
-    def add(self, job: Request, expected: Forecast, now: float) -> None:
+    def add(self, job: Request, now: float) -> None:
         # With no name, nothing says that two jobs are the same work.
         if job.name:
-            self._newer[expected.name_key] = (now, job.memory_mib or 0, job.time_limit_s or 0)
+            self._newer[_key_of(job)] = (now, job.memory_mib or 0, job.time_limit_s or 0)
             if len(self._newer) >= ATTEMPTS_KEPT:
                 self._older, self._newer = self._newer, {}
+
+
+def _key_of(job: Request) -> int:
+    return hash((job.family, job.name))

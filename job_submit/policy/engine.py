@@ -48,7 +48,7 @@ class Engine:
         policy = self.policy_for(request, expected, now, settings, site, allowance, in_control_group, frequency_plan)
         decision = decide(request, expected, policy)
         if not request.waiting:
-            self._attempts.add(request, expected, now)
+            self._attempts.add(request, now)
         if Reason.CAPPED in (decision.memory.reason, decision.time.reason):
             self.in_flight.add(token, request, decision, now, in_shadow=settings.mode == "shadow")
         return decision

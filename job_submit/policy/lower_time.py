@@ -56,7 +56,7 @@ def _lower_time(case: Case) -> Choice:
     request, asked, terms, settings = case.request, case.asked, case.policy.terms, case.policy.settings.time
     floor_s = settings.floor_s(planned=case.is_soft)
     least_s = max(floor_s, request.time_min_s, case.allowance.min_time_s, asked * (1 - settings.max_cut))
-    share = time_share(case.forecast.hedged_time(), asked, least_s, request.cpus, terms, planned=case.is_soft)
+    share = time_share(case.forecast.hedged_time, asked, least_s, request.cpus, terms, planned=case.is_soft)
     limit = max(rounded_up(share * asked, MINUTE), ceil(least_s / MINUTE) * MINUTE)
     if share >= 1 or limit >= asked:
         return Choice(Reason.FITS)

@@ -1,6 +1,7 @@
 """How jobs ended, and what follows from that: the risk budget's spending, and which families are left alone."""
 
 from heapq import nlargest
+from operator import add, neg
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -36,8 +37,11 @@ class Spending(Struct, frozen=True, gc=False, array_like=True):
     borrowed: int = 0
     paused: int = 0
 
-    def plus(self, other: "Spending", times: int = 1) -> "Spending":
-        return Spending(*[ours + times * theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)])
+    def plus(self, other: "Spending") -> "Spending":
+        return Spending(*map(add, astuple(self), astuple(other)))
+
+    def negated(self) -> "Spending":
+        return Spending(*map(neg, astuple(self)))
 
     @property
     def killed_share(self) -> float:
@@ -190,7 +194,7 @@ class Outcomes(Struct):
         day = int(time // DAY)
         is_new_day, by_user = day not in self.spent_by_day, self.spent_by_day.setdefault(day, {})
         by_user[user] = by_user.get(user, Spending()).plus(spending)
-        self._count(user, spending, 1)
+        self._count(user, spending)
         if is_new_day:
             self._drop_days_before(day - WINDOW_DAYS)
         if is_new_day or spending.killed:
@@ -228,9 +232,9 @@ class Outcomes(Struct):
         elif not killed:
             self.brief_runs.pop(family, None)
 
-    def _count(self, user: str, spending: Spending, times: int) -> None:
-        self.spent = self.spent.plus(spending, times)
-        total = self.spent_by_user.pop(user, Spending()).plus(spending, times)
+    def _count(self, user: str, spending: Spending) -> None:
+        self.spent = self.spent.plus(spending)
+        total = self.spent_by_user.pop(user, Spending()).plus(spending)
         if total.jobs:
             self.spent_by_user[user] = total
 
@@ -239,7 +243,7 @@ class Outcomes(Struct):
             if day >= first_day or self.spent.jobs - sum(each.jobs for each in by_user.values()) < WINDOW_JOBS:
                 break
             for user, spending in self.spent_by_day.pop(day).items():
-                self._count(user, spending, -1)
+                self._count(user, spending.negated())
         start = min(self.spent_by_day) * DAY
         self.killed_at = {job: time for job, time in self.killed_at.items() if time >= start}
         self.killed_at_mib = {job: mib for job, mib in self.killed_at_mib.items() if job in self.killed_at}

@@ -1,5 +1,6 @@
 """Picks a limit from a curve, given the prices of risk. Limits are multiples of the request."""
 
+from functools import lru_cache
 from itertools import pairwise
 from math import e, inf, log, sqrt
 
@@ -80,16 +81,23 @@ def best_time_cap(
     time: Curve, lowest: float, request_s: float, cpus: int, extension_price: float, mean_run_s: float
 ) -> float:
     """The limit with the best expected accuracy, less the prices. The top of the curve is the request itself."""
-    above = distribution(time)[::-1]
-    haste = HASTE * log(cpus) * sum([chance * min(1, MINUTE / request_s / use) for use, chance in above])
     overrun_price = OVERRUN_PRICE * request_s / mean_run_s
+    options = _time_options(time, lowest, request_s, cpus)
+    worths = [worth - extension_price * chance - overrun_price * overrun for _, worth, chance, overrun in options]
+    return options[worths.index(max(worths))][0]
+
+
+# Prices change with every ending, but a burst's curve does not.
+@lru_cache(maxsize=256)
+def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> list[tuple[float, float, float, float]]:
+    """Each limit, its expected accuracy with the worth of haste, its chance of an extension, and its mean overrun."""
+    above = distribution(time)[::-1]
     # Sums, weighted by chance, over the uses below the limit and over those above it.
-    use_below, chance_above = 0.0, 1.0
-    use_above, inverse_above = (
-        sum([chance * use for use, chance in above]),
-        sum([chance / use for use, chance in above]),
-    )
-    best, most_worth = 1.0, -inf
+    use_below = use_above = inverse_above = brief = 0.0
+    for use, chance in above:
+        use_above, inverse_above = use_above + chance * use, inverse_above + chance / use
+        brief += chance * min(1, MINUTE / request_s / use)
+    chance_above, haste, options = 1.0, HASTE * log(cpus) * brief, []
     for limit, chance_of_extension in _points(time):
         if (limit := max(limit, lowest)) > LARGEST_CAP:
             limit, chance_of_extension = 1, 0
@@ -97,11 +105,11 @@ def best_time_cap(
             use, chance = above.pop()
             use_below, use_above = use_below + chance * use, use_above - chance * use
             chance_above, inverse_above = chance_above - chance, inverse_above - chance / use
-        accuracy, overrun = use_below / limit + limit * inverse_above, use_above - limit * chance_above
-        worth = accuracy - extension_price * chance_of_extension - overrun_price * overrun - haste * log(limit)
-        if worth > most_worth:
-            best, most_worth = limit, worth
-    return best
+        worth = use_below / limit + limit * inverse_above - haste * log(limit)
+        options.append((limit, worth, chance_of_extension, use_above - limit * chance_above))
+        if limit == 1:
+            break
+    return options
 
 
 def best_raise(memory: Curve, highest: float) -> float:

@@ -22,8 +22,8 @@ from feature_store.readers.parquet import PackedRuns
 from feature_store.records import Run
 from feature_store.resource import RESOURCES
 from job_submit.replay.workers import Advance, Workers
-from trainer.features.inputs import CURRENT, Floats
-from trainer.model.forecast import Forecaster, PastRuns
+from trainer.features.inputs import CURRENT
+from trainer.model.forecast import Forecast, Forecaster, PastRuns
 from trainer.training.dataset import OUTCOME, Dataset, outcome_of
 from trainer.training.family_sizes import FormulasOf
 from trainer.training.past import Past
@@ -42,7 +42,7 @@ _DESCRIPTION = np.dtype(
         ("name_ended_at", "<f8"),
     ]
 )
-_JOB = np.dtype([("place", [("part", "<i4"), ("row", "<i4")]), ("name_key", "<i8"), ("outcome", OUTCOME)])
+_JOB = np.dtype([("place", [("part", "<i4"), ("row", "<i4")]), ("outcome", OUTCOME)])
 
 
 class Described(NamedTuple):
@@ -102,17 +102,17 @@ def _describe(
 
     # A forecaster keeps its latest forecasts, so one that users shared would make the parts matter.
     forecasters: defaultdict[str, Forecaster] = defaultdict(lambda: Forecaster(None))
-    latest: dict[str, tuple[Floats, int]] = {}
+    latest: dict[str, tuple[Forecast, int]] = {}
     # Under a new name, since a task that was given up for lost may yet be writing.
     with NamedTemporaryFile(dir=directory, delete=False) as file:
         for run in as_submitted(runs.where(is_needed), learn):
             if run.user not in ours:
                 continue
             known = forecasters[run.user].forecast(run.request, past.summaries, run.submit_time)
-            if run.user not in latest or latest[run.user][0] is not known.inputs:
+            if run.user not in latest or latest[run.user][0] is not known:
                 description = known.inputs, [*map(astuple, known.past)], known.name_ended_at
                 file.write(np.array(description, _DESCRIPTION).tobytes())
-                latest[run.user], rows = (known.inputs, rows), rows + 1
-            jobs += np.array(((0, latest[run.user][1]), known.name_key, outcome_of(run, run.end_time)), _JOB).tobytes()
+                latest[run.user], rows = (known, rows), rows + 1
+            jobs += np.array(((0, latest[run.user][1]), outcome_of(run, run.end_time)), _JOB).tobytes()
             advance(1)
     return Path(file.name), np.frombuffer(jobs, _JOB)

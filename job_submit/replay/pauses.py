@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from math import ceil, inf
 
+import numpy as np
 import pandas as pd
 from msgspec.structs import replace
+from numpy.typing import ArrayLike, NDArray
 
+from feature_store.readers.parquet import BATCH_ROWS
 from job_submit.replay.nodes import Demand, Nodes, assumed_node_mib
 from job_submit.replay.scores import Fitted
+
+RUN_COLUMNS = "start_time elapsed_s cpus nodes requested_memory_mib killed_at_mib peak_memory_mib".split()
 
 
 def demand_of(job: Fitted) -> Demand:
@@ -22,35 +27,34 @@ def demand_of(job: Fitted) -> Demand:
 
 
 def with_pauses(jobs: Sequence[Fitted], node_mib: float | None = None) -> list[Fitted]:
-    """On nodes of this size, or else of an assumed one. Whether a job with no peak would have waited is unknown."""
-    if not any(job.lent for job in jobs):
-        return list(jobs)
-    starts = sorted((job.run.start_time, index, demand_of(job)) for index, job in enumerate(jobs))
-    waits_s = _waits_s(starts, node_mib)
-    return [replace(job, paused_s=waits_s[index]) if job.lent else job for index, job in enumerate(jobs)]
+    waits = waits_s([(job.run.start_time, *demand_of(job)) for job in jobs], node_mib).tolist()
+    return [replace(job, paused_s=wait_s) if job.lent else job for job, wait_s in zip(jobs, waits, strict=True)]
 
 
 def paused_seconds(jobs: pd.DataFrame, node_mib: float | None) -> "pd.Series[int]":
-    """The same for a table of jobs."""
-    jobs = jobs.sort_values("start_time", kind="stable")
-    asked, booking = jobs.requested_memory_mib.fillna(0), jobs.given_mib.fillna(0)
+    """The same for a table of jobs, which needs `given_mib`, `lent` and RUN_COLUMNS."""
+    booking = jobs.given_mib.fillna(0)
+    request = jobs.requested_memory_mib.fillna(0).where(jobs.lent, booking)
     peak = jobs.killed_at_mib.where(jobs.killed_at_mib > 0, jobs.peak_memory_mib).fillna(0)
-    demands = map(Demand, jobs.cpus // jobs.nodes, booking, asked.where(jobs.lent, booking), peak, jobs.elapsed_s)
-    waits_s = _waits_s(list(zip(jobs.start_time, jobs.index, demands, strict=True)), node_mib)
-    return pd.Series(waits_s).where(jobs.lent, 0)
+    columns = [jobs.start_time, jobs.cpus // jobs.nodes, booking, request, peak, jobs.elapsed_s]
+    return pd.Series(waits_s(np.column_stack(columns), node_mib), jobs.index)
 
 
-def _waits_s(starts: Sequence[tuple[int, int, Demand]], node_mib: float | None) -> dict[int, int]:
-    if node_mib:
-        nodes = Nodes(ceil(node_mib))
-    else:
-        demands = [demand for _, _, demand in starts]
-        largest_mib = max(1, *(each.request_mib for each in demands))
-        node_mib = assumed_node_mib(largest_mib)
-        nodes = Nodes(ceil(node_mib), max(each.cpus for each in demands) * node_mib // largest_mib)
-    waits_s: dict[int, int] = {}
-    for time, number, demand in starts:
-        waits_s.update(nodes.advance(time))
-        nodes.place(number, demand, time)
-    waits_s.update(nodes.advance(inf))
-    return waits_s | {number: 0 for _, number, demand in starts if not demand.peak_mib}
+def waits_s(jobs: ArrayLike, node_mib: float | None) -> NDArray[np.int64]:
+    """A row is a job's start and then its Demand. The nodes have this size, or else an assumed one."""
+    rows = np.asarray(jobs, float).reshape(-1, 1 + len(Demand._fields))
+    starts, cpus, bookings, requests, peaks, _ = rows.T
+    # Whether a job with no peak would have waited is unknown.
+    waits, counted = np.zeros(len(rows), np.int64), (requests > bookings) & (peaks > 0)
+    if not counted.any():
+        return waits
+    size_mib = node_mib or assumed_node_mib(requests.max())
+    nodes = Nodes(ceil(size_mib), inf if node_mib else float(cpus.max() * size_mib // requests.max()))
+    for some in np.array_split(starts.argsort(kind="stable"), ceil(len(rows) / BATCH_ROWS)):
+        for number, (start, *demand) in zip(some.tolist(), rows[some].tolist(), strict=True):
+            for ended, wait_s in nodes.advance(start):
+                waits[ended] = wait_s
+            nodes.place(number, Demand(*demand), start)
+    for ended, wait_s in nodes.advance(inf):
+        waits[ended] = wait_s
+    return np.where(counted, waits, 0)

@@ -9,7 +9,6 @@ from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from feature_store.readers.parquet import PackedRuns
@@ -21,7 +20,7 @@ from trainer.model.forecast import Forecast, PastRuns
 from trainer.model.model import Model, StoredModel
 from trainer.training.examples import MAX_EXAMPLES
 from trainer.training.fitting import fit_model
-from trainer.training.held_out import HeldOut, TestedModel
+from trainer.training.held_out import NO_HELD_OUT, HeldOut, TestedModel
 from trainer.training.selection import MAX_TEST_JOBS, is_due, jobs_to_test, select
 
 
@@ -35,7 +34,7 @@ class Period(NamedTuple):
 
     def forecasts(self, described: Described) -> Iterator[Forecast]:
         """One for each job."""
-        jobs, descriptions, which = described.read(self.jobs)
+        _, descriptions, which = described.read(self.jobs)
         curves = dict(np.load(self.curves)) if self.curves else {}
         by_resource = [curves.get(str(resource)) for resource in RESOURCES]
         distinct = [
@@ -53,8 +52,7 @@ class Period(NamedTuple):
                 )
             )
         ]
-        for row, name_key in zip(which.tolist(), jobs["name_key"].tolist(), strict=True):
-            yield replace(distinct[row], name_key=name_key)
+        return map(distinct.__getitem__, which.tolist())
 
 
 class _Training(NamedTuple):
@@ -78,7 +76,10 @@ def periods_of(runs: PackedRuns, described: Described, workers: Workers, with_he
     current: TestedModel | None = None
     for training, candidate, span in zip(trainings, candidates, spans, strict=True):
         data = described.dataset(training.examples if with_held_out else training.examples[-MAX_TEST_JOBS:])
-        current = select(data, len(data.inputs) - training.tested, Model(candidate), current).chosen
+        if current or with_held_out:
+            current = select(data, len(data.inputs) - training.tested, Model(candidate), current).chosen
+        else:
+            current = TestedModel(model=Model(candidate), held_out=NO_HELD_OUT)
         periods.append(Period(span, current.model.stored, current.held_out if with_held_out else None))
     return [Period(first), *workers.map("Forecasting", len(runs) - first.stop, partial(_score, described), periods)]
 

@@ -10,14 +10,14 @@ from math import inf
 
 from msgspec.structs import replace
 
-from feature_store.readers.parquet import PackedRuns
+from feature_store.readers.parquet import PackedRuns, PackedTable
 from feature_store.records import Run, submission_id
 from job_submit.config.formulas import formulas_in
 from job_submit.config.loading import Config
 from job_submit.replay.descriptions import Described, describe
-from job_submit.replay.pauses import paused_seconds
+from job_submit.replay.pauses import RUN_COLUMNS, paused_seconds
 from job_submit.replay.periods import Period, periods_of
-from job_submit.replay.scores import Fitted, PackedJobs, job_table
+from job_submit.replay.scores import Fitted, PackedJobs, pack_limits
 from job_submit.replay.simulated_site import SimulatedSite
 from job_submit.replay.workers import ALONE, Advance, Workers
 from trainer.model.forecast import Forecast
@@ -29,16 +29,23 @@ def replay(runs: Sequence[Run], configs: Sequence[Config], workers: Workers = AL
     with workers.directory() as directory:
         described = describe(runs, formulas_in(configs[0]), workers, directory)
         periods = periods_of(runs, described, workers, any(each.settings.memory.size_classes for each in configs))
-        return workers.map("Deciding", len(runs) * len(configs), partial(_play, runs, described, periods), configs)
+        limits = workers.map("Deciding", len(runs) * len(configs), partial(_play, runs, described, periods), configs)
+    return [PackedJobs(runs, each) for each in limits]
 
 
 def _play(
     runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance
-) -> PackedJobs:
-    jobs = PackedJobs(runs, _decided(runs, described, periods, config, advance))
-    if jobs.limits["lent"].to_numpy().any():
-        jobs.set_pauses(paused_seconds(job_table(jobs), config.settings.replay.node_mib).sort_index())
-    return jobs
+) -> PackedTable:
+    limits = pack_limits(_decided(runs, described, periods, config, advance)).columns()
+    jobs = (
+        runs.columns(*RUN_COLUMNS)
+        .to_pandas()
+        .assign(given_mib=limits["memory_mib"].to_numpy(), lent=limits["lent"].to_numpy())
+    )
+    paused_s = paused_seconds(jobs, config.settings.replay.node_mib).to_numpy()
+    return PackedTable(
+        [limits.set_column(limits.column_names.index("paused_s"), "paused_s", [paused_s])], limits.schema
+    )
 
 
 def _decided(

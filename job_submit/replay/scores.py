@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow
 from msgspec import Struct
 from msgspec.structs import fields
 
-from feature_store.readers.parquet import BATCH_ROWS, PackedRuns, columns_of, schema_of, tables_of
+from feature_store.readers.parquet import PackedRuns, PackedTable, columns_of, schema_of, tables_of
 from feature_store.records import Run
 from job_submit.policy.outcomes import outgrows
 from job_submit.replay.job_table import LIMIT_COLUMNS, RUN_COLUMNS, with_outcomes
@@ -43,40 +42,40 @@ class Fitted(Struct, frozen=True, gc=False):
 _LIMITS = schema_of(fields(Fitted)[1:])
 
 
+def pack_limits(jobs: Iterable[Fitted]) -> PackedTable:
+    """All but their runs, which every policy shares."""
+    return PackedTable(tables_of(map(attrgetter(*_LIMITS.names), jobs), _LIMITS), _LIMITS)
+
+
 class PackedJobs(Sequence[Fitted]):
     """Many jobs in columns, so that millions fit. Indexing is slow."""
 
-    def __init__(self, runs: Sequence[Run], jobs: Iterable[Fitted]) -> None:
-        self.runs = PackedRuns.of(runs)
-        tables = tables_of(map(attrgetter(*_LIMITS.names), jobs), _LIMITS)
-        self.limits = pyarrow.concat_tables([_LIMITS.empty_table(), *tables])
+    def __init__(self, runs: PackedRuns, limits: PackedTable) -> None:
+        self.runs, self.limits = runs, limits
 
     @classmethod
     def of(cls, jobs: Iterable[Fitted]) -> "PackedJobs":
         if isinstance(jobs, cls):
             return jobs
         jobs = list(jobs)
-        return cls([job.run for job in jobs], jobs)
+        return cls(PackedRuns.of(job.run for job in jobs), pack_limits(jobs))
 
     def __len__(self) -> int:
         return len(self.runs)
 
     def __iter__(self) -> Iterator[Fitted]:
         runs = iter(self.runs)
-        for batch in self.limits.to_batches(BATCH_ROWS):
+        for batch in self.limits.batches():
             yield from map(Fitted, islice(runs, len(batch)), *columns_of(batch))
 
     def __getitem__(self, at: int | slice) -> Any:
         return list(self)[at]
 
-    def set_pauses(self, seconds: "pd.Series[int]") -> None:
-        self.limits = self.limits.set_column(_LIMITS.names.index("paused_s"), "paused_s", [seconds.to_numpy(int)])
-
 
 def job_table(jobs: Iterable[Fitted], of_same_runs: pd.DataFrame | None = None) -> pd.DataFrame:
     """Given another table of the same runs, it shares their columns."""
     packed = PackedJobs.of(jobs)
-    table = packed.limits.to_pandas().rename(columns={"memory_mib": "given_mib", "time_limit_s": "given_s"})
+    table = packed.limits.columns().to_pandas().rename(columns={"memory_mib": "given_mib", "time_limit_s": "given_s"})
     table = table.assign(killed=False).astype(LIMIT_COLUMNS)
     for name, kind in RUN_COLUMNS.items():
         if of_same_runs is not None and name in of_same_runs:

@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import NamedTuple, Protocol
 
 from feature_store.features.unfinished import Unfinished
+from feature_store.readers.parquet import PackedTable
 from feature_store.records import Run
 from feature_store.units import DAY, MINUTE
 from job_submit.config.settings import JobSettings
-from job_submit.replay.scores import Fitted, PackedJobs
+from job_submit.replay.scores import Fitted, pack_limits
 from job_submit.replay.workers import Advance
 
 
@@ -98,12 +99,12 @@ SIMPLE_RULES = {
 }
 
 
-def jobs_under(runs: Sequence[Run], settings: JobSettings, rule: SimpleRule | None, advance: Advance) -> PackedJobs:
+def limits_under(runs: Sequence[Run], settings: JobSettings, rule: SimpleRule | None, advance: Advance) -> PackedTable:
     """With no rule, as requested."""
     as_requested = (Fitted(run, run.requested_memory_mib, run.time_limit_s) for run in runs)
-    jobs = PackedJobs(runs, play(rule, runs, settings) if rule else as_requested)
+    limits = pack_limits(play(rule, runs, settings) if rule else as_requested)
     advance(len(runs))
-    return jobs
+    return limits
 
 
 def play(rule: SimpleRule, runs: Iterable[Run], settings: JobSettings) -> Iterator[Fitted]:

@@ -23,7 +23,7 @@ from job_submit.policy.reasons import Reason
 from job_submit.policy.size_classes import size_classes_for
 from job_submit.policy.traits import AWAITS_LOAN, TRAIT_LASTS_S, traits_of_name
 from job_submit.replay.nodes import assumed_node_mib
-from job_submit.replay.pauses import with_pauses
+from job_submit.replay.pauses import demand_of, waits_s
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
 from trainer.model.model import Model, StoredModel
@@ -73,8 +73,8 @@ class SimulatedSite:
         self._tokens: dict[int, list[str]] = {}
         # By family and trait: the end of the last run that had it on its command line.
         self._traits_seen_at: dict[int, dict[str, int]] = {}
-        # The jobs that ended last, and the pauses that the engine has been told of.
-        self._ended: deque[tuple[int, Fitted]] = deque(maxlen=WINDOW_JOBS)
+        # The jobs that ended last, each with its row for `waits_s`, and the pauses that the engine has been told of.
+        self._ended: deque[tuple[int, Run, tuple[float, ...]]] = deque(maxlen=WINDOW_JOBS)
         self._paused_s: dict[int, int] = {}
         self._memory_enforced = False
         self._largest_mib = self._longest_s = 0.0
@@ -152,7 +152,7 @@ class SimulatedSite:
         result = self._jobs.pop(index)
         run, (token, *late_tokens) = result.run, self._tokens.pop(index)
         self._finished[index], family = result, self._families[run.family]
-        self._ended.append((index, result))
+        self._ended.append((index, run, (run.start_time, *demand_of(result))))
         self._past.add(run)
         family.ended += 1
         if run.timed_out and (result.time_limit_s or 0) > (run.time_limit_s or 0):
@@ -183,12 +183,12 @@ class SimulatedSite:
 
         A long job can thus turn out to have held up others well before, so the whole window is played each time.
         """
-        played = with_pauses([job for _, job in self._ended], self.config.settings.replay.node_mib)
-        for (index, _), job in zip(self._ended, played, strict=True):
-            if more_s := job.paused_s - (known_s := self._paused_s.get(index, 0)):
-                self._paused_s[index] = job.paused_s
-                lost = Spending(paused=bool(job.paused_s) - bool(known_s), core_seconds_lost=job.run.cpus * more_s)
-                self._engine.outcomes.spend(job.run.user, job.run.end_time, lost)
+        waits = waits_s([row for _, _, row in self._ended], self.config.settings.replay.node_mib).tolist()
+        for (index, run, _), paused_s in zip(self._ended, waits, strict=True):
+            if more_s := paused_s - (known_s := self._paused_s.get(index, 0)):
+                self._paused_s[index] = paused_s
+                lost = Spending(paused=bool(paused_s) - bool(known_s), core_seconds_lost=run.cpus * more_s)
+                self._engine.outcomes.spend(run.user, run.end_time, lost)
 
     @property
     def _node_mib(self) -> float:

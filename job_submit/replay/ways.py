@@ -91,6 +91,8 @@ def replay_with_gains(runs: Sequence[Run], config: Config, workers: Workers = AL
         by_way[way] = gain_of(way, jobs := job_table(results[at]))
         if way != TIME and by_way[way]:
             bookings[way] = bookings_of(jobs)
+        # Millions of jobs take gigabytes.
+        del jobs
     return results[0], Gains(by_way, bookings=bookings)
 
 

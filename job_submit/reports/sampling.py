@@ -1,17 +1,14 @@
 """What Slurm's sampling interval costs. Doctor asks too, so this needs no pandas."""
 
 import numpy as np
-import sqlalchemy as sa
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from feature_store.db.schema import runs
 from feature_store.readers.peaks import SAMPLES_NEEDED
 from feature_store.units import HOUR
 
 # The intervals that are suggested, longest first, since sampling takes processor time from jobs.
 INTERVALS_S = (30, 15, 10, 5, 2, 1)
-RECENT_RUNS = 10_000
 # Of the requested memory-time. Most sites have many brief runs, which together ask for next to nothing.
 WORTH_ADVICE = 0.05
 
@@ -62,10 +59,3 @@ def sampling_cost(elapsed_s: ArrayLike, trusted: ArrayLike, job_mib: ArrayLike, 
         setting=f"JobAcctGatherFrequency=task={better_s}" if better_s else None,
         runs_reached=reached[better_s] if better_s else 0,
     )
-
-
-def recent_sampling_cost(connection: sa.Connection, cluster: str, interval_s: int) -> SamplingCost:
-    query = sa.select(runs.c.elapsed_s, runs.c.peak_trusted, runs.c.requested_memory_mib * runs.c.nodes)
-    latest = query.where(runs.c.cluster == cluster).order_by(runs.c.end_time.desc()).limit(RECENT_RUNS)
-    elapsed_s, trusted, job_mib = np.array([*map(tuple, connection.execute(latest))], float).reshape(-1, 3).T
-    return sampling_cost(elapsed_s, trusted, job_mib, interval_s)

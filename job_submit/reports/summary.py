@@ -16,7 +16,7 @@ from job_submit.config.settings import Settings
 from job_submit.replay.bottleneck import Bottleneck, bottleneck_of
 from job_submit.replay.busy_periods import AS_REQUESTED
 from job_submit.replay.scores import Fitted, MemoryScore, PackedJobs, TimeScore, job_table, memory_score, time_score
-from job_submit.replay.simple_rules import SIMPLE_RULES, jobs_under
+from job_submit.replay.simple_rules import SIMPLE_RULES, limits_under
 from job_submit.replay.simulator import Cluster, QueueScore, simulate, simulated_cluster
 from job_submit.replay.ways import Gains, Way, ways_of
 from job_submit.replay.workers import ALONE, Advance, Workers
@@ -162,9 +162,9 @@ def summarise_replay(
         site = replace(site, cpus=site.cpus or cpus, memory=site.memory or mib)
     size = simulated_cluster(jobs, site, logged_cpus)
     rules = {AS_REQUESTED: None, **SIMPLE_RULES}
-    played = workers.map(
-        "Playing the other rules", len(rules) * len(ours), partial(jobs_under, ours.runs, settings), [*rules.values()]
-    )
+    play = partial(limits_under, ours.runs, settings)
+    limits = workers.map("Playing the other rules", len(rules) * len(ours), play, [*rules.values()])
+    played = [PackedJobs(ours.runs, each) for each in limits]
     scores = workers.map("Playing the queue", 2 * len(ours), partial(_simulate, size), [ours, played[0]])
     queue = {name: score for name, score in zip((OURS, AS_REQUESTED), scores, strict=True) if score}
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))

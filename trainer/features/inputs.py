@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feature_store.features.windows import WINDOW_RUNS
-from trainer.features.definitions import FEATURES, Feature, Kind
+from trainer.features.definitions import FEATURES, KNOWN, Feature, Kind
 from trainer.features.job import Group, Job, without_request
 from trainer.features.limits import LIMIT_COUNT, candidate_limits
 
@@ -90,7 +90,6 @@ CURRENT = FeatureSet(FEATURES)
 @cache
 def feature_set(names: tuple[str, ...]) -> FeatureSet:
     """Raises ValueError for a name that this release does not have."""
-    known = {feature.name: feature for feature in FEATURES}
-    if unknown := [name for name in names if name not in known]:
+    if unknown := [name for name in names if name not in KNOWN]:
         raise ValueError(f"it takes the feature {unknown[0]}, from a newer slurmfit")
-    return CURRENT if names == CURRENT.names else FeatureSet([known[name] for name in names])
+    return CURRENT if names == CURRENT.names else FeatureSet([KNOWN[name] for name in names])

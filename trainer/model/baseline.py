@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from trainer.features.definitions import Kind
 from trainer.features.inputs import FeatureSet, Floats
 
-RIDGE = 300
+RIDGE = 100
 # With few rows a fixed penalty would drown the data.
-RIDGE_PER_WEIGHT = 0.01
+RIDGE_PER_WEIGHT = 0.003
 NEWTON_STEPS = 8
 
 

@@ -13,7 +13,7 @@ ROUNDING = 1.0001
 USUAL_USE = "median_use.similar_3"
 
 
-class Curve(Struct, frozen=True, gc=False):
+class Curve(Struct, frozen=True, gc=False, eq=False):
     """Of one job, or of many with a row each. Limits are rising multiples of the request."""
 
     limits: Floats

@@ -1,6 +1,7 @@
 """What is expected of one job."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from math import exp, nan
 
 import numpy as np
@@ -46,19 +47,21 @@ class PastRuns(Struct, frozen=True, gc=False, kw_only=True):
     retry: bool
 
 
-class Forecast(Struct, frozen=True, gc=False, kw_only=True):
+class Forecast(Struct, frozen=True, dict=True, kw_only=True):
+    """The jobs of a burst share one."""
+
     # Each has one for each resource. A resource with no model has no curve.
     curves: list[Curve | None]
     past: list[PastRuns]
     inputs: Floats
-    # The key of this exact name, and when its last known run ended; 0 if there is none.
-    name_key: int = 0
+    # When the last known run with this exact name ended; 0 if there is none.
     name_ended_at: float
     # One for each resource.
     bases: Sequence[Basis] = ()
     # The layout of the inputs.
     features: FeatureSet = CURRENT
 
+    @cached_property
     def hedged_time(self) -> Curve:
         """The mean of the model's curve and the plain evidence, since a few bursts can make a model too sure.
 
@@ -80,8 +83,7 @@ class Forecaster:
 
     def forecast(self, submission: Request, summaries_of: Callable[[tuple[int, ...]], bytes], now: float) -> Forecast:
         """Jobs come in bursts, so a forecast is kept for a little while, for jobs with the same request and history."""
-        keys = keys_of(submission)
-        summaries = summaries_of(keys)
+        summaries = summaries_of(keys_of(submission))
         if submission.wider_family and summaries.startswith(NO_SUMMARY, Group.FAMILY * len(NO_SUMMARY)):
             submission = replace(submission, family=submission.wider_family)
             summaries = summaries_of(keys_of(submission))
@@ -91,9 +93,9 @@ class Forecaster:
             self._kept, self._kept_since = {}, now
         request = (submission.nodes, submission.cpus, submission.memory_mib, submission.time_limit_s)
         situation = (summaries, size_models, request, submission.size_hints)
-        if situation not in self._kept:
-            self._kept[situation] = self._forecast(jobs_of(submission, summaries, now, size_models))
-        return replace(self._kept[situation], name_key=keys[Group.EXACT_NAME])
+        if not (expected := self._kept.get(situation)):
+            expected = self._kept[situation] = self._forecast(jobs_of(submission, summaries, now, size_models))
+        return expected
 
     def _forecast(self, jobs: list[Job]) -> Forecast:
         features = self.model.features if self.model else CURRENT

@@ -28,6 +28,7 @@ _RECORD = np.dtype(
     ]
 )
 HeldOut = NDArray[Any]
+NO_HELD_OUT = np.zeros(0, _RECORD)
 
 
 class TestedModel(NamedTuple):

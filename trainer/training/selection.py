@@ -7,11 +7,12 @@ import numpy as np
 
 from feature_store.errors import SlurmfitError
 from feature_store.resource import RESOURCES
+from trainer.features.inputs import CURRENT
 from trainer.model.model import Model
 from trainer.training.dataset import Dataset, labels
 from trainer.training.examples import Example, dataset_of
 from trainer.training.fitting import MIN_RUNS, fit_model
-from trainer.training.held_out import MAX_HELD_OUT, HeldOut, TestedModel, forecast_held_out
+from trainer.training.held_out import MAX_HELD_OUT, NO_HELD_OUT, HeldOut, TestedModel, forecast_held_out
 
 # The newest jobs are kept from the candidate: this share of the examples, and at most so many.
 TEST_SHARE, MAX_TEST_JOBS = 0.1, 200
@@ -27,7 +28,7 @@ class Selection(NamedTuple):
 
 
 def is_due(runs_now: int, runs_at_last_training: int) -> bool:
-    return runs_now - runs_at_last_training >= min(max(100, runs_at_last_training // 10), 10_000)
+    return runs_now - runs_at_last_training >= min(max(100, runs_at_last_training // 4), 10_000)
 
 
 def jobs_to_test(examples: int) -> int:
@@ -44,9 +45,10 @@ def train(examples: Sequence[Example], current: TestedModel | None, total_runs: 
 def select(data: Dataset, split: int, candidate: Model, current: TestedModel | None) -> Selection:
     """The candidate has seen no example from `split` on."""
     newest = forecast_held_out(candidate, data, slice(split, None))
-    if current is None:
+    # A model that takes a former feature cannot be tested on today's examples.
+    if current is None or not set(current.model.features.names) <= set(CURRENT.names):
         # A first model has no record yet, so one trained on less stands in for it.
-        older, since = forecast_held_out(fit_model(data, split // 2, 0), data, slice(split // 2, split)), newest[:0]
+        older, since = forecast_held_out(fit_model(data, split // 2, 0), data, slice(split // 2, split)), NO_HELD_OUT
     else:
         seen_through = current.model.stored.trained_through
         older, unseen = current.held_out[current.held_out["known_at"] <= seen_through], data.known_after(seen_through)

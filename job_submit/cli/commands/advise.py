@@ -13,8 +13,8 @@ def command(invocation: Invocation) -> None:
     """Answer users and take the agents' reports over HTTP, in the foreground."""
     import falcon
 
-    # Otherwise the first `explain` would import it, which on a busy host takes longer than a client waits.
-    import lightgbm  # noqa: F401
+    # Otherwise the first job report would import it, which on a busy host takes longer than a client waits.
+    import pandas  # noqa: F401
 
     from job_submit.advice.http_server import serve
     from job_submit.advice.report_intake import ROUTE, ReportIntake

@@ -110,6 +110,7 @@ def test_a_store_and_journal_of_schema_7_show_what_they_showed_then(site, store,
     decision = decide(site)
     assert (decision["model"], decision["time_limit_s"] < 7200) == (1, True)
     assert decide(site, user="user3")["reason"] == "paused"
+    assert "published model 2" in site.run("train").stdout
 
 
 def test_a_rollback_from_before_the_upgrade_is_held(site, database_url, tmp_path):

@@ -255,18 +255,18 @@ def test_a_high_peak_raises_only_where_memory_is_not_enforced():
 
 def test_a_resubmission_with_more_memory_is_a_retry_until_accounting_says_otherwise():
     attempts, bigger = Attempts(), replace(REQUEST, asked_mib=16000)
-    attempts.add(REQUEST, forecast(), 1000)
+    attempts.add(REQUEST, 1000)
     assert attempts.outgrown(bigger, forecast(), 1060) == (True, False)
     assert not attempts.outgrown(bigger, forecast(name_ended_at=1050), 1060)[0]
-    assert not attempts.outgrown(bigger, forecast(name_key=8), 1060)[0]
+    assert not attempts.outgrown(replace(bigger, name="other"), forecast(), 1060)[0]
     assert not attempts.outgrown(REQUEST, forecast(), 1060)[0]
 
 
 def test_recent_attempts_are_kept_and_old_ones_forgotten():
-    attempts, bigger, expected = Attempts(), replace(REQUEST, asked_mib=16000), forecast()
-    for key in range(2 * ATTEMPTS_KEPT + 1):
-        attempts.add(REQUEST, replace(expected, name_key=key), 1000)
-    kept = [attempts.outgrown(bigger, forecast(name_key=step * ATTEMPTS_KEPT), 1060)[0] for step in range(3)]
+    attempts, bigger = Attempts(), replace(REQUEST, asked_mib=16000)
+    for family in range(2 * ATTEMPTS_KEPT + 1):
+        attempts.add(replace(REQUEST, family=family), 1000)
+    kept = [attempts.outgrown(replace(bigger, family=at * ATTEMPTS_KEPT), forecast(), 1060)[0] for at in range(3)]
     assert kept == [False, True, True]
 
 

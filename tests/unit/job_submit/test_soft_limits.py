@@ -64,13 +64,13 @@ def test_a_new_user_gets_a_plan_that_does_not_rest_on_the_model_alone_but_no_cap
     expected = {"time": curve([], needs=0.02), "time_past": replace(PAST, user_runs=0, family_runs=0)}
     assert decided(expected=expected).time.reason == "little_history"
     assert decided(site=SOFT_TIME, expected=expected).time.reason == "planned"
-    assert forecast(**expected).hedged_time().chance_above(0.5) == pytest.approx(0.25, abs=1e-3)
+    assert forecast(**expected).hedged_time.chance_above(0.5) == pytest.approx(0.25, abs=1e-3)
 
 
 def test_runs_with_the_same_request_weigh_as_much_as_the_model():
     inputs = NO_RUNS.copy()
     inputs[TIME, CURRENT.places["share_fitted.family_and_request"].start] = np.log(0.45)
-    hedged = forecast(inputs=inputs).hedged_time()
+    hedged = forecast(inputs=inputs).hedged_time
     assert [hedged.chance_above(share) for share in (0.05, 0.4, 0.5)] == pytest.approx([1, 0.5, 0], abs=1e-3)
 
 
