@@ -14,7 +14,7 @@ from feature_store.db.schema import features, runs
 from feature_store.db.store import copy_of, insert_new, rows_among, upsert
 from feature_store.features.families import NO_KEY
 from feature_store.features.summaries import NO_SUMMARY
-from feature_store.features.updates import keyed_entries, updated
+from feature_store.features.updates import add_summaries, keyed_entries, updated
 from feature_store.features.windows import last_end_time
 from feature_store.records import Run
 
@@ -81,11 +81,12 @@ def _fold(connection: sa.Connection, cluster: str, revision: int, batch: _Batch)
     stored = sources_of(connection, cluster, list(batch.entries))
     new: list[tuple[object, ...]] = []
     changed: list[tuple[object, ...]] = []
-    for key, (user, entries) in batch.entries.items():
-        old = stored.get(key, b"")
-        window, summary = updated(old, tuple(entries))
-        if window != old:
-            (changed if old else new).append((cluster, key, user, last_end_time(window), window, summary, revision))
+    windows = [updated(stored.get(key, b""), tuple(entries)) for key, (_, entries) in batch.entries.items()]
+    add_summaries(windows)
+    for (key, (user, _)), window in zip(batch.entries.items(), windows, strict=True):
+        if window.content != stored.get(key):
+            row = (cluster, key, user, last_end_time(window.content), window.content, window.summary, revision)
+            (changed if key in stored else new).append(row)
     insert_new(connection, features, _COLUMNS, sorted(new))
     upsert(connection, features, _COLUMNS, sorted(changed), copy_of(_COLUMNS[2:]))
     return batch.runs

@@ -23,6 +23,7 @@ OVERUSED, PROVEN_SHORT, RAISE_FAILED = (2, 4), (8, 16), (0, 32)
 # The end time, an identity and the flags, then the use, request and need of each resource.
 # Big-endian, so that entries sort by end time as bytes.
 ENTRY = struct.Struct(">IIB6f")
+ENTRY_FIELDS = [("end_time", ">u4"), ("identity", ">u4"), ("flags", "u1"), ("sizes", ">f4", (2, 3))]
 # The bytes before it identify the run.
 FLAGS_AT = 8
 # Among the unpacked fields, the use of each resource.

@@ -1,10 +1,7 @@
 """The windows of every group, in memory, for walking through runs in the order in which they ended."""
 
-from collections.abc import Sequence
-
 from feature_store.features.entries import entry_of
-from feature_store.features.summaries import NO_SUMMARY
-from feature_store.features.updates import keyed_entries, updated
+from feature_store.features.updates import NO_WINDOW, Window, keyed_entries, updated
 from feature_store.records import Run
 
 # Bounds the memory of a group that nobody asks about.
@@ -13,10 +10,9 @@ MOST_UNMERGED = 128
 
 class History:
     def __init__(self) -> None:
-        self._windows: dict[int, bytes] = {}
-        # Entries are merged only when a summary is wanted, since many runs may end between two looks.
+        self._windows: dict[int, Window] = {}
+        # Entries are merged only when a window is wanted, since many runs may end between two looks.
         self._unmerged: dict[int, list[bytes]] = {}
-        self._summaries: dict[int, bytes] = {}
 
     def add(self, run: Run) -> None:
         for key, entry in keyed_entries(run):
@@ -26,14 +22,12 @@ class History:
         """All that other users' jobs see of it."""
         self._add(run.program, entry_of(run))
 
-    def summaries(self, keys: Sequence[int]) -> bytes:
-        """Joined, in the order of the keys."""
-        for key in keys:
-            if entries := self._unmerged.pop(key, None):
-                self._windows[key], self._summaries[key] = updated(self._windows.get(key, b""), tuple(entries))
-        return b"".join([self._summaries.get(key, NO_SUMMARY) for key in keys])
+    def window(self, key: int) -> Window:
+        if entries := self._unmerged.pop(key, None):
+            self._windows[key] = updated(self._windows.get(key, NO_WINDOW).content, tuple(entries))
+        return self._windows.get(key, NO_WINDOW)
 
     def _add(self, key: int, entry: bytes) -> None:
         (entries := self._unmerged.setdefault(key, [])).append(entry)
         if len(entries) == MOST_UNMERGED:
-            self.summaries([key])
+            self.window(key)

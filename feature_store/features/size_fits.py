@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feature_store.features.entries import ENTRY, FAILED
-from feature_store.features.summaries import NO_SUMMARY, Summary, summarise, unpack_summaries
+from feature_store.features.entries import ENTRY, ENTRY_FIELDS, FAILED
+from feature_store.features.summaries import NO_SUMMARY, Summary, unpack_summaries
 from feature_store.features.windows import HEADER, merged
 from feature_store.resource import RESOURCES
 
@@ -36,10 +36,10 @@ class SizeFit(NamedTuple):
     trends: list[Trend]
 
 
-def summarise_with_fit(window: bytes, entry_size: int) -> bytes:
-    """The summaries of the rescaled runs, then the trends of each resource."""
+def fit_window(window: bytes, entry_size: int) -> tuple[bytes, bytes]:
+    """A usual window of the rescaled runs, and the trends of each resource, which follow its summary."""
     hint_count = (entry_size - ENTRY.size) // 4
-    layout = [("identity", "V8"), ("flags", "u1"), ("sizes", ">f4", (len(RESOURCES), 3)), ("hints", ">f4", hint_count)]
+    layout = [*ENTRY_FIELDS, ("hints", ">f4", (hint_count,))]
     entries = np.frombuffer(window, layout, offset=HEADER.size).copy()
     hints, trends = entries["hints"].astype(float), np.zeros((len(RESOURCES), 3, hint_count))
     for resource in RESOURCES:
@@ -53,7 +53,7 @@ def summarise_with_fit(window: bytes, entry_size: int) -> bytes:
             uses += (largest - hints) @ slopes
     packed = entries.tobytes()
     rescaled = [packed[start : start + ENTRY.size] for start in range(0, len(packed), entry_size)]
-    return summarise(merged(b"", rescaled)) + trends.astype("<f4").tobytes()
+    return merged(b"", rescaled), trends.astype("<f4").tobytes()
 
 
 def slopes_of(hints: NDArray[Any], uses: NDArray[Any]) -> NDArray[Any]:

@@ -2,14 +2,17 @@
 
 import struct
 from collections.abc import Sequence
-from math import inf, isnan, nan
+from math import inf, nan
+from typing import Any
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
+from numpy.typing import NDArray
 
-from feature_store.features.entries import ENTRY, FAILED, OVERUSED, PROVEN_SHORT, RAISE_FAILED
-from feature_store.features.windows import HEADER, PEAKS_IN_PERIOD, WINDOW_RUNS
-from feature_store.resource import RESOURCES, Resource
+from feature_store.features.entries import ENTRY, ENTRY_FIELDS, FAILED, OVERUSED, PROVEN_SHORT, RAISE_FAILED
+from feature_store.features.windows import HEADER, PERIODS, WINDOW_RUNS
+from feature_store.resource import RESOURCES
 
 LATEST_RUNS = 4
 
@@ -50,15 +53,20 @@ class Summary(Struct, gc=False):
     uses: Sequence[float] = (inf,) * WINDOW_RUNS
 
 
-# Stored summaries have four bytes that are not used.
+_FIELDS = Summary.__struct_fields__[:-1]
+# One layout, for reading one summary and for writing many. It has four bytes that are not used.
 _STORED = struct.Struct(f"<16fI5f4x{WINDOW_RUNS}f")
+_RECORD = np.dtype(
+    [*((name, "<u4" if name == "last_end" else "<f4") for name in _FIELDS), ("", "V4"), ("uses", "<f4", WINDOW_RUNS)]
+)
+NO_SUMMARY = _STORED.pack(*astuple(Summary())[:-1], *Summary().uses) * len(RESOURCES)
 
-
-def _packed(summary: Summary) -> bytes:
-    return _STORED.pack(*astuple(summary)[:-1], *summary.uses)
-
-
-NO_SUMMARY = _packed(Summary()) * len(RESOURCES)
+# The longest window, to which each is padded.
+_WINDOW = np.dtype(
+    [("period", ">u4"), ("peaks", ">f4", (PERIODS, len(RESOURCES), 2)), ("entries", ENTRY_FIELDS, 2 * WINDOW_RUNS)]
+)
+_PADDING = ENTRY.pack(0, 0, 0, *[nan] * 6) * 2 * WINDOW_RUNS
+_FLAGS = np.array([(FAILED, FAILED), OVERUSED, PROVEN_SHORT, RAISE_FAILED], np.uint8)
 
 
 def unpack_summaries(stored: bytes) -> list[Summary]:
@@ -66,43 +74,52 @@ def unpack_summaries(stored: bytes) -> list[Summary]:
     return [Summary(*values[:-WINDOW_RUNS], values[-WINDOW_RUNS:]) for values in _STORED.iter_unpack(stored)]  # type: ignore[call-arg]
 
 
-def summarise(window: bytes) -> bytes:
-    _, *peaks = HEADER.unpack_from(window)
-    end_times, _, flags, *sizes = zip(*ENTRY.iter_unpack(window[HEADER.size :]), strict=True)
-    flags = flags[:WINDOW_RUNS]
-    failures = [each & FAILED for each in flags]
-    stored = b""
-    for resource in RESOURCES:
-        uses, requests, needs = sizes[3 * resource : 3 * resource + 3]
-        summary = Summary(
-            short_need=max((need for need in needs[:LATEST_RUNS] if not isnan(need)), default=nan),
-            last_request=requests[0],
-            runs=len(flags),
-            last_end=end_times[0],
-            failed_share=sum(failures) / len(flags),
-            last_failed=failures[0],
-            overused=len([each for each in flags if each & OVERUSED[resource]]),
-            proven_short=len([each for each in flags[:LATEST_RUNS] if each & PROVEN_SHORT[resource]]),
-            raise_failed=any([each & RAISE_FAILED[resource] for each in flags]),  # noqa: C419
-        )
-        _add_uses(summary, resource, uses, requests, peaks)
-        stored += _packed(summary)
-    return stored
+def summarise(windows: Sequence[bytes]) -> list[bytes]:
+    """Many take little longer than one. The arrays' axes are the window, the resource and the run."""
+    padded = np.frombuffer(b"".join([window + _PADDING[len(window) - HEADER.size :] for window in windows]), _WINDOW)
+    entries, records = padded["entries"], np.zeros((len(windows), len(RESOURCES)), _RECORD)
+    uses, requests, needs = entries["sizes"].transpose(3, 0, 2, 1).astype(float, order="C")
+    flags = entries["flags"][:, None, :WINDOW_RUNS] & _FLAGS[:, None, :, None] > 0
+    failed, overused, _, raise_failed = flags.sum(axis=-1)
+    runs = np.minimum(WINDOW_RUNS, [(len(window) - HEADER.size) // ENTRY.size for window in windows])[:, None]
+    figures = _figures_of_use(uses, requests, padded["peaks"].max(axis=1)) | {
+        "short_need": np.fmax.reduce(needs[..., :LATEST_RUNS], axis=-1),
+        "last_request": requests[..., 0],
+        "runs": runs,
+        "last_end": entries["end_time"][:, :1],
+        "failed_share": failed / runs,
+        "last_failed": flags[0, ..., 0],
+        "overused": overused,
+        "proven_short": flags[2, ..., :LATEST_RUNS].sum(axis=-1),
+        "raise_failed": raise_failed > 0,
+    }
+    for name, values in figures.items():
+        records[name] = values
+    return list(records.view(f"V{len(NO_SUMMARY)}").ravel().tolist())
 
 
-def _add_uses(
-    summary: Summary, resource: Resource, uses: Sequence[float], requests: Sequence[float], peaks: list[float]
-) -> None:
-    known = [(use, use - asked) for use, asked in zip(uses, requests, strict=True) if not isnan(use)][:WINDOW_RUNS]
-    if not known:
-        return
-    uses = [use for use, _ in known]
-    ordered, top = sorted(uses), len(uses) - 1
-    summary.count, summary.uses = len(uses), uses + [inf] * (WINDOW_RUNS - len(uses))
-    summary.last, summary.before_last = uses[0], uses[min(1, top)]
-    summary.median, summary.high, summary.max = ordered[top // 2], ordered[(8 * top + 5) // 10], ordered[top]
-    summary.long_max = max(summary.max, *peaks[2 * resource :: PEAKS_IN_PERIOD])
-    summary.spread, summary.upper_spread = summary.max - ordered[0], summary.max - summary.median
-    if ratios := [ratio for _, ratio in known if not isnan(ratio)]:
-        summary.last_ratio, summary.mean_ratio, summary.max_ratio = ratios[0], sum(ratios) / len(ratios), max(ratios)
-        summary.long_max_ratio = max(summary.max_ratio, *peaks[2 * resource + 1 :: PEAKS_IN_PERIOD])
+def _figures_of_use(uses: NDArray[Any], requests: NDArray[Any], peaks: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Of the latest runs whose use is known. With none, the sizes are NaN."""
+    window, resource = np.ogrid[: len(uses), : len(RESOURCES)]
+    known_first = window[..., None], resource[..., None], np.isnan(uses).argsort(kind="stable")[..., :WINDOW_RUNS]
+    uses, ratios = uses[known_first], (uses - requests)[known_first]
+    count, has_ratio, ordered = np.isfinite(uses).sum(axis=-1), np.isfinite(ratios), np.sort(uses)
+    top, max_ratio = np.maximum(count - 1, 0), np.fmax.reduce(ratios, axis=-1)
+    median, high, largest = ordered[window, resource, [top // 2, (8 * top + 5) // 10, top]]
+    ratio_count = has_ratio.sum(axis=-1)
+    return {
+        "count": count,
+        "uses": np.fmin(uses, inf),
+        "last": uses[..., 0],
+        "before_last": uses[window, resource, np.minimum(top, 1)],
+        "median": median,
+        "high": high,
+        "max": largest,
+        "long_max": np.maximum(largest, peaks[..., 0]),
+        "spread": largest - ordered[..., 0],
+        "upper_spread": largest - median,
+        "last_ratio": ratios[window, resource, has_ratio.argmax(axis=-1)],
+        "mean_ratio": ratios.sum(axis=-1, where=has_ratio) / np.where(ratio_count, ratio_count, nan),
+        "max_ratio": max_ratio,
+        "long_max_ratio": np.maximum(max_ratio, peaks[..., 1]),
+    }

@@ -1,14 +1,20 @@
 """How runs change the windows and summaries of their groups, whether in the store or in memory."""
 
 import struct
+from collections.abc import Iterable
 from functools import lru_cache
+
+from msgspec import Struct
 
 from feature_store.features.entries import ENTRY, entry_of
 from feature_store.features.families import NO_KEY, USUAL_GROUPS, hint_logarithms, keys_of
-from feature_store.features.size_fits import FITTED_RUNS, summarise_with_fit
-from feature_store.features.summaries import summarise
-from feature_store.features.windows import merged
+from feature_store.features.size_fits import FITTED_RUNS, fit_window
+from feature_store.features.summaries import NO_SUMMARY, summarise
+from feature_store.features.windows import WINDOW_RUNS, merged
 from feature_store.records import Run
+
+# Few enough for their arrays to stay in the processor's cache.
+_WINDOWS_AT_ONCE = 250
 
 
 def keyed_entries(run: Run) -> list[tuple[int, bytes]]:
@@ -17,12 +23,31 @@ def keyed_entries(run: Run) -> list[tuple[int, bytes]]:
     return [each for each in zip(keys_of(run.request), entries, strict=True) if each[0] != NO_KEY]
 
 
+class Window(Struct, gc=False, eq=False):
+    """A group at one moment. Its summary is empty until `add_summaries` has seen it."""
+
+    content: bytes = b""
+    entry_size: int = ENTRY.size
+    summary: bytes = b""
+
+
+NO_WINDOW = Window(summary=NO_SUMMARY)
+
+
 # Several of a job's groups often have just the same runs.
 @lru_cache(maxsize=USUAL_GROUPS)
-def updated(window: bytes, entries: tuple[bytes, ...]) -> tuple[bytes, bytes]:
-    """The group's new window, and its summary."""
-    if len(entries[0]) == ENTRY.size:
-        window = merged(window, entries)
-        return window, summarise(window)
-    window = merged(window, entries, FITTED_RUNS)
-    return window, summarise_with_fit(window, len(entries[0]))
+def updated(content: bytes, entries: tuple[bytes, ...]) -> Window:
+    size = len(entries[0])
+    return Window(merged(content, entries, WINDOW_RUNS if size == ENTRY.size else FITTED_RUNS), size)
+
+
+def add_summaries(windows: Iterable[Window]) -> None:
+    lacking = list({window for window in windows if not window.summary})
+    for start in range(0, len(lacking), _WINDOWS_AT_ONCE):
+        some = lacking[start : start + _WINDOWS_AT_ONCE]
+        fitted = [
+            (each.content, b"") if each.entry_size == ENTRY.size else fit_window(each.content, each.entry_size)
+            for each in some
+        ]
+        for window, summary, (_, trends) in zip(some, summarise([each for each, _ in fitted]), fitted, strict=True):
+            window.summary = summary + trends

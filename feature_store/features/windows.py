@@ -5,6 +5,7 @@ The layout is stored, and so is fixed.
 """
 
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable
 from math import inf
 
@@ -26,24 +27,20 @@ def merged(window: bytes, added: Iterable[bytes], runs: int = WINDOW_RUNS) -> by
 
     A run's new entry replaces its old one. A peak that it lowers stays if the period has more runs than the window.
     """
-    new = sorted(added, reverse=True)
-    size = len(new[0])
-    old = [window[start : start + size] for start in range(HEADER.size, len(window), size)]
-    runs_added = {entry[:FLAGS_AT] for entry in new} if old else ()
-    others = [entry for entry in old if entry[:FLAGS_AT] not in runs_added]
-    if len(others) < len(old):
-        window, new = _without_peaks_after(window, old[runs - 1 : runs]), sorted(new + others, reverse=True)
-    kept: list[bytes] = []
-    measured = 0
-    for entry in dict.fromkeys(sorted(new + others, reverse=True)):
-        is_measured = bool(entry[FLAGS_AT] & MEASURED)
-        # Older runs stay for as long as the latest have too few measured peaks.
-        if len(kept) < runs or is_measured:
-            kept.append(entry)
-            measured += is_measured
-        if measured == runs:
-            break
-    return _merged_header(window, new) + b"".join(kept)
+    new = sorted(set(added), reverse=True)
+    size, entries = len(new[0]), b"".join(new) + window[HEADER.size :]
+    # Runs mostly come in the order in which they ended, and then only go in front.
+    if new[-1][:FLAGS_AT] <= window[HEADER.size : HEADER.size + FLAGS_AT]:
+        old = [window[start : start + size] for start in range(HEADER.size, len(window), size)]
+        runs_added = {entry[:FLAGS_AT] for entry in new}
+        both = sorted(new + [entry for entry in old if entry[:FLAGS_AT] not in runs_added], reverse=True)
+        if len(both) < len(new) + len(old):
+            window, new = _without_peaks_after(window, old[runs - 1 : runs]), both
+        entries = b"".join(both)
+    # Older runs stay for as long as the latest have too few measured peaks.
+    measured = [at for at, flags in enumerate(entries[FLAGS_AT::size]) if flags & MEASURED][:runs]
+    older = [entries[at * size : (at + 1) * size] for at in measured[bisect_left(measured, runs) :]]
+    return b"".join([_merged_header(window, new), entries[: runs * size], *older])
 
 
 def _without_peaks_after(window: bytes, last_in_order: list[bytes]) -> bytes:

@@ -60,20 +60,18 @@ def best_booking(memory: Curve, borrowing_price: float, node_share: float) -> fl
     gives the median use. The more of the node a job borrows, the likelier a pause, so the more each MiB costs.
     """
     # A use between two limits counts as the higher. Else an array of equal tasks could be booked just below its use.
-    points = [(0.0, 1.0), *((limit, chance) for limit, chance in _points(memory) if limit < 1), (1.0, 0.0)]
+    points = [(0.0, 1.0), *(point for point in _points(memory) if point[0] < 1), (1.0, 0.0)]
     uses = [(high, above - beyond) for (_, above), (high, beyond) in pairwise(points) if above > beyond]
-    growth = node_share / PRICE_DOUBLES_AT
-
-    def cost(limit: float) -> float:
-        borrowed = [chance * (use - limit) * (1 + growth * (use - limit)) for use, chance in uses if use > limit]
-        return limit + borrowing_price * sum(borrowed)
-
+    growth, best, least_cost = node_share / PRICE_DOUBLES_AT, 1.0, inf
+    # Of the uses above the booking: their chance, and the mean and mean square of what they borrow.
+    chance_above = borrowed = squares = 0.0
     # The cost has one minimum, so the search can stop where it first rises.
-    best, least_cost = 1.0, inf
-    for limit, _ in uses:
-        if (next_cost := cost(limit)) > least_cost:
+    for booking, chance in reversed(uses):
+        step = best - booking
+        borrowed, squares = borrowed + step * chance_above, squares + step * (2 * borrowed + step * chance_above)
+        if (cost := booking + borrowing_price * (borrowed + growth * squares)) > least_cost:
             break
-        best, least_cost = limit, next_cost
+        best, least_cost, chance_above = booking, cost, chance_above + chance
     return best
 
 
@@ -91,15 +89,16 @@ def best_time_cap(
 @lru_cache(maxsize=256)
 def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> list[tuple[float, float, float, float]]:
     """Each limit, its expected accuracy with the worth of haste, its chance of an extension, and its mean overrun."""
-    above = distribution(time)[::-1]
+    above, minute = distribution(time)[::-1], MINUTE / request_s
     # Sums, weighted by chance, over the uses below the limit and over those above it.
     use_below = use_above = inverse_above = brief = 0.0
     for use, chance in above:
         use_above, inverse_above = use_above + chance * use, inverse_above + chance / use
-        brief += chance * min(1, MINUTE / request_s / use)
+        brief += chance if use < minute else chance * minute / use
     chance_above, haste, options = 1.0, HASTE * log(cpus) * brief, []
     for limit, chance_of_extension in _points(time):
-        if (limit := max(limit, lowest)) > LARGEST_CAP:
+        limit = lowest if limit < lowest else limit
+        if limit > LARGEST_CAP:
             limit, chance_of_extension = 1, 0
         while above and above[-1][0] <= limit:
             use, chance = above.pop()

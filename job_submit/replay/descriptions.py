@@ -3,7 +3,7 @@
 A job's features come from its owner's runs and its program's, as they were recorded, so they hold for every policy.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -23,10 +23,10 @@ from feature_store.records import Run
 from feature_store.resource import RESOURCES
 from job_submit.replay.workers import Advance, Workers
 from trainer.features.inputs import CURRENT
-from trainer.model.forecast import Forecast, Forecaster, PastRuns
+from trainer.model.forecast import Forecast, PastRuns
 from trainer.training.dataset import OUTCOME, Dataset, outcome_of
 from trainer.training.family_sizes import FormulasOf
-from trainer.training.past import Past
+from trainer.training.past import Past, as_described
 
 Records = NDArray[Any]
 
@@ -100,15 +100,11 @@ def _describe(
     def learn(run: Run) -> None:
         (past.add if run.user in ours else past.history.add_to_program)(run)
 
-    # A forecaster keeps its latest forecasts, so one that users shared would make the parts matter.
-    forecasters: defaultdict[str, Forecaster] = defaultdict(lambda: Forecaster(None))
     latest: dict[str, tuple[Forecast, int]] = {}
     # Under a new name, since a task that was given up for lost may yet be writing.
     with NamedTemporaryFile(dir=directory, delete=False) as file:
-        for run in as_submitted(runs.where(is_needed), learn):
-            if run.user not in ours:
-                continue
-            known = forecasters[run.user].forecast(run.request, past.summaries, run.submit_time)
+        submitted = (run for run in as_submitted(runs.where(is_needed), learn) if run.user in ours)
+        for run, known in as_described(past, submitted):
             if run.user not in latest or latest[run.user][0] is not known:
                 description = known.inputs, [*map(astuple, known.past)], known.name_ended_at
                 file.write(np.array(description, _DESCRIPTION).tobytes())

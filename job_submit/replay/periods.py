@@ -40,7 +40,7 @@ class Period(NamedTuple):
         distinct = [
             Forecast(
                 curves=[None if each is None else Curve(*each[row]) for each in by_resource],
-                past=[PastRuns(**dict(zip(PastRuns.__struct_fields__, each, strict=True))) for each in past],
+                past=[PastRuns(*each) for each in past],
                 inputs=inputs,
                 name_ended_at=name_ended_at,
             )

@@ -1,10 +1,12 @@
 """Stands in for Slurm and the guardian under one policy: tells the engine of each submission, look and ending."""
 
 import heapq
+from array import array
 from bisect import bisect_right, insort
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 
 from msgspec.structs import replace
@@ -39,8 +41,8 @@ class _Family:
     """What the queue would show of it. A start that is still to come shows only that the job waits."""
 
     # Both in order: of all its jobs, and of those whose memory is lowered.
-    starts: list[int] = field(default_factory=list)
-    lowered_starts: list[int] = field(default_factory=list)
+    starts: MutableSequence[int] = field(default_factory=partial(array, "q"))
+    lowered_starts: MutableSequence[int] = field(default_factory=partial(array, "q"))
     ended: int = 0
     # The submissions that may be sized late, each with the indexes of its tasks that are not sized yet.
     unsized: list[tuple[Request, list[int]]] = field(default_factory=list)

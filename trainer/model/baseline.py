@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from trainer.features.definitions import Kind
 from trainer.features.inputs import FeatureSet, Floats
 
-RIDGE = 100
-# With few rows a fixed penalty would drown the data.
-RIDGE_PER_WEIGHT = 0.003
+# It follows the rows' weight, since a fixed penalty would drown a few rows.
+RIDGE_PER_WEIGHT = 0.005
 NEWTON_STEPS = 8
 
 
@@ -41,7 +40,7 @@ def _squashed(values: Floats) -> Floats:
 
 
 def fit_baseline(terms: Floats, exceeded: NDArray[np.bool_], weights: Floats) -> Floats:
-    ridge = min(RIDGE, RIDGE_PER_WEIGHT * float(weights.sum()))
+    ridge = RIDGE_PER_WEIGHT * float(weights.sum())
     coefficients = np.zeros(terms.shape[1], np.float32)
     for _ in range(NEWTON_STEPS):
         chance = sigmoid(terms @ coefficients)

@@ -25,7 +25,7 @@ _RISING_FROM = 0.05
 KEPT_S, MAX_KEPT = MINUTE, 1000
 
 
-class PastRuns(Struct, frozen=True, gc=False, kw_only=True):
+class PastRuns(Struct, frozen=True, gc=False):
     """What the owner's earlier runs show of one resource, apart from any model."""
 
     user_runs: float

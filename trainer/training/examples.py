@@ -1,6 +1,6 @@
 """Walks history once, in order, so that each job is described by what was known when it was submitted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -9,10 +9,9 @@ from feature_store.features.unfinished import as_submitted
 from feature_store.records import Run
 from trainer.advice.features import LatestRuns, Situation
 from trainer.features.inputs import Floats
-from trainer.model.forecast import Forecaster
 from trainer.training.dataset import OUTCOME, Dataset, outcome_of
 from trainer.training.family_sizes import FormulasOf, no_formulas
-from trainer.training.past import Past
+from trainer.training.past import Past, as_described
 
 MAX_EXAMPLES = 30_000
 
@@ -28,14 +27,18 @@ class Example(Struct, gc=False):
 def examples_of(runs: Sequence[Run], formulas_of: FormulasOf = no_formulas) -> list[Example]:
     """Of the runs that ended last, in that order. `runs` come in order of submission."""
     ending_from = min(sorted(run.end_time for run in runs)[-MAX_EXAMPLES:], default=0)
-    past, latest, forecaster, described = Past(formulas_of), LatestRuns(), Forecaster(None), []
-    for run in as_submitted(runs, past.add, latest.add):
-        if run.end_time >= ending_from:
-            job, now = run.request, run.submit_time
-            inputs = forecaster.forecast(job, past.summaries, now).inputs
-            described.append(
-                Example(inputs=inputs, situation=latest.situation(job, now), run=run, known_at=run.end_time)
-            )
+    past, latest, situations = Past(formulas_of), LatestRuns(), []
+
+    def wanted() -> Iterator[Run]:
+        for run in as_submitted(runs, past.add, latest.add):
+            if run.end_time >= ending_from:
+                situations.append(latest.situation(run.request, run.submit_time))
+                yield run
+
+    described = [
+        Example(inputs=known.inputs, situation=situations[at], run=run, known_at=run.end_time)
+        for at, (run, known) in enumerate(as_described(past, wanted()))
+    ]
     examples: list[Example] = []
     cut_short: dict[tuple[str, str | None], Example] = {}
     for example in sorted(described, key=lambda each: each.known_at):

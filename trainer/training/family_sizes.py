@@ -78,4 +78,4 @@ def _with_latest_errors(fitting: SizeFitting, newest_first: list[tuple[Run, tupl
         fields, error = list(ENTRY.unpack(entry)), error_of(run, fitting)
         fields[USE_AT[model.resource]] = nan if error is None else error
         entries.append(ENTRY.pack(*fields))
-    return ProvenModel(model=model, errors=summarise(merged(b"", entries)), last_end=newest_first[0][0].end_time)
+    return ProvenModel(model=model, errors=summarise([merged(b"", entries)])[0], last_end=newest_first[0][0].end_time)

@@ -26,7 +26,7 @@ TREES = 40
 DURATION_EMPHASIS = 0.3
 _PARAMETERS = {
     "objective": "binary",
-    "num_leaves": 8,
+    "num_leaves": 16,
     "max_bin": 31,
     "bin_construct_sample_cnt": 2000,
     "feature_fraction": 0.4,

@@ -18,7 +18,6 @@ from feature_store.db.run_table import read_runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
 from feature_store.features.families import keys_of
-from feature_store.features.history import History
 from feature_store.features.summaries import unpack_summaries
 from feature_store.journal.records import DecisionRecord, Event, EventKind, Sighting
 from feature_store.marker import Change, Marker, new_token
@@ -29,6 +28,7 @@ from job_submit.policy.outcomes import Outcomes
 from tests.support.runs import START, generated_runs, run
 from trainer.training import from_store
 from trainer.training.from_store import ModelHeld, train_cluster
+from trainer.training.past import Past
 from trainer.training.registry import list_models, load_tested_model, roll_back
 from trainer.training.selection import train
 
@@ -56,7 +56,7 @@ def contents(store, cluster="north"):
 
 def clean_pass(runs):
     """What a store should hold, worked out by the features that training and replay use."""
-    history = History()
+    history = Past()
     for each in runs:
         history.add(each)
     return runs, {key: history.summaries([key]) for each in runs for key in keys_of(each.request) if key}

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from feature_store.features.entries import entry_of
-from feature_store.features.history import History
 from feature_store.features.windows import merged
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
@@ -17,12 +16,13 @@ from trainer.features.inputs import CURRENT
 from trainer.model.forecast import Forecaster
 from trainer.training.dataset import labels
 from trainer.training.examples import dataset_of, examples_of
+from trainer.training.past import Past
 
 MARKER = Marker("0" * 18, 7, Change(2048, 100), True, Change(120, 5))
 
 
 def forecast_after(runs, job=None):
-    history = History()
+    history = Past()
     for each in runs:
         history.add(each)
     return Forecaster(None).forecast((job or run()).request, history.summaries, runs[-1].end_time + 60)

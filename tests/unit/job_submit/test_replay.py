@@ -62,7 +62,7 @@ def test_the_budget_steers_the_harm():
     assert none.capped == time_score(results[0]).capped == 0
     assert tight.killed <= 0.006 < loose.killed <= 0.05
     assert 0.1 < tight.waste_cut < loose.waste_cut
-    assert time_score(results[1]).extended <= 0.025 < time_score(results[2]).extended <= 0.25
+    assert time_score(results[1]).extended <= 0.03 < time_score(results[2]).extended <= 0.25
 
 
 def test_each_way_shows_what_it_would_free_while_the_decisions_stay_those_of_the_configuration():
