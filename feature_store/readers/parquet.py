@@ -75,6 +75,13 @@ class PackedTable:
     def batches(self) -> Iterator[pyarrow.RecordBatch]:
         yield from self._file.iter_batches(BATCH_ROWS, use_threads=False)
 
+    def with_column(self, name: str, values: NDArray[Any]) -> "PackedTable":
+        schema, parts = self._file.schema_arrow, np.split(values, range(BATCH_ROWS, len(values), BATCH_ROWS))
+        batches = zip(map(pyarrow.table, self.batches()), parts, strict=False)
+        return PackedTable(
+            (batch.set_column(schema.names.index(name), name, [part]) for batch, part in batches), schema
+        )
+
     @property
     def _file(self) -> pyarrow.parquet.ParquetFile:
         return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(self._content))

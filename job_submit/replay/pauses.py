@@ -12,8 +12,6 @@ from feature_store.readers.parquet import BATCH_ROWS
 from job_submit.replay.nodes import Demand, Nodes, assumed_node_mib
 from job_submit.replay.scores import Fitted
 
-RUN_COLUMNS = "start_time elapsed_s cpus nodes requested_memory_mib killed_at_mib peak_memory_mib".split()
-
 
 def demand_of(job: Fitted) -> Demand:
     run, booking_mib = job.run, job.memory_mib or 0
@@ -26,13 +24,17 @@ def demand_of(job: Fitted) -> Demand:
     )
 
 
+def row_of(job: Fitted) -> tuple[float, ...]:
+    return job.run.start_time, *demand_of(job)
+
+
 def with_pauses(jobs: Sequence[Fitted], node_mib: float | None = None) -> list[Fitted]:
-    waits = waits_s([(job.run.start_time, *demand_of(job)) for job in jobs], node_mib).tolist()
+    waits = waits_s([row_of(job) for job in jobs], node_mib).tolist()
     return [replace(job, paused_s=wait_s) if job.lent else job for job, wait_s in zip(jobs, waits, strict=True)]
 
 
 def paused_seconds(jobs: pd.DataFrame, node_mib: float | None) -> "pd.Series[int]":
-    """The same for a table of jobs, which needs `given_mib`, `lent` and RUN_COLUMNS."""
+    """The same for a table of jobs."""
     booking = jobs.given_mib.fillna(0)
     request = jobs.requested_memory_mib.fillna(0).where(jobs.lent, booking)
     peak = jobs.killed_at_mib.where(jobs.killed_at_mib > 0, jobs.peak_memory_mib).fillna(0)
@@ -41,7 +43,7 @@ def paused_seconds(jobs: pd.DataFrame, node_mib: float | None) -> "pd.Series[int
 
 
 def waits_s(jobs: ArrayLike, node_mib: float | None) -> NDArray[np.int64]:
-    """A row is a job's start and then its Demand. The nodes have this size, or else an assumed one."""
+    """For the jobs' rows. The nodes have this size, or else an assumed one."""
     rows = np.asarray(jobs, float).reshape(-1, 1 + len(Demand._fields))
     starts, cpus, bookings, requests, peaks, _ = rows.T
     # Whether a job with no peak would have waited is unknown.

@@ -3,6 +3,7 @@
 The stages are descriptions by user, models by period, and then one pass of the engine for each policy.
 """
 
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
@@ -15,7 +16,7 @@ from feature_store.records import Run, submission_id
 from job_submit.config.formulas import formulas_in
 from job_submit.config.loading import Config
 from job_submit.replay.descriptions import Described, describe
-from job_submit.replay.pauses import RUN_COLUMNS, paused_seconds
+from job_submit.replay.pauses import row_of, waits_s
 from job_submit.replay.periods import Period, periods_of
 from job_submit.replay.scores import Fitted, PackedJobs, pack_limits
 from job_submit.replay.simulated_site import SimulatedSite
@@ -36,16 +37,14 @@ def replay(runs: Sequence[Run], configs: Sequence[Config], workers: Workers = AL
 def _play(
     runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance
 ) -> PackedTable:
-    limits = pack_limits(_decided(runs, described, periods, config, advance)).columns()
-    jobs = (
-        runs.columns(*RUN_COLUMNS)
-        .to_pandas()
-        .assign(given_mib=limits["memory_mib"].to_numpy(), lent=limits["lent"].to_numpy())
-    )
-    paused_s = paused_seconds(jobs, config.settings.replay.node_mib).to_numpy()
-    return PackedTable(
-        [limits.set_column(limits.column_names.index("paused_s"), "paused_s", [paused_s])], limits.schema
-    )
+    rows = array("d")
+
+    def noted(job: Fitted) -> Fitted:
+        rows.extend(row_of(job))
+        return job
+
+    limits = pack_limits(map(noted, _decided(runs, described, periods, config, advance)))
+    return limits.with_column("paused_s", waits_s(rows, config.settings.replay.node_mib))
 
 
 def _decided(

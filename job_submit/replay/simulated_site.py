@@ -25,7 +25,7 @@ from job_submit.policy.reasons import Reason
 from job_submit.policy.size_classes import size_classes_for
 from job_submit.policy.traits import AWAITS_LOAN, TRAIT_LASTS_S, traits_of_name
 from job_submit.replay.nodes import assumed_node_mib
-from job_submit.replay.pauses import demand_of, waits_s
+from job_submit.replay.pauses import row_of, waits_s
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
 from trainer.model.model import Model, StoredModel
@@ -154,7 +154,7 @@ class SimulatedSite:
         result = self._jobs.pop(index)
         run, (token, *late_tokens) = result.run, self._tokens.pop(index)
         self._finished[index], family = result, self._families[run.family]
-        self._ended.append((index, run, (run.start_time, *demand_of(result))))
+        self._ended.append((index, run, row_of(result)))
         self._past.add(run)
         family.ended += 1
         if run.timed_out and (result.time_limit_s or 0) > (run.time_limit_s or 0):

@@ -66,26 +66,28 @@ class _Table:
     """Rows of whole numbers in order, as one array, because the scheduler scans thousands of them at each event."""
 
     def __init__(self) -> None:
-        self._columns = np.zeros((4, 1024), np.int64)
-        self.count = 0
-
-    @property
-    def columns(self) -> np.ndarray[tuple[int, int], np.dtype[np.int64]]:
-        return self._columns[:, : self.count]
+        self._room, self._first, self.count = np.zeros((4, 0), np.int64), 0, 0
+        self.columns = self._room
 
     def insert(self, position: int, row: tuple[int, int, int, int]) -> None:
-        if self.count == self._columns.shape[1]:
-            self._columns = np.concatenate([self._columns, self._columns], axis=1)
-        if position < self.count:
-            self._columns[:, position + 1 : self.count + 1] = self._columns[:, position : self.count]
-        self._columns[:, position] = row
-        self.count += 1
+        if self._first + self.count == self._room.shape[1]:
+            self._room, self._first = np.pad(self.columns, ((0, 0), (0, 1024 + self.count))), 0
+        self._resize(self.count + 1)
+        if position < self.count - 1:
+            self.columns[:, position + 1 :] = self.columns[:, position:-1]
+        self.columns[:, position] = row
 
     def pop(self, position: int) -> list[int]:
-        row: list[int] = self._columns[:, position].tolist()
-        self.count -= 1
-        self._columns[:, position : self.count] = self._columns[:, position + 1 : self.count + 1]
+        """Rows mostly leave near the front, so it is those before it that move."""
+        row: list[int] = self.columns[:, position].tolist()
+        if position:
+            self.columns[:, 1 : position + 1] = self.columns[:, :position]
+        self._first += 1
+        self._resize(self.count - 1)
         return row
+
+    def _resize(self, count: int) -> None:
+        self.count, self.columns = count, self._room[:, self._first : self._first + count]
 
 
 class _Simulation:

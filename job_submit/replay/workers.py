@@ -115,7 +115,8 @@ def _as_jobs(calls: Sequence[Callable[[], object]], directory: Path) -> Iterator
 
 def _run(file: Path) -> None:
     """Tasks and results pass as files, since a process that is killed amid a long message would hang its pipe."""
-    work, tasks = pickle.loads(file.read_bytes())
+    with file.open("rb") as content:
+        work, tasks = pickle.load(content)
     # Its size shows how far the work has come, from any machine.
     with file.with_suffix(".done").open("wb", buffering=256) as progress:
         results = [work(task, lambda amount: progress.write(bytes(amount))) for task in tasks]
