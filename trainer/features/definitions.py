@@ -188,13 +188,17 @@ FEATURES = [
     *_of(Kind.LEVEL, unit_size),
     *_of(Kind.LEVEL, last_use, Group.SIMILAR_1, Group.USER),
     *_of(Kind.LEVEL, median_use, Group.SIMILAR_3, Group.USER, Group.FAMILY),
-    *_of(Kind.LEVEL, largest_use, Group.SIMILAR_1, Group.USER_AND_CPUS),
-    *_of(Kind.LEVEL, largest_use_in_two_months, Group.FAMILY),
+    *_of(Kind.LEVEL, largest_use, Group.SIMILAR_1, Group.SIMILAR_5, Group.USER, Group.USER_AND_CPUS, Group.FAMILY),
+    *_of(Kind.LEVEL, high_use, Group.SIMILAR_3),
+    *_of(Kind.LEVEL, largest_use_in_two_months, Group.USER, Group.FAMILY),
     *_of(Kind.LEVEL, largest_share_used, Group.USER),
     *_of(Kind.LEVEL, last_share_used, Group.USER),
-    *_of(Kind.SAMPLE, share_fitted, Group.USER_AND_REQUEST, Group.FAMILY, Group.FAMILY_AND_REQUEST),
+    *_of(Kind.LEVEL, largest_share_used_in_two_months, Group.USER),
+    *_of(Kind.MARGIN, margin_in_upper_ranges, Group.SIMILAR_1),
+    *_of(Kind.MARGIN, margin_in_standard_errors, Group.SIMILAR_1),
+    *_of(Kind.SAMPLE, share_fitted, Group.USER, Group.USER_AND_REQUEST, Group.FAMILY, Group.FAMILY_AND_REQUEST),
     *_of(Kind.CONTEXT, upper_range_of_use, Group.SIMILAR_2),
-    *_of(Kind.CONTEXT, range_of_use, Group.SIMILAR_2, Group.USER),
+    *_of(Kind.CONTEXT, range_of_use, Group.SIMILAR_2, Group.USER, Group.FAMILY),
     *_of(Kind.CONTEXT, run_count, Group.SIMILAR_1, Group.USER, Group.FAMILY),
     *_of(Kind.CONTEXT, last_end, Group.USER, Group.USER_AND_REQUEST),
     *_of(Kind.CONTEXT, mean_share_used, Group.USER, Group.USER_AND_REQUEST, Group.FAMILY),
@@ -207,11 +211,6 @@ FEATURES = [
     *_of(Kind.CONTEXT, memory_requested_per_cpu),
 ]
 # Only stored models take these. They still decide after an upgrade, and explain what they decided before it.
-_FORMER: dict[Kind, tuple[Callable[[Summary, Job], Any], ...]] = {
-    Kind.LEVEL: (use_before_last, high_use, largest_share_used_in_two_months),
-    Kind.MARGIN: (margin_in_upper_ranges, margin_in_standard_errors),
-    Kind.CONTEXT: (last_failed,),
-}
-_KINDS = {each.function: each.kind for each in FEATURES} | {each: kind for kind in _FORMER for each in _FORMER[kind]}
+_FORMER = [*_of(Kind.LEVEL, use_before_last), *_of(Kind.CONTEXT, last_failed)]
 # By name, what a stored model may take.
-KNOWN = {each.name: each for function, kind in _KINDS.items() for each in _of(kind, function, None, *Group)}
+KNOWN = {each.name: each for kind, function, _ in FEATURES + _FORMER for each in _of(kind, function, None, *Group)}

@@ -1,4 +1,5 @@
-from math import exp
+from math import exp, inf, nan
+from statistics import median_low
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from feature_store.features.entries import entry_of
-from feature_store.features.windows import merged
+from feature_store.features.history import MOST_UNMERGED
+from feature_store.features.summaries import summarise, unpack_summaries
+from feature_store.features.windows import WINDOW_RUNS, merged
 from feature_store.marker import Change, Marker, find_marker
 from feature_store.original_request import with_original_request
 from feature_store.resource import MEMORY, RESOURCES
@@ -43,6 +46,30 @@ def test_a_window_does_not_depend_on_order_batches_or_repeats(pairs, random):
     for entry in random.sample(entries * 2, 2 * len(entries)):
         window = merged(window, [entry])
     assert window == merged(b"", entries)
+
+
+@given(st.lists(st.lists(st.none() | st.floats(1, 1e5), min_size=1, max_size=40), min_size=1, max_size=5))
+def test_each_window_of_a_batch_is_summarised_by_its_own_latest_measured_runs(groups):
+    windows = [merged(b"", [entry_of(run(at, peak_memory_mib=mib)) for at, mib in enumerate(each)]) for each in groups]
+    for peaks, stored in zip(groups, summarise(windows), strict=True):
+        memory, time = unpack_summaries(stored)
+        latest = [mib for mib in reversed(peaks) if mib][:WINDOW_RUNS]
+        assert (memory.count, time.count) == (len(latest), min(len(peaks), WINDOW_RUNS))
+        assert memory.last_end == run(len(peaks) - 1).end_time
+        wanted = [latest[0], median_low(latest), max(latest), max(filter(None, peaks))] if latest else [nan] * 4
+        assert np.exp([memory.last, memory.median, memory.max, memory.long_max]) == pytest.approx(
+            wanted, 1e-5, nan_ok=True
+        )
+        assert np.exp(memory.uses) == pytest.approx(latest + [inf] * (WINDOW_RUNS - len(latest)), 1e-5)
+
+
+def test_a_job_is_described_alike_in_a_batch_and_alone_however_many_runs_came_between():
+    runs = [run(number, peak_memory_mib=100.0 + number * 37 % 91) for number in range(3 * MOST_UNMERGED)]
+    past, last = Past(), run(len(runs) + 100)
+    for each in runs:
+        past.add(each)
+    alone = Forecaster(None).forecast(last.request, past.summaries, last.submit_time)
+    np.testing.assert_array_equal(examples_of([*runs, last])[-1].inputs, alone.inputs)
 
 
 def test_a_marker_is_found_among_other_text():

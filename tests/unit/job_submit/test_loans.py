@@ -4,6 +4,8 @@ from math import nan
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from feature_store.marker import Change, Marker
@@ -15,6 +17,7 @@ from job_submit.policy.budget import terms_for
 from job_submit.policy.choice import Site
 from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import Ending, Outcomes, Spending, ending_of
+from job_submit.policy.pricing import PRICE_DOUBLES_AT, best_booking
 from tests.support.runs import run
 from tests.unit.job_submit.test_decide import PAST, REQUEST, SHORT, TERMS, curve, decided, forecast
 from trainer.model.curve import Curve
@@ -156,3 +159,15 @@ def test_a_borrower_counts_as_killed_only_if_an_earlier_release_evicted_it(kille
 def test_a_borrower_whose_decision_was_lost_is_not_taken_for_killed():
     borrower = run(applied_memory_mib=300.0, peak_memory_mib=2000.0)
     assert ending_of(borrower, "", 300, 7200, lent=False).spending.killed == 0
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.floats(1, 20), st.floats(0, 1))
+def test_a_booking_is_the_use_that_costs_least(twentieths, price, node_share):
+    limits, uses = np.arange(1, 31) / 20, np.minimum(twentieths, 20) / 20
+
+    def cost(booking):
+        borrowed = (uses - booking).clip(0)
+        return booking + price * np.mean(borrowed * (1 + node_share / PRICE_DOUBLES_AT * borrowed))
+
+    booking = best_booking(Curve(limits, (uses[:, None] > limits).mean(axis=0)), price, node_share)
+    assert cost(booking) == pytest.approx(min(map(cost, uses)))

@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -107,14 +105,13 @@ def test_a_job_that_fails_under_a_hard_cap_is_rerun_and_its_family_backs_off():
 
 
 def test_pauses_steer_the_bookings():
-    noise = random.Random(0)
-    # Ten run at once, and would all fit on one node as booked, but some use all that they ask for.
+    # Ten run at once, and would all fit on one node as booked, but now and then all ten use what they ask for.
     runs = [
         run(
             number,
             submit_time=START + 360 * number,
             elapsed_s=3600,
-            peak_memory_mib=8000.0 if noise.random() < 0.15 else 500.0,
+            peak_memory_mib=8000.0 if number % 100 >= 90 else 500.0,
         )
         for number in range(700)
     ]
