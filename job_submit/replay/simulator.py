@@ -70,10 +70,11 @@ class _Table:
         self.columns = self._room
 
     def insert(self, position: int, row: tuple[int, int, int, int]) -> None:
-        if self._first + self.count == self._room.shape[1]:
-            self._room, self._first = np.pad(self.columns, ((0, 0), (0, 1024 + self.count))), 0
-        self._resize(self.count + 1)
-        if position < self.count - 1:
+        count, self.count = self.count, self.count + 1
+        if self._first + count == self._room.shape[1]:
+            self._room, self._first = np.pad(self.columns, ((0, 0), (0, 1024 + count))), 0
+        self.columns = self._room[:, self._first : self._first + self.count]
+        if position < count:
             self.columns[:, position + 1 :] = self.columns[:, position:-1]
         self.columns[:, position] = row
 
@@ -82,12 +83,8 @@ class _Table:
         row: list[int] = self.columns[:, position].tolist()
         if position:
             self.columns[:, 1 : position + 1] = self.columns[:, :position]
-        self._first += 1
-        self._resize(self.count - 1)
+        self._first, self.count, self.columns = self._first + 1, self.count - 1, self.columns[:, 1:]
         return row
-
-    def _resize(self, count: int) -> None:
-        self.count, self.columns = count, self._room[:, self._first : self._first + count]
 
 
 class _Simulation:
@@ -102,10 +99,10 @@ class _Simulation:
         self._free_cpus, self._free_mib, nodes = cluster
         self._nodes = Nodes(cluster.memory_mib // nodes, cluster.cpus // nodes, nodes) if nodes else None
         # Rows are (time limit, CPUs, MiB, job) in the queue, and (planned end, CPUs, MiB, job) once running.
-        self._queue, self._running = _Table(), _Table()
+        self._queue, self._running, self._past_plan = _Table(), _Table(), _Table()
+        self._table_of: dict[int, _Table] = {}
         self._started_at: dict[int, int] = {}
         self._reruns: set[int] = set()
-        self._is_past_plan = np.zeros(len(jobs), bool)
         self._events: list[tuple[int, int, int]] = []
         self._expect_next_job()
 
@@ -126,10 +123,11 @@ class _Simulation:
                     self._expect_next_job()
             else:
                 scan_from = 0
-                _, cpus, mib, _ = self._running.pop(int((self._running.columns[3] == index).argmax()))
-                self._is_past_plan[index] = kind == _EXTEND and job.planned
+                table = self._table_of.pop(index)
+                _, cpus, mib, _ = table.pop(int((table.columns[3] == index).argmax()))
                 if kind == _EXTEND:
-                    self._plan(self._started_at[index] + (job.run.time_limit_s or 0), cpus, mib, index)
+                    end = self._started_at[index] + (job.run.time_limit_s or 0)
+                    self._plan(self._past_plan if job.planned else table, end, cpus, mib, index)
                     continue
                 self._end(index, job, now, cpus, mib)
             self._schedule(now, scan_from)
@@ -150,8 +148,9 @@ class _Simulation:
         limit_s = (run.time_limit_s if rerun else job.time_limit_s) or run.elapsed_s
         self._queue.insert(self._queue.count, (limit_s, run.cpus, min(mib, self._cluster.memory_mib), index))
 
-    def _plan(self, end: int, cpus: int, mib: int, index: int) -> None:
-        self._running.insert(int(self._running.columns[0].searchsorted(end)), (end, cpus, mib, index))
+    def _plan(self, table: _Table, end: int, cpus: int, mib: int, index: int) -> None:
+        table.insert(int(table.columns[0].searchsorted(end, side="right")), (end, cpus, mib, index))
+        self._table_of[index] = table
 
     def _end(self, index: int, job: Fitted, now: int, cpus: int, mib: int) -> None:
         self._free_cpus += cpus
@@ -175,7 +174,7 @@ class _Simulation:
         self._free_cpus -= cpus
         self._free_mib -= mib
         self._started_at[index] = now
-        self._plan(now + limit_s, cpus, mib, index)
+        self._plan(self._running, now + limit_s, cpus, mib, index)
         run_s = run_time_s(self.jobs[index])
         if not self._nodes:
             heapq.heappush(self._events, (now + run_s + self.jobs[index].paused_s, _END, index))
@@ -198,22 +197,20 @@ class _Simulation:
         queue = self._queue
         while queue.count and self._try_start(0, now):
             scan_from = 0
-        if queue.count < 2 or not self._free_cpus:
-            return
         position, reservation = max(1, scan_from), None
-        while True:
-            limits, cpus, mibs, _ = queue.columns[:, position:]
+        while self._free_cpus and position < queue.count:
+            waiting = queue.columns[:, position:]
+            limits, cpus, mibs = waiting[0], waiting[1], waiting[2]
             fits = (cpus <= self._free_cpus) & (mibs <= self._free_mib)
-            if not fits.any():
+            if not fits[fits.argmax()]:
                 return
             start_time, spare_cpus, spare_mib = reservation or self._reserve(now)
             in_time = limits <= start_time - now
             fits &= in_time | ((cpus <= spare_cpus) & (mibs <= spare_mib))
-            first = int(fits.argmax())
-            if not fits[first]:
+            if not fits[first := fits.argmax()]:
                 return
             taken = (0, 0) if in_time[first] else (int(cpus[first]), int(mibs[first]))
-            position, reservation = position + first, (start_time, spare_cpus, spare_mib)
+            position, reservation = position + int(first), (start_time, spare_cpus, spare_mib)
             if self._try_start(position, now):
                 reservation = (start_time, spare_cpus - taken[0], spare_mib - taken[1])
             else:
@@ -221,16 +218,17 @@ class _Simulation:
 
     def _reserve(self, now: int) -> tuple[int, int, int]:
         """When the first job in the queue can start, and the CPUs and memory that it will leave over."""
-        ends, cpus, mibs, indexes = self._running.columns
-        if (is_past_plan := self._is_past_plan[indexes]).any():
-            ends = np.where(is_past_plan, (now + ends) // 2, ends)
-            order = ends.argsort()
-            ends, cpus, mibs = ends[order], cpus[order], mibs[order]
-        spare_cpus = cpus.cumsum() + (self._free_cpus - self._queue.columns[1, 0])
-        spare_mib = mibs.cumsum() + (self._free_mib - self._queue.columns[2, 0])
-        start_time = ends[max(spare_cpus.searchsorted(0), spare_mib.searchsorted(0))]
+        running, (_, its_cpus, its_mib, _) = self._running.columns[:3], self._queue.columns[:, 0].tolist()
+        if self._past_plan.count:
+            running = np.concatenate([self._past_plan.columns[:3], running], axis=1)
+            running[0, : self._past_plan.count] = (now + self._past_plan.columns[0]) // 2
+            # Both parts are in order, which a stable sort only merges.
+            running = running.take(running[0].argsort(kind="stable"), axis=1)
+        ends, (cpus, mibs) = running[0], running[1:].cumsum(axis=1)
+        lacking_cpus, lacking_mib = its_cpus - self._free_cpus, its_mib - self._free_mib
+        start_time = ends[max(cpus.searchsorted(lacking_cpus), mibs.searchsorted(lacking_mib))]
         last = ends.searchsorted(start_time, side="right") - 1
-        return int(start_time), int(spare_cpus[last]), int(spare_mib[last])
+        return int(start_time), int(cpus[last]) - lacking_cpus, int(mibs[last]) - lacking_mib
 
 
 def run_time_s(job: Fitted) -> int:
