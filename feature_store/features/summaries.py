@@ -79,19 +79,20 @@ def summarise(windows: Sequence[bytes]) -> list[bytes]:
     padded = np.frombuffer(b"".join([window + _PADDING[len(window) - HEADER.size :] for window in windows]), _WINDOW)
     entries, records = padded["entries"], np.zeros((len(windows), len(RESOURCES)), _RECORD)
     uses, requests, needs = entries["sizes"].transpose(3, 0, 2, 1).astype(float, order="C")
-    flags = entries["flags"][:, None, :WINDOW_RUNS] & _FLAGS[:, None, :, None] > 0
-    failed, overused, _, raise_failed = flags.sum(axis=-1)
+    failed, overused, proven_short, raise_failed = (
+        entries["flags"][:, None, :WINDOW_RUNS] & _FLAGS[:, None, :, None] > 0
+    )
     runs = np.minimum(WINDOW_RUNS, [(len(window) - HEADER.size) // ENTRY.size for window in windows])[:, None]
     figures = _figures_of_use(uses, requests, padded["peaks"].max(axis=1)) | {
         "short_need": np.fmax.reduce(needs[..., :LATEST_RUNS], axis=-1),
         "last_request": requests[..., 0],
         "runs": runs,
         "last_end": entries["end_time"][:, :1],
-        "failed_share": failed / runs,
-        "last_failed": flags[0, ..., 0],
-        "overused": overused,
-        "proven_short": flags[2, ..., :LATEST_RUNS].sum(axis=-1),
-        "raise_failed": raise_failed > 0,
+        "failed_share": failed.sum(axis=-1) / runs,
+        "last_failed": failed[..., 0],
+        "overused": overused.sum(axis=-1),
+        "proven_short": proven_short[..., :LATEST_RUNS].sum(axis=-1),
+        "raise_failed": raise_failed.any(axis=-1),
     }
     for name, values in figures.items():
         records[name] = values
@@ -100,7 +101,7 @@ def summarise(windows: Sequence[bytes]) -> list[bytes]:
 
 def _figures_of_use(uses: NDArray[Any], requests: NDArray[Any], peaks: NDArray[Any]) -> dict[str, NDArray[Any]]:
     """Of the latest runs whose use is known. With none, the sizes are NaN."""
-    window, resource = np.ogrid[: len(uses), : len(RESOURCES)]
+    window, resource = np.arange(len(uses))[:, None], np.arange(len(RESOURCES))
     known_first = window[..., None], resource[..., None], np.isnan(uses).argsort(kind="stable")[..., :WINDOW_RUNS]
     uses, ratios = uses[known_first], (uses - requests)[known_first]
     count, has_ratio, ordered = np.isfinite(uses).sum(axis=-1), np.isfinite(ratios), np.sort(uses)

@@ -32,7 +32,7 @@ _USED_MEMORY = re.compile(",mem=([^,]*)")
 _GPUS = re.compile("gres/gpu(?::|$)")
 _FREQUENCY = re.compile(r"(\d{1,10}(?:\.\d+)?)([KMG]?)", re.ASCII)
 _KHZ_IN = {"": 1, "K": 1, "M": 10**3, "G": 10**6}
-# Plain numbers seldom repeat, so they pass the caches by.
+# Of a 64-bit counter.
 _MOST_DIGITS = 20
 _NO_RESOURCES = ((0.0, ""), 0, 0)
 _REQUIRED = {
@@ -145,6 +145,7 @@ def _any_measured_mib(text: str) -> float | None:
 
 
 def _measured_mib(text: str) -> float | None:
+    # Plain numbers seldom repeat, so they pass the cache by.
     kib = text[:-1]
     return (
         int(kib) / 1024 if text[-1:] == "K" and kib.isdecimal() and len(kib) < _MOST_DIGITS else _any_measured_mib(text)

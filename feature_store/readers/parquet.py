@@ -19,8 +19,8 @@ from feature_store.readers.counts import ReadCounts
 from feature_store.records import Run
 
 BATCH_ROWS = 20_000
-# Bounds the memory that reordering takes, unless the rows are scattered.
-_REORDERED_ROWS = 25 * BATCH_ROWS
+# Bounds the memory that reordering takes. Where rows are scattered, each such part reads all of them.
+_REORDERED_ROWS = 8 * BATCH_ROWS
 _TYPES = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
 
 
@@ -107,8 +107,13 @@ class PackedRuns(PackedTable, Sequence[Run]):
 
     def taken(self, rows: NDArray[np.intp]) -> "PackedRuns":
         def table(some: NDArray[np.intp]) -> pyarrow.Table:
-            groups, which = np.unique(some // BATCH_ROWS, return_inverse=True)
-            return self._file.read_row_groups(groups.tolist()).take(which * BATCH_ROWS + some % BATCH_ROWS)
+            file, ordered = self._file, np.sort(some)
+            groups, within = np.divmod(ordered, BATCH_ROWS)
+            parts = [
+                file.read_row_group(group, use_threads=False).take(within[groups == group])
+                for group in np.unique(groups).tolist()
+            ]
+            return pyarrow.concat_tables(parts).take(ordered.searchsorted(some))
 
         return PackedRuns(table(rows[at : at + _REORDERED_ROWS]) for at in range(0, len(rows), _REORDERED_ROWS))
 

@@ -56,6 +56,8 @@ def slurmfit(context: click.Context, config: Path | None) -> None:
 def main() -> None:
     # The matrices are small, and idle threads of the BLAS library would spin on a controller's processors.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Arrow's own allocator keeps hundreds of MiB that it has freed, in each of a replay's processes.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # Imports and ingest make many objects and few cycles, so collecting often only slows them.
     gc.set_threshold(200_000)
     # A job's name need not fit the locale.

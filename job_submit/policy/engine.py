@@ -10,7 +10,7 @@ from feature_store.resource import MEMORY, TIME
 from feature_store.slurm.limits import Allowance
 from job_submit.config.settings import JobSettings, Settings
 from job_submit.policy.attempts import Attempts
-from job_submit.policy.budget import terms_for
+from job_submit.policy.budget import Terms, terms_for
 from job_submit.policy.choice import Decision, Policy, Site
 from job_submit.policy.decide import decide
 from job_submit.policy.in_flight import CapsInFlight
@@ -27,10 +27,13 @@ class Engine:
         self.in_flight = CapsInFlight()
         self._attempts = Attempts()
         self._size_classes = SizeClasses()
-        self._settings = settings
+        self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
+        # Terms change only when something is spent, and many jobs may be submitted in between.
+        self._terms: dict[tuple[str, bool], Terms] = {}
+        self._terms_follow = self.outcomes.spent
 
     def submit(
         self,
@@ -72,7 +75,7 @@ class Engine:
             settings=settings,
             site=site,
             allowance=allowance,
-            terms=terms_for(request.user, outcomes, self._settings, site.time_min_is_soft),
+            terms=self._terms_for(request.user, site.time_min_is_soft),
             size_classes_mib=self._size_classes.mib,
             caps_in_flight=[counts[request.family] for counts in self.in_flight.by_family],
             unproven_in_flight=self.in_flight.unproven_by_user[request.user],
@@ -86,6 +89,13 @@ class Engine:
             in_control_group=in_control_group,
             frequency_plan=frequency_plan,
         )
+
+    def _terms_for(self, user: str, time_min_is_soft: bool) -> Terms:
+        if self._terms_follow is not self.outcomes.spent:
+            self._terms, self._terms_follow = {}, self.outcomes.spent
+        if (user, time_min_is_soft) not in self._terms:
+            self._terms[user, time_min_is_soft] = terms_for(user, self.outcomes, self._settings, time_min_is_soft)
+        return self._terms[user, time_min_is_soft]
 
     def update(self, news: Ending | SizeClasses) -> None:
         if isinstance(news, Ending):

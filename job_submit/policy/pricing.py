@@ -4,6 +4,8 @@ from functools import lru_cache
 from itertools import pairwise
 from math import e, inf, log, sqrt
 
+from msgspec import Struct
+
 from feature_store.units import MINUTE
 from trainer.model.curve import ROUNDING, Curve
 
@@ -81,14 +83,24 @@ def best_time_cap(
     """The limit with the best expected accuracy, less the prices. The top of the curve is the request itself."""
     overrun_price = OVERRUN_PRICE * request_s / mean_run_s
     options = _time_options(time, lowest, request_s, cpus)
-    worths = [worth - extension_price * chance - overrun_price * overrun for _, worth, chance, overrun in options]
-    return options[worths.index(max(worths))][0]
+    worths = [
+        each.worth - extension_price * each.chance_of_extension - overrun_price * each.overrun for each in options
+    ]
+    return options[worths.index(max(worths))].limit
+
+
+class _TimeOption(Struct, gc=False):
+    limit: float
+    # The expected accuracy, with the worth of haste.
+    worth: float
+    chance_of_extension: float
+    # The mean time for which the job runs past the limit.
+    overrun: float
 
 
 # Prices change with every ending, but a burst's curve does not.
 @lru_cache(maxsize=256)
-def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> list[tuple[float, float, float, float]]:
-    """Each limit, its expected accuracy with the worth of haste, its chance of an extension, and its mean overrun."""
+def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> list[_TimeOption]:
     above, minute = distribution(time)[::-1], MINUTE / request_s
     # Sums, weighted by chance, over the uses below the limit and over those above it.
     use_below = use_above = inverse_above = brief = 0.0
@@ -105,7 +117,7 @@ def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> li
             use_below, use_above = use_below + chance * use, use_above - chance * use
             chance_above, inverse_above = chance_above - chance, inverse_above - chance / use
         worth = use_below / limit + limit * inverse_above - haste * log(limit)
-        options.append((limit, worth, chance_of_extension, use_above - limit * chance_above))
+        options.append(_TimeOption(limit, worth, chance_of_extension, use_above - limit * chance_above))
         if limit == 1:
             break
     return options

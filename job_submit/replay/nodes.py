@@ -82,11 +82,16 @@ class Nodes:
         """On the fullest nodes with room for the booking, if there are enough. One where a job waits is closed."""
         booking = min(self._mib, ceil(demand.booking_mib))
         cpus, first = int(min(self._cpus, demand.cpus)), bisect_left(self._by_room, (booking, 0, 0))
-        roomy = (self._nodes[self._by_room[at][2]] for at in range(first, len(self._by_room)))
-        nodes = list(islice((node for node in roomy if node.free_cpus >= cpus and not node.waiting), node_count))
-        if self._is_fixed and len(nodes) < node_count:
-            return False
-        nodes += [self.add(self._mib, self._cpus) for _ in range(node_count - len(nodes))]
+        nodes: list[NodeState] = []
+        for _, free_cpus, its_number in islice(self._by_room, first, None):
+            if free_cpus >= cpus and not (node := self._nodes[its_number]).waiting:
+                nodes.append(node)
+                if len(nodes) == node_count:
+                    break
+        else:
+            if self._is_fixed:
+                return False
+            nodes += [self.add(self._mib, self._cpus) for _ in range(node_count - len(nodes))]
         self.start(number, demand, now, nodes)
         return True
 
@@ -135,8 +140,9 @@ class Nodes:
 
     def _try_grant(self, job: _Job, now: int) -> None:
         wanted, seconds = job.parts[0]
-        if not all(self._may_hold(node, job, wanted) for node in job.nodes):
-            return
+        for node in job.nodes:
+            if not self._may_hold(node, job, wanted):
+                return
         for node in job.nodes:
             node.waiting.remove(job)
             node.begun.add(job)

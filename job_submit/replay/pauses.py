@@ -28,6 +28,10 @@ def row_of(job: Fitted) -> tuple[float, ...]:
     return job.run.start_time, *demand_of(job)
 
 
+def empty_rows(count: int) -> NDArray[np.float64]:
+    return np.zeros((count, 1 + len(Demand._fields)))
+
+
 def with_pauses(jobs: Sequence[Fitted], node_mib: float | None = None) -> list[Fitted]:
     waits = waits_s([row_of(job) for job in jobs], node_mib).tolist()
     return [replace(job, paused_s=wait_s) if job.lent else job for job, wait_s in zip(jobs, waits, strict=True)]

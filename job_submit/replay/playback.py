@@ -3,7 +3,6 @@
 The stages are descriptions by user, models by period, and then one pass of the engine for each policy.
 """
 
-from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
@@ -16,7 +15,6 @@ from feature_store.records import Run, submission_id
 from job_submit.config.formulas import formulas_in
 from job_submit.config.loading import Config
 from job_submit.replay.descriptions import Described, describe
-from job_submit.replay.pauses import row_of, waits_s
 from job_submit.replay.periods import Period, periods_of
 from job_submit.replay.scores import Fitted, PackedJobs, pack_limits
 from job_submit.replay.simulated_site import SimulatedSite
@@ -37,20 +35,16 @@ def replay(runs: Sequence[Run], configs: Sequence[Config], workers: Workers = AL
 def _play(
     runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance
 ) -> PackedTable:
-    rows = array("d")
-
-    def noted(job: Fitted) -> Fitted:
-        rows.extend(row_of(job))
-        return job
-
-    limits = pack_limits(map(noted, _decided(runs, described, periods, config, advance)))
-    return limits.with_column("paused_s", waits_s(rows, config.settings.replay.node_mib))
+    site = SimulatedSite(config, len(runs), any(period.model and period.model.memory_trees for period in periods))
+    limits = pack_limits(_decided(site, runs, described, periods, advance))
+    waits = site.waits_s()
+    return limits.with_column("paused_s", waits) if waits.any() else limits
 
 
 def _decided(
-    runs: PackedRuns, described: Described, periods: list[Period], config: Config, advance: Advance
+    site: SimulatedSite, runs: PackedRuns, described: Described, periods: list[Period], advance: Advance
 ) -> Iterator[Fitted]:
-    site, numbered = SimulatedSite(config), enumerate(runs)
+    numbered = enumerate(runs)
     for period in periods:
         jobs = zip(islice(numbered, period.jobs.stop - period.jobs.start), period.forecasts(described), strict=True)
         for position, (tasks, expected) in enumerate(_submissions(jobs)):

@@ -72,16 +72,12 @@ class PackedJobs(Sequence[Fitted]):
         return list(self)[at]
 
 
-def job_table(jobs: Iterable[Fitted], of_same_runs: pd.DataFrame | None = None) -> pd.DataFrame:
-    """Given another table of the same runs, it shares their columns."""
+def job_table(jobs: Iterable[Fitted]) -> pd.DataFrame:
     packed = PackedJobs.of(jobs)
     table = packed.limits.columns().to_pandas().rename(columns={"memory_mib": "given_mib", "time_limit_s": "given_s"})
     table = table.assign(killed=False).astype(LIMIT_COLUMNS)
     for name, kind in RUN_COLUMNS.items():
-        if of_same_runs is not None and name in of_same_runs:
-            table[name] = of_same_runs[name]
-        else:
-            table[name] = packed.runs.columns(name)[name].to_pandas().astype(kind)
+        table[name] = packed.runs.columns(name)[name].to_pandas().astype(kind)
     table = with_outcomes(table, untried=True)
     return table.assign(rerun=table.killed, enforced=False, in_shadow=False, changed=False, in_control_group=False)
 

@@ -2,9 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from math import ceil, log
 from statistics import fmean
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct
 
 from feature_store.features.unfinished import Unfinished
 from feature_store.readers.parquet import PackedTable
@@ -23,16 +26,19 @@ class Estimator(Protocol):
     def estimate(self, now: int) -> float | None: ...
 
 
-class Latest:
-    def __init__(self, count: int, least: int, combine: Callable[[Sequence[float]], float]) -> None:
-        self._uses: deque[float] = deque(maxlen=count)
-        self._least, self._combine = least, combine
+class Latest(Struct, gc=False):
+    """Small, since a history can have one for each of millions of names."""
+
+    count: int
+    least: int
+    combine: Callable[[Sequence[float]], float]
+    uses: tuple[float, ...] = ()
 
     def learn(self, use: float, now: int, killed_at: float | None) -> None:
-        self._uses.append(use)
+        self.uses = (*self.uses, use)[-self.count :]
 
     def estimate(self, now: int) -> float | None:
-        return self._combine(self._uses) if len(self._uses) >= self._least else None
+        return self.combine(self.uses) if len(self.uses) >= self.least else None
 
 
 class FortnightMax:
@@ -88,12 +94,12 @@ class SimpleRule(NamedTuple):
 
 
 SIMPLE_RULES = {
-    "last_two": SimpleRule(lambda run: run.user, lambda: Latest(2, 2, fmean), sets_time=True),
+    "last_two": SimpleRule(lambda run: run.user, partial(Latest, 2, 2, fmean), sets_time=True),
     "krr_14_day_max": SimpleRule(lambda run: run.family, FortnightMax, sets_time=False),
     "vpa_decayed_p90": SimpleRule(lambda run: run.family, DecayedPercentile, sets_time=False),
     "similar_jobs": SimpleRule(
-        lambda run: (run.user, run.name, run.time_limit_s, run.cpus),
-        lambda: Latest(5, 1, lambda uses: 1.15 * max(uses)),
+        lambda run: hash((run.user, run.name, run.time_limit_s, run.cpus)),
+        partial(Latest, 5, 1, lambda uses: 1.15 * max(uses)),
         sets_time=True,
     ),
 }

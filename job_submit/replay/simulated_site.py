@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from feature_store.features.windows import WINDOW_RUNS
 from feature_store.records import Run
@@ -25,7 +27,7 @@ from job_submit.policy.reasons import Reason
 from job_submit.policy.size_classes import size_classes_for
 from job_submit.policy.traits import AWAITS_LOAN, TRAIT_LASTS_S, traits_of_name
 from job_submit.replay.nodes import assumed_node_mib
-from job_submit.replay.pauses import row_of, waits_s
+from job_submit.replay.pauses import empty_rows, row_of, waits_s
 from job_submit.replay.scores import Fitted
 from trainer.model.forecast import Forecast, Forecaster
 from trainer.model.model import Model, StoredModel
@@ -36,7 +38,7 @@ from trainer.training.past import Past
 _LOOK, _END = range(2)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Family:
     """What the queue would show of it. A start that is still to come shows only that the job waits."""
 
@@ -49,6 +51,8 @@ class _Family:
     is_look_due: bool = False
     # How many had ended when one last timed out after a raise.
     raise_failed_at: float = -inf
+    # By trait: the end of the last run that had it on its command line.
+    traits_seen_at: dict[str, int] = field(default_factory=dict)
 
     def waiting(self, now: int) -> Waiting:
         running = bisect_right(self.starts, now) - self.ended
@@ -57,7 +61,7 @@ class _Family:
 
 
 class SimulatedSite:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, jobs: int, forecasts_memory: bool) -> None:
         self.config = parse_config(config.values | {"mode": "enforce"}, config.path)
         # By the job's index: those that have not ended, and those that have but are not handed over yet.
         self._jobs: dict[int, Fitted] = {}
@@ -67,16 +71,16 @@ class SimulatedSite:
         self._events: list[tuple[int, int, int]] = []
         self._engine = Engine(self.config.settings)
         # Only for late sizes, since the time of a look depends on the policy.
-        self._past = Past(formulas_in(config))
+        self._past = Past(formulas_in(config)) if forecasts_memory else None
         self._model: StoredModel | None = None
         self._forecaster: Forecaster | None = None
         self._families: defaultdict[int, _Family] = defaultdict(_Family)
         # By index: the decisions that count the job as in flight.
         self._tokens: dict[int, list[str]] = {}
-        # By family and trait: the end of the last run that had it on its command line.
-        self._traits_seen_at: dict[int, dict[str, int]] = {}
-        # The jobs that ended last, each with its row for `waits_s`, and the pauses that the engine has been told of.
-        self._ended: deque[tuple[int, Run, tuple[float, ...]]] = deque(maxlen=WINDOW_JOBS)
+        # By index, what each job that has ended took of its nodes.
+        self._rows = empty_rows(jobs)
+        # The jobs that ended last, and the pauses that the engine has been told of.
+        self._ended: deque[tuple[int, Run]] = deque(maxlen=WINDOW_JOBS)
         self._paused_s: dict[int, int] = {}
         self._memory_enforced = False
         self._largest_mib = self._longest_s = 0.0
@@ -98,6 +102,10 @@ class SimulatedSite:
             self._handed_over += 1
             yield job
 
+    def waits_s(self) -> NDArray[np.int64]:
+        """For how long each job was paused, once all have ended."""
+        return waits_s(self._rows, self.config.settings.replay.node_mib)
+
     def submit(self, tasks: dict[int, Run], expected: Forecast) -> None:
         """One job, or the tasks of an array."""
         indexes = list(tasks)
@@ -108,7 +116,7 @@ class SimulatedSite:
             expected = replace(expected, past=[expected.past[MEMORY], replace(expected.past[TIME], raise_failed=True)])
         traits = traits_of_name(run.name) | ({Reason.HETEROGENEOUS.value} if "+" in run.job_id else set())
         # The run's own command line counts too, since the guardian would have undone the change.
-        traits.update(self._traits_seen_at.get(run.family, ()), _command_line_traits(run))
+        traits.update(family.traits_seen_at, _command_line_traits(run))
         request = replace(run.request, traits=traits, tasks=len(indexes))
         memory, time, _ = decision = self._decide(run, request, expected, token, run.submit_time)
         for index, task in tasks.items():
@@ -124,7 +132,7 @@ class SimulatedSite:
             )
             if memory.limit:
                 self._give_memory(index, memory, expected)
-        if memory.may_size_late and not memory.limit:
+        if self._past and memory.may_size_late and not memory.limit:
             family.unsized.append((replace(request, traits={AWAITS_LOAN} if memory.awaits_loan else set()), indexes))
 
     def _size_waiting(self, family_key: int, now: int) -> None:
@@ -137,7 +145,7 @@ class SimulatedSite:
             if not indexes:
                 del family.unsized[0]
                 continue
-            if not (self._model and self._model.memory_trees):
+            if not (self._past and self._model and self._model.memory_trees):
                 return
             self._forecaster = self._forecaster or Forecaster(Model(self._model))
             expected = self._forecaster.forecast(request, self._past.summaries, now)
@@ -154,8 +162,10 @@ class SimulatedSite:
         result = self._jobs.pop(index)
         run, (token, *late_tokens) = result.run, self._tokens.pop(index)
         self._finished[index], family = result, self._families[run.family]
-        self._ended.append((index, run, row_of(result)))
-        self._past.add(run)
+        self._ended.append((index, run))
+        self._rows[index] = row_of(result)
+        if self._past:
+            self._past.add(run)
         family.ended += 1
         if run.timed_out and (result.time_limit_s or 0) > (run.time_limit_s or 0):
             # It is taken to have used up the raise as well, since nothing says otherwise.
@@ -171,12 +181,14 @@ class SimulatedSite:
             accounted = replace(run, applied_memory_mib=result.memory_mib, start_time=run.end_time - run.elapsed_s)
         ending = ending_of(accounted, token, result.memory_mib, result.time_limit_s, result.lent)
         # History cannot tell how a run that was not measured would have fared under a lower limit.
-        self._engine.update(replace(ending, brief=None))
+        self._engine.update(replace(ending, brief=None) if ending.brief else ending)
         for late_token in late_tokens:
             self._engine.in_flight.end(late_token, run.job_id)
-        seen_at = self._traits_seen_at.pop(run.family, {}) | dict.fromkeys(_command_line_traits(run), run.end_time)
-        if recent := {trait: at for trait, at in seen_at.items() if run.end_time <= at + TRAIT_LASTS_S}:
-            self._traits_seen_at[run.family] = recent
+        seen_at = family.traits_seen_at
+        for trait in _command_line_traits(run):
+            seen_at[trait] = now
+        if seen_at:
+            family.traits_seen_at = {trait: at for trait, at in seen_at.items() if now <= at + TRAIT_LASTS_S}
         self._longest_s = max(self._longest_s, run.time_limit_s or 0)
         self._memory_enforced |= run.out_of_memory
 
@@ -185,8 +197,8 @@ class SimulatedSite:
 
         A long job can thus turn out to have held up others well before, so the whole window is played each time.
         """
-        waits = waits_s([row for _, _, row in self._ended], self.config.settings.replay.node_mib).tolist()
-        for (index, run, _), paused_s in zip(self._ended, waits, strict=True):
+        waits = waits_s(self._rows[[index for index, _ in self._ended]], self.config.settings.replay.node_mib).tolist()
+        for (index, run), paused_s in zip(self._ended, waits, strict=True):
             if more_s := paused_s - (known_s := self._paused_s.get(index, 0)):
                 self._paused_s[index] = paused_s
                 lost = Spending(paused=bool(paused_s) - bool(known_s), core_seconds_lost=run.cpus * more_s)

@@ -155,16 +155,18 @@ def summarise_replay(
     workers: Workers = ALONE,
 ) -> Overview:
     ours = PackedJobs.of(ours)
+    rules = {AS_REQUESTED: None, **SIMPLE_RULES}
+    play = partial(limits_under, ours.runs, settings)
+    limits = workers.map("Playing the other rules", len(rules) * len(ours), play, [*rules.values()])
+    played = [PackedJobs(ours.runs, each) for each in limits]
+    # Millions of jobs take gigabytes, so there is one table at a time.
+    theirs = [_scores(each) for each in played]
     jobs = job_table(ours)
     site, partitions = settings.replay, set(jobs.partition.unique())
     if used := [node for node in (nodes or {}).values() if partitions.intersection(node.partitions)]:
         cpus, mib = sum(node.cpus for node in used), sum(node.memory_mib for node in used)
         site = replace(site, cpus=site.cpus or cpus, memory=site.memory or mib)
     size = simulated_cluster(jobs, site, logged_cpus)
-    rules = {AS_REQUESTED: None, **SIMPLE_RULES}
-    play = partial(limits_under, ours.runs, settings)
-    limits = workers.map("Playing the other rules", len(rules) * len(ours), play, [*rules.values()])
-    played = [PackedJobs(ours.runs, each) for each in limits]
     scores = workers.map("Playing the queue", 2 * len(ours), partial(_simulate, size), [ours, played[0]])
     queue = {name: score for name, score in zip((OURS, AS_REQUESTED), scores, strict=True) if score}
     waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
@@ -175,13 +177,16 @@ def summarise_replay(
     here = ALONE if workers.on_slurm else workers
     summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay, here)
     summary.stranded_core_hours = summary.bottleneck.stranded_core_hours if summary.bottleneck else None
-    for (name, rule), their_jobs in zip(rules.items(), played, strict=True):
-        theirs = job_table(their_jobs, jobs)
-        if memory := memory_score(theirs):
+    for (name, rule), (memory, time) in zip(rules.items(), theirs, strict=True):
+        if memory:
             summary.memory[name] = memory
-        if (rule is None or rule.sets_time) and (time := time_score(theirs)):
+        if time and (rule is None or rule.sets_time):
             summary.time[name] = time
     return summary
+
+
+def _scores(jobs: PackedJobs) -> tuple[MemoryScore | None, TimeScore | None]:
+    return memory_score(table := job_table(jobs)), time_score(table)
 
 
 def _simulate(size: Cluster, jobs: PackedJobs, advance: Advance) -> QueueScore | None:

@@ -82,13 +82,16 @@ class Forecaster:
         self._kept_since = 0.0
 
     def forecast(self, submission: Request, summaries_of: Callable[[tuple[int, ...]], bytes], now: float) -> Forecast:
-        """Jobs come in bursts, so a forecast is kept for a little while, for jobs with the same request and history."""
         summaries = summaries_of(keys_of(submission))
         if submission.wider_family and summaries.startswith(NO_SUMMARY, Group.FAMILY * len(NO_SUMMARY)):
             submission = replace(submission, family=submission.wider_family)
             summaries = summaries_of(keys_of(submission))
         is_sized = submission.size_hints and self._with_size_models
         size_models = summaries_of((size_models_key(submission.family),)) if is_sized else b""
+        return self.forecast_from(submission, summaries, size_models, now)
+
+    def forecast_from(self, submission: Request, summaries: bytes, size_models: bytes, now: float) -> Forecast:
+        """Jobs come in bursts, so a forecast is kept for a little while, for jobs with the same request and history."""
         if not 0 <= now - self._kept_since < KEPT_S or len(self._kept) >= MAX_KEPT:
             self._kept, self._kept_since = {}, now
         request = (submission.nodes, submission.cpus, submission.memory_mib, submission.time_limit_s)
