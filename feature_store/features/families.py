@@ -29,7 +29,14 @@ def _digest(text: bytes) -> int:
     return int.from_bytes(hashed.digest()) >> 1
 
 
-_common_digest = lru_cache(maxsize=2**14)(_digest)
+@lru_cache(maxsize=2**14, typed=True)
+def _common_digest(form: bytes, *values: object) -> int:
+    return _digest(form % values)
+
+
+@lru_cache(maxsize=2**14)
+def _name_digest(name: str) -> int:
+    return _digest(b"n" + plain(name).encode())
 
 
 class Identity(Struct, frozen=True, gc=False, kw_only=True):
@@ -71,18 +78,16 @@ def _identity(user: str, words: Words, named: Words, wrapped: Words) -> Identity
 
 def keys_of(job: Request) -> tuple[int, ...]:
     """In the order of trainer.features.job.Group, and then that of the family and its hints, if it has any."""
-    user, cpus = _common_digest(b"u" + job.user.encode()), _common_digest(b"c%d" % job.cpus)
+    user, cpus = _common_digest(b"u%b", job.user.encode()), _common_digest(b"c%d", job.cpus)
     # Two significant digits, because sacct rounds sizes that the hook sees exactly.
-    request = _common_digest(b"r%d %.1e %a" % (job.cpus, (job.memory_mib or 0) * job.nodes, job.time_limit_s))
+    request = _common_digest(b"r%d %.1e %a", job.cpus, (job.memory_mib or 0) * job.nodes, job.time_limit_s)
     # Digests are independent, so the exclusive or of two is as good as a digest of both.
-    family, name = job.family, _digest(b"n" + plain(job.name).encode())
-    script = job.script and _common_digest(b"s%d" % job.script)
-    keys = (
-        *(user, user ^ cpus, user ^ request, family, family ^ name, family ^ request),
-        *(script and family ^ script ^ request, script and user ^ script, job.program),
-    )
+    family, name = job.family, _name_digest(job.name)
+    script = job.script and _common_digest(b"s%d", job.script)
+    by_script = (family ^ script ^ request, user ^ script) if script else (NO_KEY, NO_KEY)
+    keys = (user, user ^ cpus, user ^ request, family, family ^ name, family ^ request, *by_script, job.program)
     hints = job.size_hints and hint_logarithms(job.size_hints)
-    return (*keys, family ^ _common_digest(b"h" + ",".join(hints).encode())) if hints else keys
+    return (*keys, family ^ _common_digest(b"h%b", ",".join(hints).encode())) if hints else keys
 
 
 def size_hints_in(comment: str) -> str | None:

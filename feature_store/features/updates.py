@@ -18,9 +18,12 @@ _WINDOWS_AT_ONCE = 250
 
 
 def keyed_entries(run: Run) -> list[tuple[int, bytes]]:
-    entry, hints = entry_of(run), hint_logarithms(run.size_hints).values()
-    entries = [entry] * USUAL_GROUPS + ([entry + struct.pack(f">{len(hints)}f", *hints)] if hints else [])
-    return [each for each in zip(keys_of(run.request), entries, strict=True) if each[0] != NO_KEY]
+    entry, keys = entry_of(run), keys_of(run.request)
+    keyed = [(key, entry) for key in keys[:USUAL_GROUPS] if key != NO_KEY]
+    if len(keys) > USUAL_GROUPS:
+        hints = hint_logarithms(run.size_hints).values()
+        keyed.append((keys[-1], entry + struct.pack(f">{len(hints)}f", *hints)))
+    return keyed
 
 
 class Window(Struct, gc=False, eq=False):

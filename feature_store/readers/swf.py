@@ -23,13 +23,13 @@ def looks_like_swf(head: str) -> bool:
 def read_swf(stream: TextIO, counts: ReadCounts, header: dict[str, int]) -> Iterator[Run]:
     """Fills `header` with the log's UnixStartTime and MaxProcs."""
     for number, line in numbered_lines(stream):
-        if match := _HEADER.match(line.strip()):
-            header[match[1]] = int(match[2])
-        if not line.strip() or line.lstrip().startswith(";"):
+        if not (text := line.strip()) or text[0] == ";":
+            if match := _HEADER.match(text):
+                header[match[1]] = int(match[2])
             continue
         counts.rows += 1
         try:
-            fields = [int(float(field)) for field in line.split()]
+            fields = [*map(int, map(float, text.split()))]
         except (ValueError, OverflowError):
             fields = []
         if len(fields) != FIELD_COUNT or sum(fields[1:4]) > MAX_COUNT or max(fields) > MAX_COUNT or fields[1] < 0:

@@ -4,11 +4,13 @@ A job's features come from its owner's runs and its program's, as they were reco
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
+from itertools import count
 from math import ceil
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow
@@ -69,8 +71,8 @@ class Described(NamedTuple):
 def describe(runs: PackedRuns, formulas_of: FormulasOf, workers: Workers, directory: Path) -> Described:
     described, jobs = Described(jobs=directory / "jobs.npy", parts=[]), np.empty(len(runs), _JOB)
     users = runs.columns("user")["user"].to_pandas()
-    count = max(PARTS_FOR_WORKER * (workers.size - 1), ceil(len(runs) / JOBS_IN_PART))
-    parts = _even_parts(Counter(users.value_counts().to_dict()), count)
+    most_parts = max(PARTS_FOR_WORKER * (workers.size - 1), ceil(len(runs) / JOBS_IN_PART))
+    parts = _even_parts(Counter(users.value_counts().to_dict()), most_parts)
     results = workers.map("Describing jobs", len(runs), partial(_describe, runs, formulas_of, directory), parts)
     for part, (path, their_jobs) in enumerate(results):
         their_jobs["place"]["part"] = part
@@ -80,8 +82,8 @@ def describe(runs: PackedRuns, formulas_of: FormulasOf, workers: Workers, direct
     return described
 
 
-def _even_parts(jobs_by_user: Counter[str], count: int) -> list[list[str]]:
-    parts: list[list[str]] = [[] for _ in range(min(count, len(jobs_by_user)))]
+def _even_parts(jobs_by_user: Counter[str], most: int) -> list[list[str]]:
+    parts: list[list[str]] = [[] for _ in range(min(most, len(jobs_by_user)))]
     sizes = [0] * len(parts)
     for user, jobs in jobs_by_user.most_common():
         parts[smallest := sizes.index(min(sizes))].append(user)
@@ -92,7 +94,7 @@ def _even_parts(jobs_by_user: Counter[str], count: int) -> list[list[str]]:
 def _describe(
     runs: PackedRuns, formulas_of: FormulasOf, directory: Path, users: list[str], advance: Advance
 ) -> tuple[Path, Records]:
-    past, jobs, rows, ours = Past(formulas_of), bytearray(), 0, set(users)
+    past, ours = Past(formulas_of), set(users)
     is_ours = field("user").isin(users)
     programs = set(runs.columns("user", "program").filter(is_ours)["program"].unique().to_pylist()) - {NO_KEY}
     is_needed = is_ours | field("program").isin(pyarrow.array(programs, pyarrow.int64()))
@@ -100,15 +102,17 @@ def _describe(
     def learn(run: Run) -> None:
         (past.add if run.user in ours else past.history.add_to_program)(run)
 
-    latest: dict[str, tuple[Forecast, int]] = {}
-    # Under a new name, since a task that was given up for lost may yet be writing.
-    with NamedTemporaryFile(dir=directory, delete=False) as file:
-        submitted = (run for run in as_submitted(runs.where(is_needed), learn) if run.user in ours)
+    def jobs(file: IO[bytes]) -> Iterator[tuple[object, ...]]:
+        latest: dict[str, tuple[Forecast, int]] = {}
+        rows, submitted = count(), (run for run in as_submitted(runs.where(is_needed), learn) if run.user in ours)
         for run, known in as_described(past, submitted):
             if run.user not in latest or latest[run.user][0] is not known:
                 description = known.inputs, [*map(astuple, known.past)], known.name_ended_at
                 file.write(np.array(description, _DESCRIPTION).tobytes())
-                latest[run.user], rows = (known, rows), rows + 1
-            jobs += np.array(((0, latest[run.user][1]), outcome_of(run, run.end_time)), _JOB).tobytes()
+                latest[run.user] = known, next(rows)
+            yield (0, latest[run.user][1]), outcome_of(run, run.end_time)
             advance(1)
-    return Path(file.name), np.frombuffer(jobs, _JOB)
+
+    # Under a new name, since a task that was given up for lost may yet be writing.
+    with NamedTemporaryFile(dir=directory, delete=False) as file:
+        return Path(file.name), np.fromiter(jobs(file), _JOB)
