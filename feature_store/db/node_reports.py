@@ -1,7 +1,7 @@
 """Stores what node agents report, and reads it back."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 from msgspec.structs import replace
@@ -46,25 +46,14 @@ def remove_reports_of(connection: sa.Connection, cluster: str, runs: Sequence[Ru
         connection.execute(of_run, spans)
 
 
-def reports_of(connection: sa.Connection, run: Run) -> list[NodeReport]:
-    """By node and then by time. A node has several if the agent was restarted, or if the job left it between steps."""
-    return [report for key, report in _read(connection, [run]) if key == (run.job_id, run.submit_time)]
-
-
 def totals_by_run(connection: sa.Connection, runs: Sequence[Run]) -> defaultdict[tuple[str, int], list[NodeReport]]:
-    """By job id and time of submission. The series' points are left out, since a wide job has millions."""
-    found = defaultdict(list)
-    for key, report in _read(connection, runs):
-        tracks = {series: replace(track, highs=[]) for series, track in report.tracks.items()}
-        found[key].append(replace(report, tracks=tracks))
-    return found
-
-
-def _read(connection: sa.Connection, runs: Sequence[Run]) -> Iterator[tuple[tuple[str, int], NodeReport]]:
-    """For every run with the id of one of these, which are of one cluster."""
-    column = node_reports.c
+    """For runs of one cluster, by job id and time of submission. A wide job has millions of points, so none is kept."""
+    column, found = node_reports.c, defaultdict(list)
     query = sa.select(*column["job_id", "submit_time", "report"]).where(
         column.cluster == runs[0].cluster, column.job_id.in_([run.job_id for run in runs])
     )
     for job_id, submit_time, packed in connection.execute(query.order_by(*column["node", "start_time"])):
-        yield (job_id, submit_time), unpack_report(packed)
+        report = unpack_report(packed)
+        tracks = {series: replace(track, highs=[]) for series, track in report.tracks.items()}
+        found[job_id, submit_time].append(replace(report, tracks=tracks))
+    return found

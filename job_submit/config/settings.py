@@ -75,6 +75,9 @@ class Time(Section, frozen=True):
     def floor_s(self, planned: bool) -> int:
         return max(MINUTE, (1 if planned else 5) * MINUTE if self.floor is None else self.floor)
 
+    def least_s(self, asked_s: float, planned: bool) -> float:
+        return max(self.floor_s(planned), asked_s * (1 - self.max_cut))
+
     def budget(self, time_min_is_soft: bool) -> float:
         default = 0.5 if self.soft and time_min_is_soft else 0.3
         return default if self.max_extended is None else self.max_extended

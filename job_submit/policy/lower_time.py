@@ -54,8 +54,7 @@ def _plan_barred(request: Request, asked: float, policy: Policy) -> Reason | Non
 
 def _lower_time(case: Case) -> Choice:
     request, asked, terms, settings = case.request, case.asked, case.policy.terms, case.policy.settings.time
-    floor_s = settings.floor_s(planned=case.is_soft)
-    least_s = max(floor_s, request.time_min_s, case.allowance.min_time_s, asked * (1 - settings.max_cut))
+    least_s = max(settings.least_s(asked, planned=case.is_soft), request.time_min_s, case.allowance.min_time_s)
     share = time_share(case.forecast.hedged_time, asked, least_s, request.cpus, terms, planned=case.is_soft)
     limit = max(rounded_up(share * asked, MINUTE), ceil(least_s / MINUTE) * MINUTE)
     if share >= 1 or limit >= asked:

@@ -106,11 +106,10 @@ def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> li
     use_below = use_above = inverse_above = brief = 0.0
     for use, chance in above:
         use_above, inverse_above = use_above + chance * use, inverse_above + chance / use
-        brief += chance if use < minute else chance * minute / use
+        brief += chance * min(1, minute / use)
     chance_above, haste, options = 1.0, HASTE * log(cpus) * brief, []
     for limit, chance_of_extension in _points(time):
-        limit = lowest if limit < lowest else limit
-        if limit > LARGEST_CAP:
+        if (limit := max(limit, lowest)) > LARGEST_CAP:
             limit, chance_of_extension = 1, 0
         while above and above[-1][0] <= limit:
             use, chance = above.pop()

@@ -35,7 +35,7 @@ Records = NDArray[Any]
 # Bounds the memory of a task, as far as one user's runs allow.
 JOBS_IN_PART = 500_000
 # Users differ in the work that each of their jobs takes, which smaller parts even out.
-PARTS_FOR_WORKER = 3
+PARTS_FOR_WORKER = 2
 # The jobs of a burst share one description.
 _DESCRIPTION = np.dtype(
     [
@@ -71,8 +71,9 @@ class Described(NamedTuple):
 def describe(runs: PackedRuns, formulas_of: FormulasOf, workers: Workers, directory: Path) -> Described:
     described, jobs = Described(jobs=directory / "jobs.npy", parts=[]), np.empty(len(runs), _JOB)
     users = runs.columns("user")["user"].to_pandas()
-    most_parts = max(PARTS_FOR_WORKER * (workers.size - 1), ceil(len(runs) / JOBS_IN_PART))
-    parts = _even_parts(Counter(users.value_counts().to_dict()), most_parts)
+    # The same number for each worker, so that none is idle in the last round.
+    rounds = max(PARTS_FOR_WORKER, ceil(len(runs) / JOBS_IN_PART / workers.size))
+    parts = _even_parts(Counter(users.value_counts().to_dict()), rounds * workers.size)
     results = workers.map("Describing jobs", len(runs), partial(_describe, runs, formulas_of, directory), parts)
     for part, (path, their_jobs) in enumerate(results):
         their_jobs["place"]["part"] = part

@@ -79,6 +79,7 @@ def periods_of(runs: PackedRuns, described: Described, workers: Workers, with_he
         if current or with_held_out:
             current = select(data, len(data.inputs) - training.tested, Model(candidate), current).chosen
         else:
+            # A first model has no rival, so `select` would only fit another to make its held-out forecasts.
             current = TestedModel(model=Model(candidate), held_out=NO_HELD_OUT)
         periods.append(Period(span, current.model.stored, current.held_out if with_held_out else None))
     return [Period(first), *workers.map("Forecasting", len(runs) - first.stop, partial(_score, described), periods)]

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 from msgspec import Struct
 from msgspec.structs import fields
 
-from feature_store.readers.parquet import PackedRuns, PackedTable, columns_of, schema_of, tables_of
+from feature_store.readers.parquet import BATCH_ROWS, PackedRuns, PackedTable, columns_of, schema_of, tables_of
 from feature_store.records import Run
 from job_submit.policy.outcomes import outgrows
 from job_submit.replay.job_table import LIMIT_COLUMNS, RUN_COLUMNS, with_outcomes
@@ -59,6 +60,16 @@ class PackedJobs(Sequence[Fitted]):
             return jobs
         jobs = list(jobs)
         return cls(PackedRuns.of(job.run for job in jobs), pack_limits(jobs))
+
+    @classmethod
+    def as_requested(cls, runs: PackedRuns) -> "PackedJobs":
+        batches = runs.columns("requested_memory_mib", "time_limit_s").to_batches(BATCH_ROWS)
+        defaults = [field.default for field in fields(Fitted)[3:]]
+        tables = (
+            pyarrow.table([*batch.columns, *(pyarrow.repeat(each, len(batch)) for each in defaults)], schema=_LIMITS)
+            for batch in batches
+        )
+        return cls(runs, PackedTable(tables, _LIMITS))
 
     def __len__(self) -> int:
         return len(self.runs)

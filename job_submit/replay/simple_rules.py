@@ -105,10 +105,8 @@ SIMPLE_RULES = {
 }
 
 
-def limits_under(runs: Sequence[Run], settings: JobSettings, rule: SimpleRule | None, advance: Advance) -> PackedTable:
-    """With no rule, as requested."""
-    as_requested = (Fitted(run, run.requested_memory_mib, run.time_limit_s) for run in runs)
-    limits = pack_limits(play(rule, runs, settings) if rule else as_requested)
+def limits_under(rule: SimpleRule, runs: Sequence[Run], settings: JobSettings, advance: Advance) -> PackedTable:
+    limits = pack_limits(play(rule, runs, settings))
     advance(len(runs))
     return limits
 

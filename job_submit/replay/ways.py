@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 from numpy.typing import NDArray
+from pyarrow.compute import field
 
+from feature_store.readers.parquet import PackedRuns
 from feature_store.records import Run
 from feature_store.units import HOUR
 from job_submit.config.loading import Config, parse_config
@@ -76,7 +78,8 @@ def replay_with_gains(runs: Sequence[Run], config: Config, workers: Workers = AL
         configs.append(changed)
         return len(configs) - 1
 
-    has_peaks = any(run.peak_trusted and run.requested_memory_mib for run in runs)
+    runs = PackedRuns.of(runs)
+    has_peaks = any(runs.where(field("peak_trusted") & (field("requested_memory_mib") > 0)))
     positions = {TIME: 0 if config.settings.time.cap else position({})}
     if has_peaks:
         # A job that a rule lends to would get no hard cap, and so hide what one would free.

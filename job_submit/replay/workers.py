@@ -23,6 +23,9 @@ R = TypeVar("R")
 Advance = Callable[[int], object]
 
 ATTEMPTS = 3
+# Starting a worker takes a second, so stages share them. But Python keeps the memory that it grew to, so a stage of
+# this many jobs ends its workers.
+LARGE_STAGE = 1_000_000
 # sbatch's own variables, such as SBATCH_PARTITION and SBATCH_TIMELIMIT, override these.
 _SLURM_JOB = {"job_name": "slurmfit-replay", "mem": "4G", "time": 240, "use_srun": False, "wckey": None}
 
@@ -52,6 +55,8 @@ class Workers(NamedTuple):
                 for at, file in enumerate(files):
                     file.write_bytes(cloudpickle.dumps((work, tasks[at::count])))
                 self._complete(files, directory, advance)
+                if total >= LARGE_STAGE:
+                    _end_pool()
                 results = [pickle.loads(_result_of(file).read_bytes()) for file in files]
             return [results[at % count][at // count] for at in range(len(tasks))]
 
@@ -84,16 +89,19 @@ class Workers(NamedTuple):
         try:
             yield [_kept_pool(self.size).submit(call) for call in calls]
         except BaseException:
-            _kept_pool.cache_clear()
-            for process in multiprocessing.active_children():
-                process.kill()
-                process.join()
+            _end_pool()
             raise
 
 
 ALONE = Workers()
-# Starting a worker takes seconds, so stages share them.
 _kept_pool = lru_cache(maxsize=1)(process_pool)
+
+
+def _end_pool() -> None:
+    _kept_pool.cache_clear()
+    for process in multiprocessing.active_children():
+        process.kill()
+        process.join()
 
 
 @contextmanager

@@ -130,5 +130,5 @@ def _time_limit_s(job: _Job, asked_s: int, terms: Terms) -> int | None:
     if job.time_reason not in _COULD_BE_LOWERED or not job.time or terms.extension is None:
         return asked_s
     time = job.settings.time
-    least_s = max(time.floor_s(planned=time.soft), asked_s * (1 - time.max_cut))
+    least_s = time.least_s(asked_s, planned=time.soft)
     return round(asked_s * time_share(job.time, asked_s, least_s, job.run.cpus, terms, planned=time.soft))

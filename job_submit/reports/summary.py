@@ -1,25 +1,18 @@
 """The figures of a report or a replay. An Overview is what --json prints."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections import Counter
 from typing import Any
 
 import pandas as pd
 from msgspec import Struct
-from msgspec.structs import replace
 
 from feature_store.readers.accounting import DEFAULT_SAMPLE_INTERVAL_S
-from feature_store.slurm.limits import Bounds, NodeKind, Partition, SiteLimits
-from feature_store.slurm.nodes import Node
+from feature_store.slurm.limits import SiteLimits
 from job_submit.config.settings import Settings
-from job_submit.replay.bottleneck import Bottleneck, bottleneck_of
-from job_submit.replay.busy_periods import AS_REQUESTED
-from job_submit.replay.scores import Fitted, MemoryScore, PackedJobs, TimeScore, job_table, memory_score, time_score
-from job_submit.replay.simple_rules import SIMPLE_RULES, limits_under
-from job_submit.replay.simulator import Cluster, QueueScore, simulate, simulated_cluster
+from job_submit.replay.bottleneck import Bottleneck
+from job_submit.replay.scores import MemoryScore, TimeScore, memory_score, time_score
+from job_submit.replay.simulator import QueueScore
 from job_submit.replay.ways import Gains, Way, ways_of
-from job_submit.replay.workers import ALONE, Advance, Workers
 from job_submit.reports.breakdowns import (
     Breakdown,
     changes_by_kind,
@@ -32,17 +25,10 @@ from job_submit.reports.energy import EnergySaved, energy_saved
 from job_submit.reports.headline import Headline, headline_of
 from job_submit.reports.reach import Reach
 from job_submit.reports.sampling import SamplingCost, sampling_cost
-from job_submit.reports.waits import Waits, against_control_group, in_simulation
+from job_submit.reports.waits import Waits, against_control_group
 from job_submit.reports.work_done import WorkDone
 
 OURS = "slurmfit"
-CAVEAT = (
-    "A replay assumes that every node can lend, and that Slurm has time_min_as_soft_limit. Where a node's size "
-    "is not given, it lends as if that were 256G, or the largest request so far if that is more. "
-    "Accounting does not show scripts, --no-requeue, --exclusive, reservations or which jobs were "
-    "interactive. Live, those jobs and the control group are left alone, and ingest lags by minutes, so savings "
-    "will be lower. No job here counts as having --requeue."
-)
 SHADOW_CAVEAT = (
     "{:,} of these jobs were decided in shadow mode, and count as if enforced in the tables. Their pauses come from a "
     "model of the nodes."
@@ -81,15 +67,6 @@ class Overview(Struct, kw_only=True):
 
 def node_size_mib(settings: Settings, limits: SiteLimits | None) -> float | None:
     return float((limits and limits.commonest_node_mib) or settings.replay.node_mib or 0) or None
-
-
-def limits_of(nodes: Mapping[str, Node]) -> SiteLimits:
-    """For a replay, which knows only the kinds of node in each partition."""
-    counts = Counter((name, node.memory_mib, node.cpus) for node in nodes.values() for name in node.partitions)
-    kinds: defaultdict[str, list[NodeKind]] = defaultdict(list)
-    for (name, mib, cpus), count in counts.items():
-        kinds[name].append(NodeKind(mib, cpus, 1, count))
-    return SiteLimits("", 0, {name: Partition(Bounds(), tuple(each)) for name, each in kinds.items()})
 
 
 def since_switched_on(jobs: pd.DataFrame) -> pd.DataFrame:
@@ -143,51 +120,3 @@ def summarise(
         ),
         energy=None if simulated else energy_saved(jobs),
     )
-
-
-def summarise_replay(
-    cluster: str,
-    ours: Sequence[Fitted],
-    settings: Settings,
-    logged_cpus: int | None,
-    gains: Gains | None = None,
-    nodes: Mapping[str, Node] | None = None,
-    workers: Workers = ALONE,
-) -> Overview:
-    ours = PackedJobs.of(ours)
-    rules = {AS_REQUESTED: None, **SIMPLE_RULES}
-    play = partial(limits_under, ours.runs, settings)
-    limits = workers.map("Playing the other rules", len(rules) * len(ours), play, [*rules.values()])
-    played = [PackedJobs(ours.runs, each) for each in limits]
-    # Millions of jobs take gigabytes, so there is one table at a time.
-    theirs = [_scores(each) for each in played]
-    jobs = job_table(ours)
-    site, partitions = settings.replay, set(jobs.partition.unique())
-    if used := [node for node in (nodes or {}).values() if partitions.intersection(node.partitions)]:
-        cpus, mib = sum(node.cpus for node in used), sum(node.memory_mib for node in used)
-        site = replace(site, cpus=site.cpus or cpus, memory=site.memory or mib)
-    size = simulated_cluster(jobs, site, logged_cpus)
-    scores = workers.map("Playing the queue", 2 * len(ours), partial(_simulate, size), [ours, played[0]])
-    queue = {name: score for name, score in zip((OURS, AS_REQUESTED), scores, strict=True) if score}
-    waits = in_simulation(queue.get(OURS), queue.get(AS_REQUESTED), int((jobs.cpus <= size.cpus).sum()))
-    waits = replace(waits, size_guessed=not (site.cpus or logged_cpus) or (size.memory_mib > 0 and not site.memory))
-    summary = summarise(cluster, jobs, settings, limits_of(nodes or {}), gains, waits)
-    summary.queue, summary.caveat = queue, CAVEAT
-    # Its tasks take seconds, so they are not worth a wait in Slurm's queue for each partition.
-    here = ALONE if workers.on_slurm else workers
-    summary.bottleneck = bottleneck_of(jobs, gains.bookings if gains else {}, nodes or {}, settings.replay, here)
-    summary.stranded_core_hours = summary.bottleneck.stranded_core_hours if summary.bottleneck else None
-    for (name, rule), (memory, time) in zip(rules.items(), theirs, strict=True):
-        if memory:
-            summary.memory[name] = memory
-        if time and (rule is None or rule.sets_time):
-            summary.time[name] = time
-    return summary
-
-
-def _scores(jobs: PackedJobs) -> tuple[MemoryScore | None, TimeScore | None]:
-    return memory_score(table := job_table(jobs)), time_score(table)
-
-
-def _simulate(size: Cluster, jobs: PackedJobs, advance: Advance) -> QueueScore | None:
-    return simulate(jobs, size, advance)

@@ -8,11 +8,11 @@ import time
 
 import pytest
 
-from feature_store.db.node_reports import reports_of
 from feature_store.db.run_table import read_runs
 from feature_store.db.schema import runs
 from feature_store.db.store import Store
 from feature_store.node_report import Series, pack_report
+from job_submit.reports.timeline import streamed_reports
 from tests.slurm.test_rescues import RAN, ends
 from tests.support.agents import configure_advice, report_of, spooled, start_agent
 from tests.support.cluster import USER, Cluster
@@ -62,7 +62,7 @@ def reports(cluster, name):
     store = Store(cluster.site.config.database_url)
     with store.transaction() as connection:
         (found,) = read_runs(connection, runs.c.name == name)
-        of_run = reports_of(connection, found)
+        of_run = list(streamed_reports(connection, found))
     store.close()
     return of_run
 

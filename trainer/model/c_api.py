@@ -8,7 +8,8 @@ import os
 import weakref
 from ctypes import byref, c_int, c_int64, c_void_p
 from functools import cache
-from importlib.metadata import distribution
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,10 @@ _FLOAT64, _ROW_MAJOR, _FIRST_TREE, _ALL_TREES = 1, 1, 0, -1
 def load_library() -> ctypes.CDLL:
     # On a busy host, threads that spin while they wait make everything many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    package = find_spec("lightgbm")
+    assert package and package.origin
     try:
-        library = ctypes.CDLL(str(distribution("lightgbm").locate_file("lightgbm/lib/lib_lightgbm.so")))
+        library = ctypes.CDLL(str(Path(package.origin).parent / "lib/lib_lightgbm.so"))
     except OSError as error:
         raise SlurmfitError(f"LightGBM does not load ({error}). Install libgomp: libgomp1 on Debian.") from None
     library.LGBM_GetLastError.restype = ctypes.c_char_p

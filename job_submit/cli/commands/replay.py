@@ -41,7 +41,7 @@ def command(
     from job_submit.cli.replay_nodes import nodes_of, with_node_size
     from job_submit.replay.scores import job_table
     from job_submit.replay.ways import replay_with_gains
-    from job_submit.reports.summary import limits_of, summarise_replay
+    from job_submit.reports.replay_summary import limits_of, summarise_replay
     from job_submit.reports.text import print_summary
 
     inputs = {file.resolve() for file in (*files, nodes_file) if file}

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from feature_store.errors import SlurmfitError
 from job_submit.cli.demo.history import Kind
 from job_submit.config.loading import parse_config
 from job_submit.replay.playback import replay
-from job_submit.replay.workers import Workers
+from job_submit.replay.workers import LARGE_STAGE, Workers
 from tests.support.history import generated_export
 from tests.support.runs import START, generated_runs
 
@@ -45,6 +46,16 @@ def test_a_task_whose_process_dies_is_run_again_but_not_for_ever(tmp_path):
     assert Workers(2).map("", 0, work, ["a", "once", "b"]) == ["A", "ONCE", "B"]
     with pytest.raises(SlurmfitError, match=r"failed 3 times.*Try fewer --workers"):
         Workers(2).map("", 0, work, ["a", "always"])
+
+
+def test_small_stages_share_their_workers_and_a_large_one_ends_them():
+    def process_id(total):
+        (found,) = Workers(2).map("", total, lambda *_: os.getpid(), [None])
+        return found
+
+    assert Path(f"/proc/{process_id(LARGE_STAGE - 1)}").exists()
+    assert not Path(f"/proc/{process_id(LARGE_STAGE)}").exists()
+    assert Workers(2).map("", 0, lambda task, _: task.upper(), ["a", "b"]) == ["A", "B"]
 
 
 def test_an_interrupted_replay_has_shown_progress_and_leaves_files_as_they_were(site, tmp_path):

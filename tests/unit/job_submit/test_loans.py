@@ -141,6 +141,21 @@ def test_loans_are_not_caps_in_flight():
     assert (decision.memory.reason, engine.in_flight.totals) == ("lent", [0, 1])
 
 
+def test_the_price_of_borrowing_follows_each_pause_and_each_new_configuration():
+    settings = parse_config({}).settings
+    engine, plain = Engine(settings), run(cpus=4, applied_memory_mib=300.0)
+
+    def price():
+        return engine.policy_for(REQUEST, forecast(), 0, settings, Site(), LENDS).terms.borrowing
+
+    before = price()
+    for _ in range(3):
+        engine.update(ending_of(replace(plain, end_time=plain.end_time + 3000), "", 300, 7200, lent=True))
+    assert price() > before
+    engine.configure(parse_config({"memory": {"max_core_hours_lost": 0}}).settings)
+    assert price() is None
+
+
 @pytest.mark.parametrize(("lent", "spent"), [(True, (1, 4 * 300)), (False, (0, 0))])
 def test_the_time_for_which_a_borrower_was_suspended_is_lost(lent, spent):
     plain = run(cpus=4, applied_memory_mib=300.0)

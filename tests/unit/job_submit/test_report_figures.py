@@ -15,8 +15,8 @@ from job_submit.reports.answer import opening_figures
 from job_submit.reports.breakdowns import usage_by
 from job_submit.reports.headline import figures
 from job_submit.reports.next_steps import next_step, words_for
+from job_submit.reports.replay_summary import summarise_replay
 from job_submit.reports.sampling import sampling_cost
-from job_submit.reports.summary import summarise_replay
 from job_submit.reports.tables import budget_table
 from job_submit.reports.waits import against_control_group
 from tests.support.runs import START, run

@@ -8,7 +8,7 @@ from job_submit.policy.engine import Engine
 from job_submit.policy.outcomes import ending_of
 from job_submit.replay.scores import Fitted, job_table, memory_score
 from job_submit.reports.headline import figures
-from job_submit.reports.summary import summarise_replay
+from job_submit.reports.replay_summary import summarise_replay
 from job_submit.reports.tables import score_tables
 from tests.support.runs import run
 from tests.unit.feature_store.test_features import forecast_after
