@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from feature_store.features.windows import WINDOW_RUNS
 from feature_store.request import Request
-from feature_store.resource import MEMORY, RESOURCES, TIME, Resource
+from feature_store.resource import MEMORY, TIME, Resource
 from feature_store.slurm.limits import Allowance
 from job_submit.policy.cap_conditions import cap_is_unsafe, rerun_barred
 from job_submit.policy.choice import Case, Choice, Decision, Policy
@@ -43,8 +43,8 @@ def _decide_limits(request: Request, forecast: Forecast, policy: Policy) -> Deci
     assert policy.allowance
     if request.waiting:
         return Decision(_late_choice(request, forecast, policy, policy.allowance), Choice(Reason.FITS))
-    memory, time = (_choose(resource, request, forecast, policy, policy.allowance) for resource in RESOURCES)
-    decision = Decision(memory, time)
+    memory = _choose(MEMORY, request, forecast, policy, policy.allowance)
+    decision = Decision(memory, _choose(TIME, request, forecast, policy, policy.allowance))
     if policy.in_control_group and request.tasks <= MOST_CONTROL_TASKS:
         # Only jobs that would have changed join the control group, so that it compares with those that did.
         return Decision.unchanged(Reason.CONTROL) if decision.changes_job else decision

@@ -4,8 +4,6 @@ from functools import lru_cache
 from itertools import pairwise
 from math import e, inf, log, sqrt
 
-from msgspec import Struct
-
 from feature_store.units import MINUTE
 from trainer.model.curve import ROUNDING, Curve
 
@@ -77,37 +75,19 @@ def best_booking(memory: Curve, borrowing_price: float, node_share: float) -> fl
     return best
 
 
+# The jobs of a burst share a curve, and prices change only when a job ends.
+@lru_cache(maxsize=256)
 def best_time_cap(
     time: Curve, lowest: float, request_s: float, cpus: int, extension_price: float, mean_run_s: float
 ) -> float:
     """The limit with the best expected accuracy, less the prices. The top of the curve is the request itself."""
-    overrun_price = OVERRUN_PRICE * request_s / mean_run_s
-    options = _time_options(time, lowest, request_s, cpus)
-    worths = [
-        each.worth - extension_price * each.chance_of_extension - overrun_price * each.overrun for each in options
-    ]
-    return options[worths.index(max(worths))].limit
-
-
-class _TimeOption(Struct, gc=False):
-    limit: float
-    # The expected accuracy, with the worth of haste.
-    worth: float
-    chance_of_extension: float
-    # The mean time for which the job runs past the limit.
-    overrun: float
-
-
-# Prices change with every ending, but a burst's curve does not.
-@lru_cache(maxsize=256)
-def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> list[_TimeOption]:
-    above, minute = distribution(time)[::-1], MINUTE / request_s
+    above, minute, overrun_price = distribution(time)[::-1], MINUTE / request_s, OVERRUN_PRICE * request_s / mean_run_s
     # Sums, weighted by chance, over the uses below the limit and over those above it.
     use_below = use_above = inverse_above = brief = 0.0
     for use, chance in above:
         use_above, inverse_above = use_above + chance * use, inverse_above + chance / use
         brief += chance * min(1, minute / use)
-    chance_above, haste, options = 1.0, HASTE * log(cpus) * brief, []
+    chance_above, haste, best, most_worth = 1.0, HASTE * log(cpus) * brief, 1.0, -inf
     for limit, chance_of_extension in _points(time):
         if (limit := max(limit, lowest)) > LARGEST_CAP:
             limit, chance_of_extension = 1, 0
@@ -115,11 +95,13 @@ def _time_options(time: Curve, lowest: float, request_s: float, cpus: int) -> li
             use, chance = above.pop()
             use_below, use_above = use_below + chance * use, use_above - chance * use
             chance_above, inverse_above = chance_above - chance, inverse_above - chance / use
-        worth = use_below / limit + limit * inverse_above - haste * log(limit)
-        options.append(_TimeOption(limit, worth, chance_of_extension, use_above - limit * chance_above))
+        accuracy, overrun = use_below / limit + limit * inverse_above, use_above - limit * chance_above
+        worth = accuracy - haste * log(limit) - extension_price * chance_of_extension - overrun_price * overrun
+        if worth > most_worth:
+            best, most_worth = limit, worth
         if limit == 1:
             break
-    return options
+    return best
 
 
 def best_raise(memory: Curve, highest: float) -> float:

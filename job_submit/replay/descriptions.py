@@ -44,7 +44,8 @@ _DESCRIPTION = np.dtype(
         ("name_ended_at", "<f8"),
     ]
 )
-_JOB = np.dtype([("place", [("part", "<i4"), ("row", "<i4")]), ("outcome", OUTCOME)])
+# A place is the row in a part, times the number of parts, plus that part.
+_JOB = np.dtype([("place", "<i8"), ("outcome", OUTCOME)])
 
 
 class Described(NamedTuple):
@@ -58,9 +59,9 @@ class Described(NamedTuple):
         jobs = np.array(np.load(self.jobs, mmap_mode="r")[numbers])
         places, which = np.unique(jobs["place"], return_inverse=True)
         descriptions = np.empty(len(places), _DESCRIPTION)
-        for part in np.unique(places["part"]):
-            here = places["part"] == part
-            descriptions[here] = np.memmap(self.parts[part], _DESCRIPTION, "r")[places["row"][here]]
+        rows, parts = np.divmod(places, len(self.parts))
+        for part in np.unique(parts):
+            descriptions[parts == part] = np.memmap(self.parts[part], _DESCRIPTION, "r")[rows[parts == part]]
         return jobs, descriptions, which
 
     def dataset(self, numbers: NDArray[Any]) -> Dataset:
@@ -76,7 +77,7 @@ def describe(runs: PackedRuns, formulas_of: FormulasOf, workers: Workers, direct
     parts = _even_parts(Counter(users.value_counts().to_dict()), rounds * workers.size)
     results = workers.map("Describing jobs", len(runs), partial(_describe, runs, formulas_of, directory), parts)
     for part, (path, their_jobs) in enumerate(results):
-        their_jobs["place"]["part"] = part
+        their_jobs["place"] = their_jobs["place"] * len(parts) + part
         jobs[users.isin(parts[part]).to_numpy()] = their_jobs
         described.parts.append(path)
     np.save(described.jobs, jobs)
@@ -111,7 +112,7 @@ def _describe(
                 description = known.inputs, [*map(astuple, known.past)], known.name_ended_at
                 file.write(np.array(description, _DESCRIPTION).tobytes())
                 latest[run.user] = known, next(rows)
-            yield (0, latest[run.user][1]), outcome_of(run, run.end_time)
+            yield latest[run.user][1], outcome_of(run, run.end_time)
             advance(1)
 
     # Under a new name, since a task that was given up for lost may yet be writing.

@@ -121,6 +121,9 @@ class _Simulation:
                 self._enqueue(index, job)
                 if index not in self._reruns:
                     self._expect_next_job()
+                # Jobs that come together are tried in the same order, whether in one pass or in many.
+                if self._events and self._events[0][:2] == (now, _SUBMIT):
+                    continue
             else:
                 scan_from = 0
                 table = self._table_of.pop(index)

@@ -51,16 +51,19 @@ def summarise_replay(
 ) -> Overview:
     ours, nodes = PackedJobs.of(ours), nodes or {}
     site = _with_sizes_of(nodes, settings.replay, ours.runs)
-    size = simulated_cluster(job_table(ours), site, logged_cpus)
+    jobs = job_table(ours)
+    size = simulated_cluster(jobs, site, logged_cpus)
+    rules = {name: rule for name, rule in SIMPLE_RULES.items() if rule.sets_time or jobs.measured.any()}
+    # Millions of jobs take gigabytes, so there is one table at a time, and none while the workers run.
+    del jobs
     as_requested = PackedJobs.as_requested(ours.runs)
     # The queues take longest, so they come first.
     tasks: list[Callable[[Advance], Any]] = [partial(simulate, each, size) for each in (ours, as_requested)]
-    tasks += [partial(limits_under, rule, ours.runs, settings) for rule in SIMPLE_RULES.values()]
+    tasks += [partial(limits_under, rule, ours.runs, settings) for rule in rules.values()]
     our_queue, their_queue, *limits = workers.map(
         "Playing the queue and other rules", len(tasks) * len(ours), call, tasks
     )
-    played = {name: PackedJobs(ours.runs, each) for name, each in zip(SIMPLE_RULES, limits, strict=True)}
-    # Millions of jobs take gigabytes, so there is one table at a time.
+    played = {name: PackedJobs(ours.runs, each) for name, each in zip(rules, limits, strict=True)}
     theirs = {name: _scores(each) for name, each in ({AS_REQUESTED: as_requested} | played).items()}
     jobs = job_table(ours)
 
@@ -76,7 +79,7 @@ def summarise_replay(
     for name, (memory, time) in theirs.items():
         if memory:
             summary.memory[name] = memory
-        if time and (name == AS_REQUESTED or SIMPLE_RULES[name].sets_time):
+        if time and (name == AS_REQUESTED or rules[name].sets_time):
             summary.time[name] = time
     return summary
 
