@@ -1,9 +1,8 @@
 """A queue under first-come EASY backfilling, with the cluster's CPUs and memory as two pools.
 
 Given nodes, a job also needs room on them to start; the first job's reservation is still planned on the pools.
-A job that reaches a time cap gets its own request back. Past a plan it is taken, as in Slurm, to need half of what
-remains of its limit. One that a memory cap kills holds its place for its whole run, then queues again as its owner
-asked. A paused borrower holds its place too.
+A job that reaches a time cap gets its own request back. One that a memory cap kills holds its place for its whole run,
+then queues again as its owner asked. A paused borrower holds its place too.
 """
 
 import heapq
@@ -20,6 +19,7 @@ from feature_store.units import HOUR, MINUTE
 from job_submit.config.settings import Replay
 from job_submit.replay.nodes import Nodes
 from job_submit.replay.pauses import demand_of
+from job_submit.replay.planned_ends import PlannedEnds
 from job_submit.replay.scores import Fitted
 from job_submit.replay.workers import Advance
 
@@ -62,29 +62,25 @@ def simulated_cluster(jobs: pd.DataFrame, settings: Replay, logged_cpus: int | N
     )
 
 
-class _Table:
-    """Rows of whole numbers in order, as one array, because the scheduler scans thousands of them at each event."""
+class _Queue:
+    """A row for each waiting job: its time limit, CPUs, MiB and index. One array, since each event scans thousands."""
 
     def __init__(self) -> None:
         self._room, self._first, self.count = np.zeros((4, 0), np.int64), 0, 0
         self.columns = self._room
 
-    def insert(self, position: int, row: tuple[int, int, int, int]) -> None:
-        count, self.count = self.count, self.count + 1
-        if self._first + count == self._room.shape[1]:
-            self._room, self._first = np.pad(self.columns, ((0, 0), (0, 1024 + count))), 0
+    def append(self, row: tuple[int, int, int, int]) -> None:
+        if self._first + self.count == self._room.shape[1]:
+            self._room, self._first = np.pad(self.columns, ((0, 0), (0, 1024 + self.count))), 0
+        self.count += 1
         self.columns = self._room[:, self._first : self._first + self.count]
-        if position < count:
-            self.columns[:, position + 1 :] = self.columns[:, position:-1]
-        self.columns[:, position] = row
+        self.columns[:, -1] = row
 
-    def pop(self, position: int) -> list[int]:
+    def remove(self, position: int) -> None:
         """Rows mostly leave near the front, so it is those before it that move."""
-        row: list[int] = self.columns[:, position].tolist()
         if position:
             self.columns[:, 1 : position + 1] = self.columns[:, :position]
         self._first, self.count, self.columns = self._first + 1, self.count - 1, self.columns[:, 1:]
-        return row
 
 
 class _Simulation:
@@ -98,9 +94,7 @@ class _Simulation:
         self.memory_seconds = 0
         self._free_cpus, self._free_mib, nodes = cluster
         self._nodes = Nodes(cluster.memory_mib // nodes, cluster.cpus // nodes, nodes) if nodes else None
-        # Rows are (time limit, CPUs, MiB, job) in the queue, and (planned end, CPUs, MiB, job) once running.
-        self._queue, self._running, self._past_plan = _Table(), _Table(), _Table()
-        self._table_of: dict[int, _Table] = {}
+        self._queue, self._running = _Queue(), PlannedEnds()
         self._started_at: dict[int, int] = {}
         self._reruns: set[int] = set()
         self._events: list[tuple[int, int, int]] = []
@@ -126,11 +120,10 @@ class _Simulation:
                     continue
             else:
                 scan_from = 0
-                table = self._table_of.pop(index)
-                _, cpus, mib, _ = table.pop(int((table.columns[3] == index).argmax()))
+                cpus, mib = self._running.remove(index)
                 if kind == _EXTEND:
                     end = self._started_at[index] + (job.run.time_limit_s or 0)
-                    self._plan(self._past_plan if job.planned else table, end, cpus, mib, index)
+                    self._running.add(index, end, cpus, mib, past_plan=job.planned)
                     continue
                 self._end(index, job, now, cpus, mib)
             self._schedule(now, scan_from)
@@ -149,11 +142,7 @@ class _Simulation:
         run, rerun = job.run, index in self._reruns
         mib = ceil(((run.requested_memory_mib if rerun else job.memory_mib) or 0) * run.nodes)
         limit_s = (run.time_limit_s if rerun else job.time_limit_s) or run.elapsed_s
-        self._queue.insert(self._queue.count, (limit_s, run.cpus, min(mib, self._cluster.memory_mib), index))
-
-    def _plan(self, table: _Table, end: int, cpus: int, mib: int, index: int) -> None:
-        table.insert(int(table.columns[0].searchsorted(end, side="right")), (end, cpus, mib, index))
-        self._table_of[index] = table
+        self._queue.append((limit_s, run.cpus, min(mib, self._cluster.memory_mib), index))
 
     def _end(self, index: int, job: Fitted, now: int, cpus: int, mib: int) -> None:
         self._free_cpus += cpus
@@ -173,11 +162,11 @@ class _Simulation:
             return False
         if self._nodes and not self._place(self._nodes, index, mib, now):
             return False
-        self._queue.pop(position)
+        self._queue.remove(position)
         self._free_cpus -= cpus
         self._free_mib -= mib
         self._started_at[index] = now
-        self._plan(self._running, now + limit_s, cpus, mib, index)
+        self._running.add(index, now + limit_s, cpus, mib)
         run_s = run_time_s(self.jobs[index])
         if not self._nodes:
             heapq.heappush(self._events, (now + run_s + self.jobs[index].paused_s, _END, index))
@@ -221,17 +210,8 @@ class _Simulation:
 
     def _reserve(self, now: int) -> tuple[int, int, int]:
         """When the first job in the queue can start, and the CPUs and memory that it will leave over."""
-        running, (_, its_cpus, its_mib, _) = self._running.columns[:3], self._queue.columns[:, 0].tolist()
-        if self._past_plan.count:
-            running = np.concatenate([self._past_plan.columns[:3], running], axis=1)
-            running[0, : self._past_plan.count] = (now + self._past_plan.columns[0]) // 2
-            # Both parts are in order, which a stable sort only merges.
-            running = running.take(running[0].argsort(kind="stable"), axis=1)
-        ends, (cpus, mibs) = running[0], running[1:].cumsum(axis=1)
-        lacking_cpus, lacking_mib = its_cpus - self._free_cpus, its_mib - self._free_mib
-        start_time = ends[max(cpus.searchsorted(lacking_cpus), mibs.searchsorted(lacking_mib))]
-        last = ends.searchsorted(start_time, side="right") - 1
-        return int(start_time), int(cpus[last]) - lacking_cpus, int(mibs[last]) - lacking_mib
+        _, cpus, mib, _ = self._queue.columns[:, 0].tolist()
+        return self._running.first_freeing(cpus - self._free_cpus, mib - self._free_mib, now)
 
 
 def run_time_s(job: Fitted) -> int:
