@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from feature_store.features.entries import ENTRY, entry_of
 from feature_store.features.families import NO_KEY, USUAL_GROUPS, hint_logarithms, keys_of
-from feature_store.features.size_fits import FITTED_RUNS, fit_window
+from feature_store.features.sizes_seen import HINTED_RUNS, split_window
 from feature_store.features.summaries import NO_SUMMARY, summarise
 from feature_store.features.windows import WINDOW_RUNS, merged
 from feature_store.records import Run
@@ -41,16 +41,16 @@ NO_WINDOW = Window(summary=NO_SUMMARY)
 @lru_cache(maxsize=USUAL_GROUPS)
 def updated(content: bytes, entries: tuple[bytes, ...]) -> Window:
     size = len(entries[0])
-    return Window(merged(content, entries, WINDOW_RUNS if size == ENTRY.size else FITTED_RUNS), size)
+    return Window(merged(content, entries, WINDOW_RUNS if size == ENTRY.size else HINTED_RUNS), size)
 
 
 def add_summaries(windows: Iterable[Window]) -> None:
     lacking = list({window for window in windows if not window.summary})
     for start in range(0, len(lacking), _WINDOWS_AT_ONCE):
         some = lacking[start : start + _WINDOWS_AT_ONCE]
-        fitted = [
-            (each.content, b"") if each.entry_size == ENTRY.size else fit_window(each.content, each.entry_size)
+        split = [
+            (each.content, b"") if each.entry_size == ENTRY.size else split_window(each.content, each.entry_size)
             for each in some
         ]
-        for window, summary, (_, trends) in zip(some, summarise([each for each, _ in fitted]), fitted, strict=True):
-            window.summary = summary + trends
+        for window, summary, (_, sizes) in zip(some, summarise([each for each, _ in split]), split, strict=True):
+            window.summary = summary + sizes

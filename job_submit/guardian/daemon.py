@@ -138,7 +138,7 @@ class GuardianDaemon:
         late = self._late_sizing
         late.note_changes_by_people(jobs, harmed)
         with self._problems.catching("early ingest"):
-            self._early_ingest.follow(jobs, {job.marker.family for job in late.candidates(jobs)})
+            self._early_ingest.follow(jobs, {job.marker.family for job in late.candidates(jobs)}, monitor.config)
         # It shares a rate limit with the rescues, so it gets only what they leave of this cycle.
         until = time.monotonic() + seen_at + monitor.settings.interval - time.time()
         with self._problems.catching("sizing"):

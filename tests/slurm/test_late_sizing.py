@@ -4,9 +4,14 @@ import signal
 
 import pytest
 
+from feature_store.db.clusters import local_cluster
+from feature_store.db.feature_table import sources_of
+from feature_store.db.store import Store
+from feature_store.features.families import identify
 from tests.support.cluster import OTHER_USER, USER, USUAL, Cluster, kind
 from tests.support.loans import waiting_for
 from tests.support.waiting import until
+from trainer.features.size_model import size_models_key
 
 # Ten jobs at a time.
 EXTRA = "PartitionName=ten Nodes=ALL MaxTime=2-0 MaxCPUsPerNode=10\nMinJobAge=900"
@@ -59,6 +64,20 @@ def test_most_tasks_of_a_large_array_of_a_new_family_are_sized(cluster):
     assert sum(entry["tasks"] for entry in late if entry["applied"]) >= sized(cluster, array)
     runs = cluster.site.json("jobs", "-j", array, "-S", "now-1hour")
     assert {run["requested_memory_mib"] for run in runs} == {2048}
+
+
+def test_the_guardian_fits_a_size_model_to_the_runs_that_it_fetches_for_waiting_jobs(cluster):
+    cluster.sbatch("hinted", "-H", "--comment=size.n=3", mem="2G")
+    for n in range(1, 7):
+        cluster.sbatch("hinted", f"--comment=size.n={n}", mem="2G", script=f"./eat {20 * n} 3")
+    store, key = Store(cluster.site.config.database_url), size_models_key(identify(USER, "hinted").family)
+
+    def fitted():
+        with store.transaction() as connection:
+            return sources_of(connection, local_cluster(connection, None), [key])
+
+    assert until(fitted, interval=1).keys() == {key}
+    store.close()
 
 
 def test_a_task_that_its_late_size_kills_is_rerun_and_its_dependents_wait(cluster):

@@ -9,19 +9,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feature_store.features.families import USUAL_GROUPS, hint_logarithms
-from feature_store.features.size_fits import unpack_fits
+from feature_store.features.sizes_seen import unpack_sizes_seen
 from feature_store.features.summaries import NO_SUMMARY, Summary, unpack_summaries
 from feature_store.request import Request
 from feature_store.resource import MEMORY, RESOURCES, Resource
 from feature_store.units import DAY
 from trainer.features.size_model import Basis, ProvenModel, unpack_models
-from trainer.features.size_scaling import at_hinted_size, restated
+from trainer.features.size_scaling import beyond_sizes_seen, restated
 
 # Stand-ins for a request that is unlimited or unknown. Such a request is never changed.
 UNLIMITED_S, UNKNOWN_MIB = 7 * DAY, 1024
 # A family is steady if it has so many recent runs, all within this factor.
 STEADY_RUNS, STEADY_SPREAD = 8, log(1.5)
-_FIT_AT = USUAL_GROUPS * len(NO_SUMMARY)
+_SIZES_AT = USUAL_GROUPS * len(NO_SUMMARY)
 
 
 class Group(IntEnum):
@@ -77,18 +77,18 @@ def jobs_of(submission: Request, stored_summaries: bytes, now: float, size_model
     """One for each resource."""
     mib, seconds = (submission.memory_mib or UNKNOWN_MIB) * submission.nodes, submission.time_limit_s or UNLIMITED_S
     memory, time, cpus = log(mib), log(seconds), log(submission.cpus or 1)
-    summaries, jobs = unpack_summaries(stored_summaries[:_FIT_AT]), []
+    summaries, jobs = unpack_summaries(stored_summaries[:_SIZES_AT]), []
     hints = hint_logarithms(submission.size_hints).values()
-    fits = unpack_fits(stored_summaries[_FIT_AT:]) if hints else []
+    seen = unpack_sizes_seen(stored_summaries[_SIZES_AT:], len(hints)) if hints else []
     # A model that has not seen the latest runs could hide a kill.
-    models = [each for each in unpack_models(size_models) if not fits or each.last_end >= fits[0].runs.last_end]
+    models = [each for each in unpack_models(size_models) if not seen or each.last_end >= seen[0].runs.last_end]
     # Rounded as stored sizes are, so that a use or an earlier request can equal this request exactly.
     for resource, request in zip(RESOURCES, array("f", (memory, time)), strict=True):
         groups, basis = summaries[resource::2], None
         if sized := _by_size_model(submission, resource, models, groups, request):
             groups, basis = sized
-        elif fits:
-            groups = at_hinted_size(groups, fits[resource], hints, request)
+        elif seen:
+            groups = beyond_sizes_seen(groups, seen[resource], hints)
         job = Job(
             resource=resource,
             request=request,

@@ -6,13 +6,13 @@ from math import nan
 
 from feature_store.features.entries import ENTRY, USE_AT, entry_of
 from feature_store.features.families import hint_values
-from feature_store.features.size_fits import FITTED_RUNS
+from feature_store.features.sizes_seen import HINTED_RUNS
 from feature_store.features.summaries import summarise
-from feature_store.features.windows import WINDOW_RUNS, merged
+from feature_store.features.windows import merged
 from feature_store.records import Run
 from feature_store.resource import RESOURCES
 from trainer.features.size_model import ProvenModel, pack_models
-from trainer.training.size_fitting import MOST_RUNS, SizeFitting, error_of, fit_sizes
+from trainer.training.size_fitting import LEAST_RUNS, MOST_RUNS, SizeFitting, error_of, fit_sizes
 
 # The rules' formula for each resource, for a run.
 FormulasOf = Callable[[Run], Sequence[str | None]]
@@ -29,8 +29,8 @@ def no_formulas(_: Run) -> Sequence[str | None]:
 
 
 def fitted_count(count: int) -> int:
-    """How many of a family's runs there were when a fit was last due. Caps need a whole window of errors."""
-    due, following = 0, WINDOW_RUNS
+    """How many of a family's runs there were when a fit was last due."""
+    due, following = 0, LEAST_RUNS
     while following <= min(count, KEPT_RUNS):
         due, following = following, following + min(following // 4, MOST_UNFITTED)
     return due + (count - due) // MOST_UNFITTED * MOST_UNFITTED
@@ -67,14 +67,14 @@ class FamilySizes:
             for alike in sorted(by_names.values(), key=len, reverse=True)[:MOST_NAME_SETS]
             for resource, formula in zip(RESOURCES, self._formulas_of(alike[0]), strict=True)
             if (fitting := fit_sizes(alike, resource, formula))
-            if fitting.beats_usual_model and fitting.model.basis.runs >= WINDOW_RUNS
+            if fitting.beats_usual_model
         ]
 
 
 def _with_latest_errors(fitting: SizeFitting, newest_first: list[tuple[Run, tuple[str, ...], bytes]]) -> ProvenModel:
     """Runs that failed count here, as they do in any window."""
     model, entries = fitting.model, []
-    for run, _, entry in [each for each in newest_first if each[1] == model.names][:FITTED_RUNS]:
+    for run, _, entry in [each for each in newest_first if each[1] == model.names][:HINTED_RUNS]:
         fields, error = list(ENTRY.unpack(entry)), error_of(run, fitting)
         fields[USE_AT[model.resource]] = nan if error is None else error
         entries.append(ENTRY.pack(*fields))

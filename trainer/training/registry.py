@@ -3,7 +3,7 @@
 The server reads them, so nothing here imports pandas.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,11 +14,11 @@ from feature_store.db.run_table import latest_runs
 from feature_store.db.schema import models, runs
 from feature_store.db.store import Store
 from feature_store.errors import SlurmfitError
-from feature_store.features.windows import WINDOW_RUNS
 from trainer.features.size_model import size_models_key
 from trainer.model.model import FORMAT, Model, StoredModel
 from trainer.training.family_sizes import KEPT_RUNS, FamilySizes, FormulasOf
 from trainer.training.held_out import TestedModel, held_out_from_bytes
+from trainer.training.size_fitting import LEAST_RUNS
 
 
 def is_version(cluster: str, version: int) -> sa.ColumnElement[bool]:
@@ -66,23 +66,25 @@ def roll_back(connection: sa.Connection, cluster: str, version: int | None) -> i
     return version
 
 
-def refresh_size_models(store: Store, formulas_of: FormulasOf, rules_version: str) -> int:
-    """Fits each family whose runs or rules have changed, and returns how many there were.
+def refresh_size_models(store: Store, formulas_of: FormulasOf, rules_version: str, users: Collection[str] = ()) -> int:
+    """Fits each family whose runs or rules have changed, of these users or of all, and returns how many there were.
 
     The models are stored among the summaries, which servers copy.
     """
     with store.transaction() as connection:
         clusters = names_with_history(connection)
-    return sum(_refresh_cluster(store, cluster, formulas_of, rules_version) for cluster in clusters)
+    return sum(_refresh_cluster(store, cluster, formulas_of, rules_version, users) for cluster in clusters)
 
 
-def _refresh_cluster(store: Store, cluster: str, formulas_of: FormulasOf, rules_version: str) -> int:
+def _refresh_cluster(
+    store: Store, cluster: str, formulas_of: FormulasOf, rules_version: str, users: Collection[str]
+) -> int:
     hinted = (runs.c.cluster == cluster, runs.c.size_hints.is_not(None))
     query = (
         sa.select(runs.c.user, runs.c.family, sa.func.count(), sa.func.max(runs.c.revision))
-        .where(*hinted)
+        .where(*hinted, runs.c.user.in_(users) if users else sa.true())
         .group_by(runs.c.user, runs.c.family)
-        .having(sa.func.count() >= WINDOW_RUNS)
+        .having(sa.func.count() >= LEAST_RUNS)
     )
     with store.transaction() as connection:
         generation = read_state(connection, cluster).features_generation

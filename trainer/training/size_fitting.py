@@ -11,7 +11,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from feature_store.features.families import hint_values
-from feature_store.features.size_fits import FITTED_RUNS, Trend, slopes_of
 from feature_store.features.windows import WINDOW_RUNS
 from feature_store.records import Run
 from feature_store.resource import MEMORY, Resource
@@ -29,18 +28,18 @@ from trainer.features.size_model import (
     position_of,
     work_of,
 )
-from trainer.features.size_scaling import growth_at
 from trainer.features.sparse_grid import Doubles, fit_grid
 
 # The time of a fit grows with the cube of its runs.
-MOST_RUNS = 500
-LEAST_RUNS = {Method.FORMULA: 5, Method.GRID: 8}
+LEAST_RUNS, MOST_RUNS = 5, 500
 # The choice goes by the newer half of the runs, and at most so many, because programs change.
 SCORED_RUNS = 128
 # The less simple of two methods must cut the error to this share, since smaller gains come by chance.
 CLEAR_GAIN = 0.9
 # With fewer sizes than this, an overhead would fit anything.
 PLACES_FOR_OVERHEAD = 4
+# If a whole window of the newest runs misses a fit by this much on one side, the program has changed.
+CHANGED_BY = log(1.1)
 
 
 class SizeFitting(NamedTuple):
@@ -70,29 +69,36 @@ def use_of(run: Run, resource: Resource) -> float | None:
 def fit_sizes(runs: Sequence[Run], resource: Resource, formula_text: str | None) -> SizeFitting | None:
     """`runs` gave the same hint names, and come newest first. None if too few of them did all of their work."""
     runs = [run for run in runs if is_whole(run) and use_of(run, resource) is not None]
-    if len(runs) < min(LEAST_RUNS.values()):
+    if len(runs) < LEAST_RUNS:
         return None
     names, formula = tuple(hint_values(runs[0].size_hints)), parse_complexity(formula_text) if formula_text else ()
     # A rule may also match families that lack the formula's names.
     sized = [run for run in runs if work_of(formula, names, _sizes(run)) is not None]
-    runs, formula = (sized, formula) if 2 * len(sized) > len(runs) else (runs, ())
+    runs, formula = (sized, formula) if 2 * len(sized) > len(runs) and len(sized) >= LEAST_RUNS else (runs, ())
     table = RunTable(runs[:MOST_RUNS], resource, names, formula)
-    candidates = [table.by_formula()] if formula and len(runs) >= LEAST_RUNS[Method.FORMULA] else []
-    if len(runs) >= LEAST_RUNS[Method.GRID] and table.place_count > 1:
+    candidates = [table.by_formula()] if formula else []
+    if table.place_count > 1:
         candidates.append(table.by_grid())
     if not candidates:
         return None
     scored = min(SCORED_RUNS, len(table.uses) // 2)
     scores = [float(np.abs(each.errors[:scored]).mean()) for each in candidates]
     best = -1 if scores[-1] < CLEAR_GAIN * scores[0] else 0
-    plain, by_powers = table.usual_errors(scored)
+    if WINDOW_RUNS <= (since_change := _missed_alike(candidates[best].errors)) < len(table.uses):
+        return fit_sizes(runs[:since_change], resource, formula_text)
     return SizeFitting(
         model=candidates[best].model,
         errors=dict(
             zip([(run.job_id, run.submit_time) for run in runs], candidates[best].errors.tolist(), strict=False)
         ),
-        beats_usual_model=scores[best] < min(CLEAR_GAIN * plain, by_powers),
+        beats_usual_model=scores[best] < CLEAR_GAIN * table.usual_error(scored),
     )
+
+
+def _missed_alike(errors: Doubles) -> int:
+    """How many of the newest runs all lie well above the fit, or all well below it."""
+    is_missed = np.sign(errors[0]) * errors > CHANGED_BY
+    return len(errors) if is_missed.all() else int(is_missed.argmin())
 
 
 def error_of(run: Run, fitting: SizeFitting) -> float | None:
@@ -182,24 +188,19 @@ class RunTable:
             new_place_error = min(max(0, safe_error(at_new_places) - safe_error(errors)), LARGEST_USE)
         return Candidate(replace(model, basis=Basis(method, len(errors)), new_place_error=new_place_error), errors)
 
-    def usual_errors(self, scored: int) -> tuple[float, float]:
-        """The usual model's mean error on the newest runs, without and then with the hints.
+    def usual_error(self, scored: int) -> float:
+        """The usual model's mean error on the newest runs.
 
         The trees may have been trained on these very runs, so the guesses that they start from are scored instead,
-        and the best counts. Each is the last of the earlier runs or their median, as it was or restated for this run.
+        and the best counts. Each is the last of the earlier runs or their median, as it was or scaled by the request.
         """
-        # It sees only the hints that have a logarithm.
-        hints, errors = self.positions[:, [at for at, axis in enumerate(self.blank.axes[:-2]) if not axis.unit]], []
+        errors = []
         for run in range(scored):
-            earlier, latest = slice(run + 1, run + 1 + FITTED_RUNS), slice(run + 1, run + 1 + WINDOW_RUNS)
-            slopes, largest = slopes_of(hints[earlier], self.uses[earlier]), hints[earlier].max(axis=0)
-            growth, _ = growth_at(hints[run], map(Trend, slopes, hints[earlier].min(axis=0), largest))
+            latest = slice(run + 1, run + 1 + WINDOW_RUNS)
             misses = self.uses[run] - self.uses[latest]
-            by_request = misses - (self.requests[run] - self.requests[latest])
-            restated = np.array([misses, by_request, misses - growth - (largest - hints[latest]) @ slopes])
-            errors.append([restated[:, 0], np.sort(restated)[:, len(misses) // 2]])
-        as_it_was, by_request, by_powers = np.abs(errors).mean(axis=0).min(axis=0)
-        return float(min(as_it_was, by_request)), float(by_powers)
+            both = np.array([misses, misses - (self.requests[run] - self.requests[latest])])
+            errors.append([both[:, 0], np.sort(both)[:, len(misses) // 2]])
+        return float(np.abs(errors).mean(axis=0).min())
 
 
 def _principal_ranges(positions: Doubles, values: Doubles) -> Doubles:

@@ -44,12 +44,17 @@ def test_the_store_has_the_models_of_a_replay_and_servers_are_told_of_them(store
 
 
 def test_a_family_is_fitted_again_only_for_new_runs_or_rules_and_is_forgotten_with_its_user(store):
-    assert (add(store, RUNS[:15]), add(store, RUNS), add(store, RUNS)) == (0, 1, 0)
+    assert (add(store, RUNS[:4]), add(store, RUNS), add(store, RUNS)) == (0, 1, 0)
     assert refresh_size_models(store, lambda _: (None, "n^1.5 / cpus"), "with a formula") == 1
     assert [each.model.basis.method for each in unpack_models(stored(store))] == ["grid", "normalised_grid"]
     with store.transaction() as connection:
         remove_user(connection, "user1")
     assert unpack_models(stored(store)) == []
+
+
+def test_a_refresh_for_some_users_leaves_the_others_for_later(store):
+    store_runs(store, RUNS, "north", START)
+    assert [refresh_size_models(store, no_formulas, "plain", [user]) for user in ("other", "user1")] == [0, 1]
 
 
 def test_a_user_who_is_forgotten_during_a_fit_stays_forgotten(store):
@@ -89,4 +94,4 @@ def test_advice_needs_no_model_and_caps_follow_the_grid_once_there_is_one(site):
     request = {"comment": "size.n=300", "cpus": 2, "mib_per_node": 65536}
     marker = until(lambda: (found := find_marker(site.ask(**request))).memory_cap and found)
     assert job.peak_memory_mib < marker.memory_mib.applied < 2 * job.peak_memory_mib
-    assert site.run("explain", marker.token).stdout.count("Forecast from a sparse grid, on 112 runs like it") == 2
+    assert site.run("explain", marker.token).stdout.count("Forecast from a sparse grid, on 97 runs like it") == 2

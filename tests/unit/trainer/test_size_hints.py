@@ -1,8 +1,11 @@
 import random
+import struct
 from math import isnan
 
 import pytest
 
+from feature_store.features.sizes_seen import unpack_sizes_seen
+from feature_store.features.summaries import NO_SUMMARY
 from feature_store.resource import MEMORY, TIME
 from job_submit.config.loading import parse_config
 from job_submit.replay.playback import replay
@@ -53,6 +56,11 @@ def test_hints_that_tell_nothing_change_nothing(hint):
     runs = [sized(number, 1000, size_hints=f"n={number + 1}") for number in range(40)]
     hinted, plain = (forecast_after(runs, sized(99, 1, size_hints=each)) for each in (hint, None))
     assert hinted.inputs == pytest.approx(plain.inputs, nan_ok=True)
+
+
+def test_the_largest_sizes_are_read_from_a_summary_that_has_slopes_and_smallest_sizes_too():
+    stored = NO_SUMMARY + struct.pack("<12f", *range(12))
+    assert [each.largest for each in unpack_sizes_seen(stored, 2)] == [[4, 5], [10, 11]]
 
 
 def test_caps_follow_the_hints_and_spare_a_job_beyond_them():

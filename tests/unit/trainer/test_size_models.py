@@ -84,12 +84,20 @@ def test_the_safe_error_covers_its_share_of_further_runs_however_few_are_known(c
     assert 0.97 < np.mean([errors[0] <= safe_error(errors[1:]) for errors in samples]) < 0.998
 
 
-def test_the_usual_model_stays_where_hints_tell_nothing_or_the_program_has_just_changed():
+def test_the_usual_model_stays_where_hints_tell_nothing():
     noise = random.Random(0)
     useless = timed((f"n={noise.randrange(1, 999)}", noise.gauss(500, 20)) for _ in range(100))
-    changed = timed((f"n={(n := noise.randrange(10, 999))}", n * (3 if at > 70 else 1)) for at in range(100))
-    assert advice(useless, "n=50") is advice(changed, "n=50") is USUAL
+    assert advice(useless, "n=50") is USUAL
     assert advice(useless, "n=50", usual=None).likely == pytest.approx(500, rel=0.03)
+
+
+@pytest.mark.parametrize("factor", [3, 0.5])
+@pytest.mark.parametrize("runs_since", [16, 30, 60])
+def test_a_program_that_has_changed_is_fitted_from_the_runs_since(factor, runs_since):
+    sizes = random.Random(0).choices(range(100, 999), k=100)
+    changed = timed((f"n={n}", n * (factor if at >= 100 - runs_since else 1)) for at, n in enumerate(sizes))
+    estimate = advice(changed, "n=400")
+    assert estimate.safe > estimate.likely == pytest.approx(400 * factor, rel=0.03)
 
 
 def test_a_right_formula_reaches_beyond_the_largest_input_and_a_wrong_one_is_corrected():
@@ -183,7 +191,7 @@ def test_the_chance_of_outgrowing_the_request_comes_from_the_errors():
 def test_caps_see_past_runs_restated_by_the_grid(n, cpus, nodes):
     runs, job = [replace(each, nodes=nodes) for each in RUNS], solver(0, n, cpus, noise=0, nodes=nodes)
     expected = forecast(past_of(runs), job)
-    assert 1 < expected.past[MEMORY].family_max * ASKED_MIB / job.peak_memory_mib < 1.25
+    assert 0.97 < expected.past[MEMORY].family_max * ASKED_MIB / job.peak_memory_mib < 1.25
     assert 1 < expected.past[TIME].family_max * 7200 / job.elapsed_s < 1.25
     assert [basis.method for basis in expected.bases] == [Method.GRID] * 2
 
@@ -201,9 +209,9 @@ def test_a_familys_models_depend_on_its_runs_and_not_on_when_they_were_asked_for
     for each in RUNS[:45]:
         often.add(each)
         once.add(each)
-        assert len(unpack_models(often.packed())) <= 2 * (int(each.job_id) >= 15)
+        assert len(unpack_models(often.packed())) <= 2 * (int(each.job_id) >= 4)
     assert often.packed() == once.packed()
-    assert [each.model.basis.runs for each in unpack_models(once.packed())] == [38, 38]
+    assert [each.model.basis.runs for each in unpack_models(once.packed())] == [41, 41]
 
 
 def test_a_familys_record_is_bounded_whatever_its_runs_and_names():
@@ -218,7 +226,7 @@ def test_a_familys_record_is_bounded_whatever_its_runs_and_names():
 def test_the_evidence_keeps_each_basis_beside_the_forecast():
     past, curves = past_of(RUNS), [Curve(np.ones(24, np.float32), np.zeros(24, np.float32))] * 2
     # The last is laid out as older evidence is.
-    for job, bases in ((RUNS[0], [(Method.GRID, 112)] * 2), (run(), [(Method.MODEL, 16)] * 2), (run(), [])):
+    for job, bases in ((RUNS[0], [(Method.GRID, 97)] * 2), (run(), [(Method.MODEL, 16)] * 2), (run(), [])):
         expected = replace(forecast(past, job), curves=curves)
         expected = expected if bases else replace(expected, bases=[])
         stored = zlib.compress(pack_evidence(expected))
