@@ -110,9 +110,7 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
     memory_mib = job.allocated_mib or job.asked_mib * growth
     user, name = _storable_word(job.user), storable(job.name)
     facts, (comment, script_path, wrap) = submit_facts(job.submit_line), what_it_runs(job.submit_line)
-    # Slurm stores the comment itself only with AccountingStoreFlags=job_comment.
-    comment = job.comment or comment
-    identity = identify(user, name, comment[:MAX_TEXT_LENGTH], script_path, wrap)
+    identity = identify(user, name, (job.comment or comment)[:MAX_TEXT_LENGTH], script_path, wrap)
     gpu_utilisation = gpu_memory_mib = None
     if job.gpus.number and not job.lost_a_step:
         gpu_utilisation, gpu_memory_mib = gpu_use(job.gpus, steps, placed, job.nodes, job.elapsed_s, sample_interval_s)
@@ -144,7 +142,7 @@ def _to_run(job: Job, counts: ReadCounts, sample_interval_s: int) -> Run | None:
         cpu_time_s=_possible(job.cpu_time_s or None, MAX_CPU_TIME_S),
         killed_at_mib=memory_mib if out_of_memory else None,
         timed_out=job.state == "TIMEOUT",
-        size_hints=size_hints_in(comment),
+        size_hints=size_hints_in(job.comment),
         uses_signal=facts.signal_lead_s is not None,
         has_deadline=facts.has_deadline,
         gpus=job.gpus.number,

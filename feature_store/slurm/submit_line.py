@@ -9,7 +9,7 @@ DEFAULT_SIGNAL_LEAD_S = 60
 # arguments match too, which errs on the safe side.
 _SIGNAL = re.compile(r"\s--si(?:g|gn|gna|gnal)?[=\s]\s*(?:[\w:]{1,20}\s*@\s*\+?0*(\d{1,5}))?", re.ASCII)
 _DEADLINE = re.compile(r"\s--dea(?:d|dl|dli|dlin|dline)?[=\s]", re.ASCII)
-_COMMENT = re.compile(r"\s--comment[=\s](\S+(?:\s+size\.\S+=\S+)*)")
+_COMMENT = re.compile(r"\s--comment[=\s](\S+)")
 # sbatch's options that take no value, or only one after an equals sign.
 _SWITCHES = (
     "consolidate-segments contiguous exclusive external get-user-env hold ignore-pbs nice no-kill no-requeue "
@@ -38,10 +38,7 @@ def submit_facts(line: str) -> SubmitFacts:
 
 
 def what_it_runs(line: str) -> tuple[str, str, str]:
-    """The comment, the script's path, and all that follows --wrap. Each is empty if there is none.
-
-    The line does not show where a comment ends, so that is its first word and the size hints that follow it.
-    """
+    """The comment's first word, the script's path, and all that follows --wrap. Each is empty if there is none."""
     if not line:
         return "", "", ""
     options, *wrap = _WRAP.split(line, 1)

@@ -67,7 +67,8 @@ def test_most_tasks_of_a_large_array_of_a_new_family_are_sized(cluster):
 
 
 def test_the_guardian_fits_a_size_model_to_the_runs_that_it_fetches_for_waiting_jobs(cluster):
-    cluster.sbatch("hinted", "-H", "--comment=size.n=3", mem="2G")
+    # So many tasks are never all sized, so the guardian goes on fetching their family's runs.
+    cluster.sbatch("hinted", "-H", "--array=1-500", "--comment=size.n=3", mem="2G")
     for n in range(1, 7):
         cluster.sbatch("hinted", f"--comment=size.n={n}", mem="2G", script=f"./eat {20 * n} 3")
     store, key = Store(cluster.site.config.database_url), size_models_key(identify(USER, "hinted").family)

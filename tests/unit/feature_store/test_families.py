@@ -134,18 +134,3 @@ def test_the_keys_of_plain_names_are_those_of_the_first_release():
 
 def test_only_size_hints_are_kept_from_a_comment():
     assert size_hints_in("key=hunter2 size.n=1e6,size.atoms=40.5 size.x=$(id)") == "n=1e6,atoms=40.5"
-
-
-@pytest.mark.parametrize(
-    ("stored", "line", "hints"),
-    [
-        ("", "sbatch --comment=size.n=2e6 size.steps=500 solve.sh size.m=3", "n=2e6,steps=500"),
-        ("", "sbatch --comment size.n=5 -c 2 size.sh", "n=5"),
-        ("", "sbatch solve.sh size.n=5", None),
-        ("size.n=7", "sbatch --comment=size.n=5 solve.sh", "n=7"),
-    ],
-)
-def test_size_hints_come_from_the_command_line_where_slurm_stores_no_comment(stored, line, hints):
-    header = "JobID|User|State|Submit|Start|ElapsedRaw|Comment|SubmitLine"
-    (found,) = read(f"{header}\n1|ada|COMPLETED|1750000000|1750000000|60|{stored}|{line}\n").runs
-    assert found.size_hints == hints
