@@ -59,15 +59,15 @@ def pull(
     return stored
 
 
-def pull_jobs(store: Store, cluster: str, sample_interval_s: int, job_ids: list[str]) -> list[Run]:
-    """Stores these jobs' runs and updates the features. Returns those that accounting has finished with."""
+def pull_jobs(store: Store, cluster: str, sample_interval_s: int, job_ids: list[str]) -> set[str]:
+    """Stores these jobs' runs and updates the features. Returns the ids of those that accounting has finished with."""
     ended = list(_read([f"--jobs={','.join(job_ids)}"], cluster, _columns(), ReadCounts(), sample_interval_s))
     with store.transaction() as connection:
         # A few jobs are no sign that ingest is running.
         ingested_at = read_state(connection, local_cluster(connection, cluster)).ingested_at
     if store_runs(store, ended, cluster, ingested_at or 0):
         refresh_all_features(store)
-    return ended
+    return {run.job_id for run in ended}
 
 
 def _columns() -> list[str]:

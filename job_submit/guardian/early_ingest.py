@@ -44,6 +44,5 @@ class EarlyIngest:
         interval_s = ours.ingest.sample_interval or slurm.sample_interval_s(slurms) or DEFAULT_SAMPLE_INTERVAL_S
         ended = pull_jobs(self._store, ours.cluster or slurms["ClusterName"], interval_s, job_ids)
         # A size model is passed over until it has seen its family's latest run.
-        if users := {run.user for run in ended}:
-            refresh_size_models(self._store, formulas_in(config), config.policy_version, users)
-        return {run.job_id for run in ended}
+        refresh_size_models(self._store, formulas_in(config), config.policy_version, ended)
+        return ended

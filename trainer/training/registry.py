@@ -66,27 +66,33 @@ def roll_back(connection: sa.Connection, cluster: str, version: int | None) -> i
     return version
 
 
-def refresh_size_models(store: Store, formulas_of: FormulasOf, rules_version: str, users: Collection[str] = ()) -> int:
-    """Fits each family whose runs or rules have changed, of these users or of all, and returns how many there were.
+def refresh_size_models(
+    store: Store, formulas_of: FormulasOf, rules_version: str, job_ids: Collection[str] | None = None
+) -> int:
+    """Fits each family whose runs or rules have changed, and returns how many there were.
 
-    The models are stored among the summaries, which servers copy.
+    With `job_ids`, only the owners of those that gave hints are looked at. The models are stored among the summaries,
+    which servers copy.
     """
     with store.transaction() as connection:
         clusters = names_with_history(connection)
-    return sum(_refresh_cluster(store, cluster, formulas_of, rules_version, users) for cluster in clusters)
+    return sum(_refresh_cluster(store, cluster, formulas_of, rules_version, job_ids) for cluster in clusters)
 
 
 def _refresh_cluster(
-    store: Store, cluster: str, formulas_of: FormulasOf, rules_version: str, users: Collection[str]
+    store: Store, cluster: str, formulas_of: FormulasOf, rules_version: str, job_ids: Collection[str] | None
 ) -> int:
     hinted = (runs.c.cluster == cluster, runs.c.size_hints.is_not(None))
     query = (
         sa.select(runs.c.user, runs.c.family, sa.func.count(), sa.func.max(runs.c.revision))
-        .where(*hinted, runs.c.user.in_(users) if users else sa.true())
+        .where(*hinted)
         .group_by(runs.c.user, runs.c.family)
         .having(sa.func.count() >= LEAST_RUNS)
     )
     with store.transaction() as connection:
+        if job_ids is not None:
+            owners = connection.scalars(sa.select(runs.c.user).where(*hinted, runs.c.job_id.in_(job_ids)))
+            query = query.where(runs.c.user.in_(set(owners)))
         generation = read_state(connection, cluster).features_generation
         families = connection.execute(query).all()
         stored = sources_of(connection, cluster, [size_models_key(row.family) for row in families])

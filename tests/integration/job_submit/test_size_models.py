@@ -52,9 +52,9 @@ def test_a_family_is_fitted_again_only_for_new_runs_or_rules_and_is_forgotten_wi
     assert unpack_models(stored(store)) == []
 
 
-def test_a_refresh_for_some_users_leaves_the_others_for_later(store):
-    store_runs(store, RUNS, "north", START)
-    assert [refresh_size_models(store, no_formulas, "plain", [user]) for user in ("other", "user1")] == [0, 1]
+def test_a_refresh_for_some_jobs_looks_only_at_the_owners_of_those_with_hints(store):
+    store_runs(store, [*RUNS, solver(200, size_hints=None)], "north", START)
+    assert [refresh_size_models(store, no_formulas, "plain", ids) for ids in ([], ["200"], ["7"])] == [0, 0, 1]
 
 
 def test_a_user_who_is_forgotten_during_a_fit_stays_forgotten(store):
