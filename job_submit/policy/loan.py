@@ -23,7 +23,7 @@ def loan_barred(request: Request, policy: Policy) -> Reason | None:
         return Reason.SWITCHED_OFF
     if request.nodes > 1:
         return Reason.SPANS_NODES
-    return next(filter(request.traits.__contains__, _NEVER_PAUSED), None)
+    return next((trait for trait in _NEVER_PAUSED if trait in request.traits), None)
 
 
 def loan(request: Request, asked: float, forecast: Forecast, policy: Policy, allowance: Allowance) -> Choice:

@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from feature_store.readers.parquet import PackedRuns
 from feature_store.slurm.limits import Bounds, NodeKind, Partition, SiteLimits
 from feature_store.slurm.nodes import Node
 from job_submit.config.settings import Replay, Settings
@@ -50,8 +49,8 @@ def summarise_replay(
     workers: Workers = ALONE,
 ) -> Overview:
     ours, nodes = PackedJobs.of(ours), nodes or {}
-    site = _with_sizes_of(nodes, settings.replay, ours.runs)
     jobs = job_table(ours)
+    site = _with_sizes_of(nodes, settings.replay, set(jobs.partition.unique()))
     size = simulated_cluster(jobs, site, logged_cpus)
     rules = {name: rule for name, rule in SIMPLE_RULES.items() if rule.sets_time or jobs.measured.any()}
     # Millions of jobs take gigabytes, so there is one table at a time, and none while the workers run.
@@ -84,9 +83,8 @@ def summarise_replay(
     return summary
 
 
-def _with_sizes_of(nodes: Mapping[str, Node], site: Replay, runs: PackedRuns) -> Replay:
-    """Where the settings give no size, that of the nodes in the partitions that these runs used."""
-    partitions = set(runs.columns("partition")["partition"].unique().to_pylist())
+def _with_sizes_of(nodes: Mapping[str, Node], site: Replay, partitions: set[str]) -> Replay:
+    """Where the settings give no size, that of the nodes in these partitions."""
     if not (used := [node for node in nodes.values() if partitions.intersection(node.partitions)]):
         return site
     cpus, mib = sum(node.cpus for node in used), sum(node.memory_mib for node in used)

@@ -7,9 +7,9 @@ import pytest
 from feature_store.db.clusters import local_cluster
 from feature_store.db.feature_table import sources_of
 from feature_store.db.store import Store
-from feature_store.features.families import identify
 from tests.support.cluster import OTHER_USER, USER, USUAL, Cluster, kind
 from tests.support.loans import waiting_for
+from tests.support.runs import family_of
 from tests.support.waiting import until
 from trainer.features.size_model import size_models_key
 
@@ -71,7 +71,7 @@ def test_the_guardian_fits_a_size_model_to_the_runs_that_it_fetches_for_waiting_
     cluster.sbatch("hinted", "-H", "--array=1-500", "--comment=size.n=3", mem="2G")
     for n in range(1, 7):
         cluster.sbatch("hinted", f"--comment=size.n={n}", mem="2G", script=f"./eat {20 * n} 3")
-    store, key = Store(cluster.site.config.database_url), size_models_key(identify(USER, "hinted").family)
+    store, key = Store(cluster.site.config.database_url), size_models_key(family_of(USER, "hinted"))
 
     def fitted():
         with store.transaction() as connection:

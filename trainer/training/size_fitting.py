@@ -30,8 +30,9 @@ from trainer.features.size_model import (
 )
 from trainer.features.sparse_grid import Doubles, fit_grid
 
+LEAST_RUNS = 5
 # The time of a fit grows with the cube of its runs.
-LEAST_RUNS, MOST_RUNS = 5, 500
+MOST_RUNS = 500
 # The choice goes by the newer half of the runs, and at most so many, because programs change.
 SCORED_RUNS = 128
 # The less simple of two methods must cut the error to this share, since smaller gains come by chance.
