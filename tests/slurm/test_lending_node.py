@@ -146,15 +146,31 @@ def test_a_job_and_its_steps_see_what_their_owner_asked_for(cluster):
 
 
 @pytest.mark.parametrize("release", [NEWEST], indirect=True)
-def test_a_running_job_that_is_shrunk_keeps_the_lower_limit(cluster):
-    script = "touch $SLURM_JOB_ID; until [ $(sh limits | tail -1) = 60 ]; do sleep 0.2; done; sh limits; "
+@pytest.mark.parametrize(
+    ("name", "options", "shrunk_mib", "limit_mib"),
+    [
+        ("plain", ["--mem=400"], 60, 60),
+        (marked(":m600n-400:lent"), ["--mem=400"], 60, 60),
+        (marked(":m600n-400:lent"), ["--mem=400", "--mem-update=20@60"], 60, 600),
+        (marked(":m300c-200:lent"), ["-c2", "--mem-per-cpu=200", "--mem-update=20@60"], 60, 600),
+        (marked(":m600n-400:lent"), ["--mem=400", "--mem-update=20@60"], 39, 39),
+    ],
+    ids=["unchanged", "lent", "mem-update", "mem-update-per-cpu", "below-what-mem-update-gives"],
+)
+def test_a_shrunk_job_has_the_lower_limit_unless_it_borrows_and_has_mem_update(
+    cluster, name, options, shrunk_mib, limit_mib
+):
+    # Each step takes back its own limit at its own moment, so the job's limit can be back before this step's.
+    script = f"touch $SLURM_JOB_ID; {waiting_for('shrunk$SLURM_JOB_ID')}; for i in $(seq 100); do "
+    script += f"[ $(sh limits | sort -n | tail -1) = {limit_mib} ] && break; sleep 0.2; done; sh limits; "
     # Slurm refuses a step that starts in the second of the shrink.
     script += "sleep 1; srun --mem=0 sh limits"
-    for name in ("plain", marked(":m500n-200:lent")):
-        job_id = cluster.sbatch(name, mem="200M", script=script)
-        until((cluster.work / job_id).exists)
-        cluster.run("scontrol", "update", f"JobId={job_id}", "MinMemoryNode=60", user=USER)
-        assert printed(cluster, job_id) == [60] * 6
+    job_id = cluster.sbatch(name, *options, mem=None, script=script)
+    until((cluster.work / job_id).exists)
+    cluster.run("scontrol", "update", f"JobId={job_id}", f"MinMemoryNode={shrunk_mib}", user=USER)
+    until(lambda: f"mem={shrunk_mib}M" in cluster.show(job_id)["AllocTRES"])
+    (cluster.work / f"shrunk{job_id}").touch()
+    assert printed(cluster, job_id) == [limit_mib] * 6
 
 
 def test_nothing_that_an_owner_writes_gains_memory(cluster, monkeypatch):

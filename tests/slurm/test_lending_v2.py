@@ -18,6 +18,8 @@ from tests.support.site import SLURMFIT
 from tests.support.waiting import needs
 
 NODE_MIB = 400
+# One release, because a guest is slow. GUEST_RELEASE=22.05 names another.
+RELEASE = os.environ.get("GUEST_RELEASE", NEWEST)
 SCRIPT = """set -e
 export {variables}
 bash {support}/cluster.sh start /run/lab
@@ -41,14 +43,14 @@ done
 @pytest.fixture(scope="module")
 def output():
     needs("/var/tmp/slurmfit-kernel/linux", "bash", "cc", "ip", "munged", "python3", "awk", "ss", root=True)
-    # One release, because a guest is slow. GUEST_RELEASE=22.05 names another.
-    prefix = prefix_of(os.environ.get("GUEST_RELEASE", NEWEST))
+    prefix = prefix_of(RELEASE)
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         directory = Path(name)
         directory.chmod(0o755)
         (directory / "hook.lua").write_text(HOOK)
         # On a busy host, the guest's one CPU can take longer than Slurm's usual ten seconds to start twenty steps.
-        (directory / "extra.conf").write_text("MessageTimeout=60\n")
+        # --mem-update needs Contain.
+        (directory / "extra.conf").write_text("MessageTimeout=60\nPrologFlags=Contain\n")
         build_programs(directory)
         knobs = {
             "SLURM_PREFIX": prefix,
@@ -58,7 +60,7 @@ def output():
             "LAB_CGROUP": "MinRAMSpace=1",
             "LAB_NO_ACCOUNTING": 1,
         }
-        variables = lending_knobs(directory, prefix, knobs) | {"TOKEN": TOKEN}
+        variables = lending_knobs(directory, prefix, knobs) | {"TOKEN": TOKEN, "RELEASE": RELEASE}
         script = SCRIPT.format(
             variables=shlex.join(f"{key}={value}" for key, value in variables.items()),
             programs=directory,
@@ -117,6 +119,12 @@ def test_a_loan_for_each_cpu_covers_the_job_and_its_steps(jobs):
 
 def test_an_edited_job_has_what_slurm_booked(jobs):
     assert jobs["edited"] == ("COMPLETED", ":m60n-15:lent", 20, 20, 20, 20)
+
+
+@pytest.mark.skipif(RELEASE < "26.05", reason="an older Slurm has no --mem-update")
+def test_a_job_that_slurm_shrinks_by_its_use_survives_with_a_loan_as_it_does_without(jobs):
+    assert jobs["shrinks"] == ("COMPLETED", "(null)")
+    assert jobs["shrinks_lent"] == ("COMPLETED", ":m300n-100:lent")
 
 
 def test_the_agent_measures_jobs(output):

@@ -11,6 +11,8 @@
 #define MARGIN_PER_CPU (16 * MIB)
 #define LARGEST_MARGIN_SHARE 8
 #define LONGEST_RETRY_S 30
+/* Slurm's own floor for --mem-update. */
+#define MOST_SHRINK_FACTOR 10
 
 /* slurmd reads this soon after its start, but a job can come sooner. */
 static bool read_node(void)
@@ -71,6 +73,10 @@ static void describe(struct job *job, const slurm_job_info_t *info)
 		job->requested_mib = marker.requested_mib ? marker.requested_mib : node_bytes() / MIB;
 		job->booked_mib = marker.booked_mib;
 		job->per_cpu = marker.per_cpu;
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+		if (info->mem_update_delay)
+			job->least_booked_mib = MOST(job->job_mib / MOST_SHRINK_FACTOR, 1);
+#endif
 	}
 }
 

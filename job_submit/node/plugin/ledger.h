@@ -41,7 +41,9 @@ struct job {
 	/* How long it has been held with its clock running, less what it has been given back. */
 	_Atomic int64_t owed_ms;
 	/* As scontrol names it. */
-	char name[64];
+	char name[56];
+	/* The least to which Slurm can shrink a borrower that has --mem-update, and 0 for any other job. */
+	number least_booked_mib;
 };
 
 struct ledger {

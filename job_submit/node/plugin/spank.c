@@ -46,15 +46,26 @@ static void set_limits_from(uint64_t new_job_mib, uint64_t new_step_mib)
 	step_limits = limits_for(step_mib = new_step_mib, settings);
 }
 
-/* A job whose memory was lowered as it ran has that figure as its request, and no loan. */
+/*
+ * A job whose memory was lowered as it ran has that figure as its request, and no loan.
+ *
+ * --mem-update lowers only a borrower's booking. Slurm takes that figure from the booking and from the use at one
+ * moment, which a pause may have kept low, so it can be less than the job would have had without the loan.
+ */
 static void shrink_to(uint64_t mib)
 {
 	if (job == &unlisted || !lock_ledger(true))
 		return;
+	if (job->least_booked_mib && mib >= job->least_booked_mib) {
+		job->requested_mib = as_requested(job, job->job_mib);
+		job->booked_mib = mib;
+		job->per_cpu = false;
+	} else {
+		job->booked_mib = 0;
+		job->request = LEAST(job->request, mib * MIB);
+	}
 	job->job_mib = mib;
-	job->booked_mib = 0;
-	job->request = LEAST(job->request, mib * MIB);
-	job->booking = LEAST(job->booking, job->request);
+	job->booking = LEAST(job->booking, mib * MIB);
 	ledger->changes++;
 	unlock_ledger();
 }
@@ -69,10 +80,11 @@ static void follow_shrink(void)
 
 	if (spank_get_item((spank_t)&handle, S_JOB_ALLOC_MEM, &mib) || !mib || mib == job_mib)
 		return;
-	set_limits_from(job_mib = mib, step_mib ? LEAST(step_mib, mib) : mib);
+	shrink_to(job_mib = mib);
+	mib = as_requested(job, mib);
+	set_limits_from(mib, step_mib ? LEAST(step_mib, mib) : mib);
 	if (lifted)
 		limit_step(step_limits);
-	shrink_to(mib);
 }
 #endif
 
