@@ -62,7 +62,7 @@ class Server:
             self._watcher.start_or_stop()
             # Loading it is slow, which must not happen once requests are coming.
             load_library()
-            while not self._is_synced and time.time() < self._started_at + FIRST_ROUND_S:
+            while not self._synced_at and time.time() < self._started_at + FIRST_ROUND_S:
                 time.sleep(TICK_S)
                 self._known.adopt(*self._known.load(time.time()))
             if settings.metrics_port:
@@ -85,8 +85,9 @@ class Server:
             self._watcher.stop()
 
     @property
-    def _is_synced(self) -> bool:
-        return self._known.snapshot.last_round.began_at > self._started_at
+    def _synced_at(self) -> float:
+        began_at = self._known.snapshot.last_round.began_at
+        return began_at if began_at > self._started_at else 0
 
     def _loop(self, listener: Listener) -> None:
         next_tick, has_updates = 0.0, False
@@ -119,7 +120,7 @@ class Server:
             self._handler.report_journal(error)
         if abs(now - self._rotated_at) >= ROTATE_S and not self._next_segment:
             self._rotated_at, status = now, self._handler.status(now)
-            status.synced = self._is_synced
+            status.synced_at = self._synced_at
             by_family = self._known.engine.in_flight.by_family[MEMORY].values()
             status.jobs_at_stake, status.most_in_one_family = sum(by_family), max(by_family, default=0)
             self._snapshot_thread.submit(self._watcher.start_or_stop)

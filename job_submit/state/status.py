@@ -29,8 +29,8 @@ class ServerStatus(Struct):
     policy: str = ""
     model: int | None = None
     feature_keys: int = 0
-    # Whether the background process has tried the store since the server started.
-    synced: bool = False
+    # When the background process began the round that the server decides by. 0 until one has followed its start.
+    synced_at: float = 0
     # Unfinished jobs with a memory cap.
     jobs_at_stake: int = 0
     most_in_one_family: int = 0

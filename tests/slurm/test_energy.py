@@ -28,8 +28,7 @@ def test_the_frequency_reaches_the_steps_unless_it_was_restored_or_only_inherite
         site.serve()
         until(lambda: learn_frequencies(store, "lab", 0.05, time.time()))
         until(lambda: "top_mhz" in site.state.store_summary.read_text())
-        published = time.time()
-        until(lambda: site.status().time > published)
+        site.wait_for_sync()
 
         child = cluster.work / "child.sh"
         child.write_text(f"#!/bin/sh\n{STEP}\n")

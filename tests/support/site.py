@@ -144,13 +144,15 @@ class Site:
     def serve(self):
         server = self.start("serve").wait_for("listening on")
         # On a busy host the server listens before it has the model and the site's limits.
-        started = time.time()
-        until(lambda: (status := self.status()).synced and status.time > started)
         if self._has_model:
             until(self.state.limits.exists)
-        synced = time.time()
-        until(lambda: self.status().time > synced)
+        self.wait_for_sync()
         return server
+
+    def wait_for_sync(self):
+        """Until the server decides by all that the store and the background process know now."""
+        now = time.time()
+        until(lambda: self.status().synced_at > now)
 
     def status(self):
         return read_published(self.state.server_status, ServerStatus) or ServerStatus()
@@ -165,8 +167,7 @@ class Site:
         asked_at = time.time()
         self.reload(server)
         until(lambda: read_published(self.state.limits, SiteLimits).taken_at > asked_at)
-        written_at = time.time()
-        until(lambda: self.status().time > written_at + 0.5)
+        self.wait_for_sync()
 
     def exchange(self, content):
         with socket.socket(socket.AF_UNIX) as client:

@@ -42,4 +42,4 @@ def _daemons_work(config: Config, since: float) -> bool:
         return False
     state = config.state
     status, heartbeat = read_published(state.server_status, ServerStatus), read_published(state.heartbeat, Heartbeat)
-    return bool(status and status.synced and status.time > since and heartbeat and heartbeat.fresh_until > since)
+    return bool(status and status.synced_at > since and heartbeat and heartbeat.fresh_until > since)

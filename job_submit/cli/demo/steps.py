@@ -131,7 +131,7 @@ def _server(directory: Path, state: StateDir) -> Iterator[None]:
 def _has_model(state: StateDir) -> bool:
     """On a busy host the server listens before it has read the store."""
     status = read_published(state.server_status, ServerStatus)
-    return bool(status and status.synced and status.model and status.feature_keys)
+    return bool(status and status.synced_at and status.model and status.feature_keys)
 
 
 def _submit(controller: Controller, job_id: int, kind: Kind) -> str:

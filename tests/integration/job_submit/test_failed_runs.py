@@ -191,8 +191,7 @@ def test_a_server_does_not_cap_a_family_there_again_although_its_peaks_would_fit
         "ingest", site.write("rest.psv", [header, *rows(9001, "COMPLETED", failed_at + 120, 8192, marker), *later])
     )
     until(lambda: read_published(site.state.outcomes, Outcomes).spent.killed == 1)
-    told_at = time.time()
-    until(lambda: site.status().time > told_at)
+    site.wait_for_sync()
     assert 2 * cap_mib <= find_marker(site.ask()).memory_cap.applied
     assert [(entry["job_id"], entry["reruns"]) for entry in site.json("log", "--harmed")] == [("9001", 1)]
     assert site.json("report")[0]["memory"]["slurmfit"]["killed_jobs"] == 1

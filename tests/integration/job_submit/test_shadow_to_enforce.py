@@ -30,8 +30,7 @@ def complete(site, jobs):
         rows += [f"{number}|user1|quick|{common}|{mib}M||{marker}", f"{number}.batch||batch|{common}||3M|"]
     site.run("ingest", site.write("new.psv", rows))
     until(lambda: jobs_known() == known + len(jobs))
-    told_at = time.time()
-    until(lambda: site.status().time > told_at)
+    site.wait_for_sync()
 
 
 def test_enforcing_starts_from_the_limits_that_jobs_really_ran_under(site):
