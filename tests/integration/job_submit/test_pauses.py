@@ -77,8 +77,10 @@ def test_a_pause_with_an_end_is_listed_with_its_note_and_ends_by_itself():
     with Site(**ENFORCING) as site:
         site.learn(200).pretend_slurm().serve()
         assert "T00:00:00 (thesis)" in site.run("pause", "-A", "chem", "--until", "Friday", "--note", "thesis").stdout
-        site.run("pause", "--until", "now+4", "--note", "upgrade")
+        site.run("pause", "--until", "now+1hour", "--note", "upgrade")
         assert not is_capped(site)
+        # On a busy host this end may come before the command has returned.
+        site.run("pause", "--until", "now+4", "--note", "upgrade")
         until(lambda: is_capped(site), interval=0.5)
         assert not is_capped(site, account="chem")
         findings = map(json.loads, site.run("doctor", "--json", fails=True).stdout.splitlines())
