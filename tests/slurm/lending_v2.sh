@@ -31,20 +31,6 @@ await ended -n "mark $TOKEN:m101n-10:lent"
 touch paused
 await ended
 
-# After a minute, Slurm shrinks each of these to a tenth of what is booked for it.
-if [ "${RELEASE%.*}" -ge 26 ]; then
-  sleep_then_grow="until [ -e shrunk ]; do sleep 2; done; ./eat 20 0"
-  shrunk() { [ "$(squeue -h -O tres-alloc:80 | grep -Ec 'mem=(30|10)M')" = 2 ]; }
-  submit shrinks "" --mem=300 --stepmgr --mem-update=20@1 --wrap "$sleep_then_grow"
-  submit shrinks_lent :m300n-100:lent --mem=100 --stepmgr --mem-update=20@1 --wrap "$sleep_then_grow"
-  sleep 60
-  await shrunk
-  # The plugin follows a shrink within a second.
-  sleep 2
-  touch shrunk
-  await ended
-fi
-
 squeue -h -t all -O state,admin_comment:200,comment | while read -r state marker name _; do
   echo result "$name" "$state" "${marker#"$TOKEN"}" $(grep -x '[0-9]*' "$name.out")
 done

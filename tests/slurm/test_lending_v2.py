@@ -18,8 +18,6 @@ from tests.support.site import SLURMFIT
 from tests.support.waiting import needs
 
 NODE_MIB = 400
-# One release, because a guest is slow. GUEST_RELEASE=22.05 names another.
-RELEASE = os.environ.get("GUEST_RELEASE", NEWEST)
 SCRIPT = """set -e
 export {variables}
 bash {support}/cluster.sh start /run/lab
@@ -40,17 +38,15 @@ done
 """
 
 
-@pytest.fixture(scope="module")
-def output():
+def guest_output(release, jobs_script, seeds="", extra=""):
     needs("/var/tmp/slurmfit-kernel/linux", "bash", "cc", "ip", "munged", "python3", "awk", "ss", root=True)
-    prefix = prefix_of(RELEASE)
+    prefix = prefix_of(release)
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         directory = Path(name)
         directory.chmod(0o755)
         (directory / "hook.lua").write_text(HOOK)
         # On a busy host, the guest's one CPU can take longer than Slurm's usual ten seconds to start twenty steps.
-        # --mem-update needs Contain.
-        (directory / "extra.conf").write_text("MessageTimeout=60\nPrologFlags=Contain\n")
+        (directory / "extra.conf").write_text(f"MessageTimeout=60\n{extra}\n")
         build_programs(directory)
         knobs = {
             "SLURM_PREFIX": prefix,
@@ -60,16 +56,16 @@ def output():
             "LAB_CGROUP": "MinRAMSpace=1",
             "LAB_NO_ACCOUNTING": 1,
         }
-        variables = lending_knobs(directory, prefix, knobs) | {"TOKEN": TOKEN, "RELEASE": RELEASE}
+        variables = lending_knobs(directory, prefix, knobs) | {"TOKEN": TOKEN}
         script = SCRIPT.format(
             variables=shlex.join(f"{key}={value}" for key, value in variables.items()),
             programs=directory,
             python=shlex.quote(sys.executable),
             node_mib=NODE_MIB,
-            seeds=os.environ.get("GUEST_SEEDS", "1"),
+            seeds=seeds,
             slurmfit=shlex.quote(SLURMFIT),
             support=shlex.quote(str(HERE)),
-            jobs=shlex.quote(str(Path(__file__).with_name("lending_v2.sh"))),
+            jobs=shlex.quote(str(Path(__file__).with_name(jobs_script))),
         )
         (directory / "script").write_text(script)
         guest = subprocess.run([HERE / "guest.sh", "1024", directory / "script"], capture_output=True, text=True)
@@ -77,6 +73,12 @@ def output():
         pytest.skip(f"needs a host on which the guest kernel can boot: {(guest.stdout + guest.stderr)[-500:]}")
     assert not guest.returncode, guest.stdout + guest.stderr
     return guest.stdout
+
+
+@pytest.fixture(scope="module")
+def output():
+    # One release, because a guest is slow. GUEST_RELEASE=22.05 names another.
+    return guest_output(os.environ.get("GUEST_RELEASE", NEWEST), "lending_v2.sh", os.environ.get("GUEST_SEEDS", "1"))
 
 
 @pytest.fixture(scope="module")
@@ -121,10 +123,10 @@ def test_an_edited_job_has_what_slurm_booked(jobs):
     assert jobs["edited"] == ("COMPLETED", ":m60n-15:lent", 20, 20, 20, 20)
 
 
-@pytest.mark.skipif(RELEASE < "26.05", reason="an older Slurm has no --mem-update")
-def test_a_job_that_slurm_shrinks_by_its_use_survives_with_a_loan_as_it_does_without(jobs):
-    assert jobs["shrinks"] == ("COMPLETED", "(null)")
-    assert jobs["shrinks_lent"] == ("COMPLETED", ":m300n-100:lent")
+def test_a_job_that_slurm_shrinks_by_its_use_survives_with_a_loan_as_it_does_without():
+    lines = guest_output(NEWEST, "mem_update_v2.sh", extra="PrologFlags=Contain").splitlines()
+    results = dict(line.split()[1:] for line in lines if line.startswith("result "))
+    assert results == {"unchanged": "COMPLETED", "lent": "COMPLETED"}
 
 
 def test_the_agent_measures_jobs(output):

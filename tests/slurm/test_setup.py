@@ -73,4 +73,6 @@ def test_a_site_with_no_munge_and_no_lua():
         conf.write_text(f"{conf.read_text()}TaskProlog={host.etc}/slurmfit-task-prolog\n")
         host.run("scontrol", "reconfigure")
         assert "Caps and loans work without it" in life_cycle.findings(host)["MUNGE"]["fix"]
+        # The reconfigure restarted slurmd, and nothing is lent until the node is known to lend again.
+        life_cycle.wait_for_loans(host)
         life_cycle.uninstall_under_jobs(host, before)

@@ -79,6 +79,10 @@ def lend(host):
     policy.write_text(f"control_share = 0\nhook.deadline_ms = 1000\n{policy.read_text()}")
     host.run("slurmfit", "setup", "--yes")
     assert "Memory in main: less is booked" in host.run("slurmfit", "mode", "enforce").stdout
+    wait_for_loans(host)
+
+
+def wait_for_loans(host):
     until(lambda: ":lent" in admin_comment(host, host.sbatch("steady", "-H")), interval=2)
 
 
